@@ -1,0 +1,1 @@
+"""Foundation models of event logs, in JAX and Flax."""

@@ -1,0 +1,41 @@
+"""The pytrees that pass from data to models. They hold NumPy or JAX arrays, with or without the leading batch axis.
+
+B is rows, T positions, S slots of a position (1 in the flat layout), E examples in a row, F numeric features and
+C categorical ones. Zero means padding throughout, so a row of zeros weighs nothing.
+"""
+
+from typing import Any, NamedTuple
+
+PAD, BOS, EOS, SEP = range(4)
+
+
+class Tokens(NamedTuple):
+    """Rows of packed histories."""
+
+    input_ids: Any  # int [B, T, S]
+    segment_ids: Any  # int [B, T]: which history a position belongs to, from 1
+    positions: Any  # int [B, T]: restarts at each segment
+
+
+class Features(NamedTuple):
+    """Encoded tabular features."""
+
+    numeric: Any  # float [..., F], scaled; NaN where missing
+    categorical: Any  # int [..., C]
+
+
+class PretrainBatch(NamedTuple):
+    """Rows, and what follows each of their positions."""
+
+    tokens: Tokens
+    targets: Any  # int [B, T, S]
+
+
+class FinetuneBatch(NamedTuple):
+    """Rows, and the examples that are read out of them."""
+
+    tokens: Tokens
+    readout: Any  # int [B, E]: the position of each example's last event
+    features: Features  # [B, E, ...]
+    labels: Any  # [B, E]: a class number or a standardised value
+    weights: Any  # float [B, E]
