@@ -1,0 +1,240 @@
+"""Where the tables are, and how to read them."""
+
+import datetime
+import re
+import zoneinfo
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+
+import pydantic
+from pydantic import AfterValidator, BeforeValidator
+
+from jaxdomain.errors import InputError
+from jaxdomain.schema import Record, Schema
+
+SECOND = 1_000_000
+DAY = 86_400 * SECOND
+ORDERS = ("day-first", "month-first", "year-first")
+EPOCHS = {
+    "epoch-days": DAY,
+    "epoch-hours": 3600 * SECOND,
+    "epoch-minutes": 60 * SECOND,
+    "epoch-seconds": SECOND,
+    "epoch-milliseconds": 1000,
+    "epoch-microseconds": 1,
+    "epoch-nanoseconds": 0.001,
+}
+_UNITS = {
+    **dict.fromkeys(["s", "second", "seconds"], SECOND),
+    **dict.fromkeys(["min", "minute", "minutes"], 60 * SECOND),
+    **dict.fromkeys(["h", "hour", "hours"], 3600 * SECOND),
+    **dict.fromkeys(["", "d", "day", "days"], DAY),
+    **dict.fromkeys(["w", "week", "weeks"], 7 * DAY),
+}
+
+
+def microseconds(duration: str | datetime.timedelta | None) -> int:
+    """The length of a duration such as `28d`, `12h` or `2 weeks`. A bare number counts days, and None is zero."""
+    if isinstance(duration, datetime.timedelta):
+        duration = f"{duration.total_seconds():f}s"
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) *([a-z]*)", str(duration or 0).strip().lower())
+    if match is None or match[2] not in _UNITS or float(match[1]) * _UNITS[match[2]] > 365_000 * DAY:
+        raise InputError(f"'{duration}' is not a duration. Write it like 28d, 4w, 12h, 30min or 10s.")
+    return round(float(match[1]) * _UNITS[match[2]])
+
+
+def months(period: str) -> int | None:
+    """The number of calendar months in a period such as `1mo`, or None if it is not counted in months."""
+    match = re.fullmatch(r"([1-9]\d{0,3}) *(?:mo|months?)", period.strip().lower())
+    return int(match[1]) if match else None
+
+
+def _duration(value: str) -> str:
+    microseconds(value)
+    return value
+
+
+def _span(value: str) -> str:
+    if microseconds(value) == 0:
+        raise ValueError("must be longer than zero")
+    return value
+
+
+def _encoding(value: str) -> str:
+    try:
+        "".encode(value)
+    except LookupError:
+        raise ValueError(f"'{value}' is not an encoding; common ones are utf-8, utf-16, cp1252 and latin-1") from None
+    return value
+
+
+def _separator(value: str) -> str:
+    value = "\t" if value.lower() in ("tab", "\\t") else value
+    if len(value.encode()) != 1 or value in '"\r\n':
+        raise ValueError(f"must be one character, such as ',' or ';', or the word tab, not {value!r}")
+    return value
+
+
+def _time_format(value: str) -> str:
+    if "%" not in value and value not in (*ORDERS, *EPOCHS, "excel"):
+        raise ValueError(f"must be a pattern such as %d/%m/%Y, or one of {', '.join([*ORDERS, *EPOCHS])}, excel")
+    return value
+
+
+def _time_zone(value: str) -> str:
+    if value not in zoneinfo.available_timezones():
+        raise ValueError(f"'{value}' is not a time zone; write it like UTC or Europe/London")
+    return value
+
+
+def _as_text(value: Any) -> Any:
+    """YAML turns some words into dates and booleans."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    return value.isoformat() if isinstance(value, datetime.date) else value
+
+
+Text = Annotated[str, BeforeValidator(_as_text)]
+Duration = Annotated[str, AfterValidator(_duration)]
+Span = Annotated[str, AfterValidator(_span)]
+Period = Annotated[str, AfterValidator(lambda value: value if months(value) else _span(value))]
+Share = Annotated[float, pydantic.Field(ge=0, lt=1)]
+
+
+class Spelling(Record):
+    """How a file spells its values. Whatever is None is settled from the data, or refused if it is ambiguous."""
+
+    encoding: Annotated[str, AfterValidator(_encoding)] = "utf-8"
+    """The encoding of text files, such as cp1252 or utf-16. It is never guessed."""
+    separator: Annotated[str, AfterValidator(_separator)] | None = None
+    """The character between columns. Comma, semicolon, tab and pipe are found without it."""
+    decimal: Literal[".", ","] | None = None
+    """The decimal mark of numbers that are written as text."""
+    time_format: Annotated[str, AfterValidator(_time_format)] | None = None
+    """day-first, month-first, year-first, epoch-seconds (or another unit), excel, or a pattern such as %d/%m/%Y."""
+    time_zone: Annotated[str, AfterValidator(_time_zone)] | None = None
+    """The zone of times that carry none, such as Europe/London. Times with a zone are converted to UTC."""
+    sheet: str | None = None
+    """The sheet to read, where a workbook has several."""
+    skip_unreadable: bool = False
+    """Leave out rows that cannot be read, and say how many, instead of stopping."""
+
+
+class Parsing(Spelling):
+    """How to read an event log."""
+
+    columns: tuple[str, ...] | None = None
+    """Names for all the columns, in order, of a file that has no header."""
+    constant_user: str | None = None
+    """For a log of one account with no user column: that user's id."""
+    user_from_file_name: bool = False
+    """For one file per account with no user column: the file's name, without its ending, is the user's id."""
+    join_continued_rows: bool = False
+    """Append the text of a row that has no time to the row above, as where a description runs on."""
+
+    @pydantic.model_validator(mode="after")
+    def _check_user(self) -> Self:
+        if self.constant_user is not None and self.user_from_file_name:
+            raise ValueError("set either constant_user or user_from_file_name, not both")
+        return self
+
+
+class _Located(Record):
+    path: str
+    """A file, folder or glob: Parquet, CSV, JSON Lines or Excel."""
+
+
+class EventsConfig(Parsing, Schema, _Located):
+    """The event log: where it is, what its columns mean and how to read it."""
+
+    if TYPE_CHECKING:
+
+        def __init__(self, **keys: Any) -> None: ...
+
+    def to_schema(self) -> Schema:
+        return Schema(user=self.user, time=self.time, fields=self.fields)
+
+    def to_parsing(self) -> Parsing:
+        return Parsing(**{key: getattr(self, key) for key in Parsing.model_fields if key in self.model_fields_set})
+
+
+class LabelRule(Record):
+    """Labels made from what the log holds in the `horizon` from each cutoff."""
+
+    target: Literal["any_event", "no_event", "count", "sum"]
+    """What to predict: whether there is an event, whether there is none, how many, or the sum of `field`."""
+    field: str | None = None
+    """For `sum`: the amount or number field to add up."""
+    where: dict[str, Text] = pydantic.Field(default_factory=dict)
+    """Count only events with these categories, such as {department: FUEL}."""
+    cutoffs: tuple[Text, ...] = ()
+    """The cutoffs, as ISO dates or times."""
+    every: Period | None = None
+    """In place of `cutoffs`: the time between them, such as 28d or 1mo."""
+    start: Text | None = None
+    """With `every`: the first cutoff. By default the first midnight with `active_within` of the log before it."""
+    end: Text | None = None
+    """With `every`: no cutoff is later than this. By default as late as the log allows."""
+    active_within: Span | None = None
+    """A user counts at a cutoff if they had an event this recently, such as 90d. By default, at any time before."""
+
+    @pydantic.model_validator(mode="after")
+    def _check(self) -> Self:
+        if bool(self.cutoffs) == (self.every is not None):
+            raise ValueError("give either `cutoffs` (a list of dates) or `every` (such as 28d or 1mo)")
+        if self.cutoffs and (self.start or self.end):
+            raise ValueError("`start` and `end` go with `every`, not with `cutoffs`")
+        if (self.target == "sum") != (self.field is not None):
+            raise ValueError("`target: sum` needs a `field`, and no other target takes one")
+        return self
+
+
+class _Labels(Record):
+    path: str | None = None
+    """The label table: the user column, cutoff, label and split. Its other columns are features."""
+    rule: LabelRule | None = None
+    """In place of `path`: how to make labels from the log."""
+    features: str | None = None
+    """A table of more features, keyed by the user column and cutoff."""
+    task: Literal["binary", "multiclass", "regression"] | None = None
+    """By default it is inferred from the labels."""
+    user: str | None = None
+    """The user column, if its name is not the same as in the log."""
+    cutoff: str = "cutoff"
+    """The cutoff column. Without one, each example sees its user's whole history."""
+    label: str = "label"
+    """The label column."""
+    split: str = "split"
+    """The column that says train, valid or test."""
+    weight: str | None = None
+    """A column of example weights."""
+    use_features: tuple[str, ...] | None = None
+    """The only columns of the two tables to use as features. By default, all."""
+    ignore_features: tuple[str, ...] = ()
+    """Columns not to use as features, such as another outcome."""
+    split_by: Literal["user", "time"] | None = None
+    """How to split a table that has no split column. By default, by a stable hash of the user."""
+    valid_share: Share = 0.15
+    """The share of users, or under a split by time of examples, that goes to valid."""
+    test_share: Share = 0.15
+    """The same for test."""
+    horizon: Span | None = None
+    """How far a label looks ahead of its cutoff, such as 28d."""
+    delay: Duration | None = None
+    """How long events take to be booked, such as 2d. Those this close before a cutoff are hidden."""
+
+
+class LabelsConfig(Spelling, _Labels):
+    """The examples to fine-tune on: a label table, or a rule that makes one from the log."""
+
+    @pydantic.model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.rule is not None and self.path is not None:
+            raise ValueError("give either `path` or `rule`, not both")
+        if self.rule is not None and self.horizon is None:
+            raise ValueError("a `rule` needs a `horizon` beside it, such as 28d")
+        if self.valid_share + self.test_share >= 1:
+            raise ValueError("valid_share and test_share leave nothing to train on")
+        return self
+
+    def to_parsing(self) -> Parsing:
+        return Parsing(**{key: getattr(self, key) for key in Spelling.model_fields})

@@ -1,0 +1,173 @@
+"""Tables keyed by user and cutoff: the columns of labels and features, typed."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+import numpy as np
+import polars as pl
+
+from jaxdomain.config.tables import LabelsConfig
+from jaxdomain.errors import InputError
+from jaxdomain.tables.examples import NO_CUTOFF
+from jaxdomain.tables.log import EventLog
+from jaxdomain.tables.numbers import is_missing, parse_numbers
+from jaxdomain.tables.splits import SPELLINGS
+from jaxdomain.tables.table import Chunk, Table
+from jaxdomain.tables.times import Clock
+from jaxdomain.tables.values import as_text
+
+Kind = Literal["numeric", "categorical"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Keyed:
+    """A table of examples before it is matched with the log."""
+
+    name: str
+    ids: pl.Series
+    """In the type that they were given in."""
+    cutoffs: np.ndarray
+    features: dict[str, pl.Series] = dataclasses.field(default_factory=dict)
+    labels: pl.Series | None = None
+    splits: np.ndarray | None = None
+    weights: np.ndarray | None = None
+    cutoff_type: pl.DataType | None = None
+    notes: Sequence[str] = ()
+
+
+def check_clock(clock: Clock | None, log: EventLog, name: str, remedy: str) -> list[str]:
+    """Refuses to compare times that have a zone with times that have none, and notes where UTC is assumed."""
+    if (clock, log.clock) == ("naive", "zoned"):
+        raise InputError(f"The times of {log.name} have a time zone and those of {name} have none. {remedy}")
+    if (clock, log.clock) == ("zoned", "naive"):
+        raise InputError(
+            f"The times of {name} have a time zone and those of {log.name} have none. "
+            "Set events.time_zone to the zone of the log, such as UTC or Europe/London."
+        )
+    if {clock, log.clock} == {"naive", "epoch"}:
+        return [f"Times with no zone are taken as UTC, to compare {name} with {log.name}. Set time_zone if not."]
+    return []
+
+
+def read_keyed(
+    table: Table, log: EventLog, config: LabelsConfig, kinds: Mapping[str, Kind | None], *, labelled: bool
+) -> Keyed:
+    """Reads the keys, the features in `kinds` (inferring the kinds that are None) and, if `labelled`, the labels."""
+    user = user_column(table, log, config)
+    roles = {"user": user}
+    for role in ("cutoff", "label", "split", "weight") if labelled else ("cutoff",):
+        column = getattr(config, role)
+        if role == "label" or column not in (None, role):
+            if role == "cutoff" and not labelled and not table.has(column):
+                column = role
+            else:
+                table.require(column, f"Set labels.{role} to the right column.")
+        if column is not None and (table.has(column) or role == "weight"):
+            roles[role] = column
+    for column in [*roles.values(), *kinds]:
+        table.require(column, "Add it.")
+    chunks = list(table.chunks([*roles.values(), *kinds]))
+    if not chunks:
+        raise InputError(f"{table.name} has no rows. Check that it is the right file, and a complete one.")
+    if "cutoff" in roles and all(is_missing(chunk.raw[roles["cutoff"]]).all() for chunk in chunks):
+        del roles["cutoff"]
+    if "cutoff" in roles:
+        table.settle_time_format(roles["cutoff"])
+    kinds = {name: kind or _infer_kind(chunks, name) for name, kind in kinds.items()}
+    numeric = [name for name, kind in kinds.items() if kind == "numeric"]
+    if "weight" in roles:
+        numeric.append(roles["weight"])
+    if labelled and _has_numeric_labels(chunks, roles["label"], config):
+        numeric.append(roles["label"])
+    table.settle_decimal(numeric)
+
+    rows = pl.concat([_parse(table, chunk, roles, list(kinds), numeric) for chunk in chunks], how="vertical_relaxed")
+    notes = table.report_skipped()
+    notes += check_clock(table.clock, log, table.name, "Set labels.time_zone, such as UTC or Europe/London.")
+    if rows.is_empty():
+        raise InputError(f"No row of {table.name} can be read. Remove labels.skip_unreadable to see why.")
+    given = chunks[0].raw[roles["cutoff"]].dtype if "cutoff" in roles else None
+    return Keyed(
+        name=table.name,
+        ids=rows["user"].alias(""),
+        cutoffs=rows["cutoff"].to_numpy() if "cutoff" in roles else np.full(rows.height, NO_CUTOFF),
+        features={name: rows[str(number)] for number, name in enumerate(kinds)},
+        labels=_simplest(rows["label"]) if labelled else None,
+        splits=rows["split"].to_numpy().astype(str) if "split" in roles else None,
+        weights=rows["weight"].to_numpy() if "weight" in roles else None,
+        cutoff_type=given if getattr(given, "time_zone", None) or table.parsing.time_zone is None else None,
+        notes=notes,
+    )
+
+
+def user_column(table: Table, log: EventLog, config: LabelsConfig) -> str:
+    renamed = config.user is not None and (table.has(config.user) or not table.has(log.schema.user))
+    user = config.user if renamed and config.user else log.schema.user
+    table.require(user, "Set labels.user to the column of user ids.")
+    return user
+
+
+def _parse(table: Table, chunk: Chunk, roles: dict[str, str], features: list[str], numeric: list[str]) -> pl.DataFrame:
+    """A column for each role, then the features by their numbers."""
+
+    def values(name: str) -> pl.Series:
+        return table.numbers(chunk, name) if name in numeric else table.texts(chunk, name)
+
+    ids, users = chunk.raw[roles["user"]], table.users(chunk, roles["user"])
+    columns = {"user": ids if ids.dtype.is_numeric() else users}
+    if "cutoff" in roles:
+        columns["cutoff"] = table.times(chunk, roles["cutoff"])
+    if name := roles.get("label"):
+        raw, labels = chunk.raw[name], values(name)
+        table.reject(chunk, name, labels.is_null(), "is a missing label", "Fill it in, remove the row")
+        columns["label"] = raw if raw.dtype.is_integer() else labels
+    if name := roles.get("split"):
+        columns["split"] = table.texts(chunk, name).str.to_lowercase().replace_strict(SPELLINGS, default=None)
+        table.reject(chunk, name, columns["split"].is_null(), "is not train, valid or test")
+    if name := roles.get("weight"):
+        columns["weight"] = values(name)
+        table.reject(
+            chunk, name, ~columns["weight"].is_between(0, 1e30).fill_null(False), "is not a weight of 0 or more"
+        )
+    columns |= {str(number): values(name) for number, name in enumerate(features)}
+    return pl.DataFrame(columns).filter(pl.Series(chunk.keep))
+
+
+def _infer_kind(chunks: list[Chunk], name: str) -> Kind:
+    """A typed column keeps its type. In a text file, a column that is nearly all numbers is numeric."""
+    given = [chunk for chunk in chunks if chunk.raw[name].count()] or chunks
+    if any(chunk.raw[name].dtype.is_temporal() and chunk.raw[name].dtype != pl.Duration for chunk in given):
+        raise InputError(
+            f"Column '{name}' of {given[0].part.name} holds dates, which cannot be a feature. If it is the cutoff, set "
+            "labels.cutoff to it. If not, list it in labels.ignore_features or turn it into a number, such as an age."
+        )
+    texts = [chunk for chunk in given if chunk.raw[name].dtype == pl.String]
+    if any(chunk.part.typed for chunk in texts):
+        return "categorical"
+    return "numeric" if all(looks_numeric(chunk.raw[name]) for chunk in texts) else "categorical"
+
+
+def looks_numeric(text: pl.Series) -> bool:
+    """Whether nine in ten values are numbers, and none has the leading zeros of a code."""
+    text = text.filter(~is_missing(text))
+    readable = parse_numbers(text, ".").is_not_null() | parse_numbers(text, ",").is_not_null()
+    return readable.sum() >= 0.9 * len(text) and not text.str.contains(r"^\s*0[0-9]+\s*$").any()
+
+
+def _has_numeric_labels(chunks: list[Chunk], name: str, config: LabelsConfig) -> bool:
+    columns = [chunk.raw[name] for chunk in chunks]
+    if config.task == "regression":
+        return True
+    if any(as_text(column).is_in(["true", "false"]).any() for column in columns if not column.dtype.is_numeric()):
+        return False
+    return all(column.dtype.is_numeric() or looks_numeric(column.cast(pl.String)) for column in columns)
+
+
+def _simplest(labels: pl.Series) -> pl.Series:
+    """The same labels have the same type in any file format."""
+    if labels.dtype == pl.String and labels.is_in(["true", "false"]).all():
+        return labels == "true"
+    if labels.dtype.is_float() and ((labels == labels.round()) & (labels.abs() < 2**53)).all():
+        return labels.cast(pl.Int64)
+    return labels

@@ -1,0 +1,271 @@
+"""Any source of rows, read in chunks, with messages that say where a bad value is."""
+
+import collections
+import dataclasses
+import difflib
+import logging
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import numpy as np
+import polars as pl
+
+from jaxdomain.config.tables import Parsing
+from jaxdomain.errors import InputError
+from jaxdomain.tables.numbers import is_missing, parse_numbers, weigh_decimals
+from jaxdomain.tables.times import Clock, parse_times, show, weigh_formats
+from jaxdomain.tables.values import MAX_TEXT_BYTES, as_text
+
+logger = logging.getLogger(__name__)
+
+CHUNK_ROWS = 500_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    """Some rows of a file. The columns have no names, since polars takes some names for patterns."""
+
+    columns: list[pl.Series]
+    numbers: np.ndarray
+    """Where each row is in its file, from 1."""
+    ragged: Sequence[tuple[int, str]] = ()
+    """The rows that could not be split into columns, and why."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Part:
+    """One file or data frame."""
+
+    name: str
+    columns: list[str]
+    read: Callable[[list[int], int], Iterator[Rows]]
+    """Takes the positions of the columns to read, and about how many rows to yield at a time."""
+    separator: str | None = None
+    typed: bool = True
+    """False where a number cannot be told from a text, as in CSV."""
+    hint: str = ""
+    """What else may be wrong if a column is not found."""
+
+
+@dataclasses.dataclass
+class Chunk:
+    """Rows whose columns are being parsed. `keep` turns false for those that are skipped."""
+
+    part: Part
+    raw: dict[str, pl.Series]
+    numbers: np.ndarray
+    keep: np.ndarray
+
+    def cite(self, column: str, mask: pl.Series | np.ndarray) -> str:
+        row = int(np.argmax(np.asarray(mask)))
+        value = self.raw[column][row]
+        shown = "the empty cell" if value is None or value == "" else quote(value)
+        return f"{self.part.name}, row {self.numbers[row]}, column '{column}': {shown}"
+
+
+def quote(value: object) -> str:
+    text = str(value)
+    return repr(text if len(text) <= 60 else text[:57] + "...")
+
+
+def listing(names: Iterable[object], most: int = 30) -> str:
+    names = [str(name)[:60] for name in names]
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
+def fold(name: str) -> str:
+    """A column's name without its letter case and stray spaces."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
+def find_column(name: str, columns: Sequence[str]) -> list[int]:
+    """The positions of the columns that go by this name: exactly, or else but for case and spaces."""
+    if name in columns:
+        return [index for index, column in enumerate(columns) if column == name]
+    return [index for index, column in enumerate(columns) if fold(column) == fold(name)]
+
+
+class Table:
+    """The parts of one table, and the state of reading them: what was settled, and what was skipped."""
+
+    def __init__(self, name: str, parts: Sequence[Part], parsing: Parsing, section: str) -> None:
+        self.name, self.parts, self.parsing = name, parts, parsing
+        self.section = section
+        self.clock: Clock | None = None
+        self._skipped: collections.Counter[str] = collections.Counter()
+        self._first_skipped: dict[str, str] = {}
+
+    @property
+    def columns(self) -> list[str]:
+        return self.parts[0].columns
+
+    def has(self, name: str) -> bool:
+        return bool(find_column(name, self.columns))
+
+    def require(self, name: str, remedy: str) -> None:
+        for part in self.parts:
+            found = find_column(name, part.columns)
+            if len(found) > 1:
+                raise InputError(f"{part.name} has {len(found)} columns named '{name}'. Rename all but one of them.")
+            if not found:
+                close = difflib.get_close_matches(name, part.columns, n=1, cutoff=0.75)
+                guess = f" Did you mean '{close[0]}'?" if close else ""
+                raise InputError(
+                    f"Column '{name}' is not in {part.name}, which has: {listing(part.columns)}.{guess} "
+                    f"{remedy} {part.hint}".strip()
+                )
+
+    def chunks(self, names: Sequence[str], size: int = CHUNK_ROWS, *, peek: bool = False) -> Iterator[Chunk]:
+        """The named columns of every part. A `peek` passes over ragged rows in silence."""
+        names = list(dict.fromkeys(names))
+        for part in self.parts:
+            for rows in part.read([find_column(name, part.columns)[0] for name in names], size):
+                for number, problem in () if peek else rows.ragged:
+                    self._skip("ragged", 1, f"{part.name}, row {number} {problem}.", "Mend the row")
+                raw = {name: _plain(column, name, part) for name, column in zip(names, rows.columns, strict=True)}
+                if len(rows.numbers):
+                    yield Chunk(part, raw, rows.numbers, np.ones(len(rows.numbers), bool))
+
+    def reject(self, chunk: Chunk, column: str, mask: pl.Series, problem: str, remedy: str = "Mend it") -> None:
+        """Stops at the first of these rows, or skips them all if the config says so."""
+        bad = mask.fill_null(False).to_numpy() & chunk.keep
+        if bad.any():
+            self._skip(f"{column} {problem}", int(bad.sum()), f"{chunk.cite(column, bad)} {problem}.", remedy)
+            chunk.keep &= ~bad
+
+    def _skip(self, kind: str, count: int, message: str, remedy: str) -> None:
+        if not self.parsing.skip_unreadable:
+            raise InputError(f"{message} {remedy}, or set {self.section}.skip_unreadable: true to leave such rows out.")
+        self._skipped[kind] += count
+        self._first_skipped.setdefault(kind, message)
+
+    def report_skipped(self) -> list[str]:
+        notes = [
+            f"Skipped {count:,} unreadable row{'s' * (count > 1)}. The first: {self._first_skipped[kind]}"
+            for kind, count in self._skipped.items()
+        ]
+        for note in notes:
+            logger.warning(note)
+        return notes
+
+    def texts(self, chunk: Chunk, column: str) -> pl.Series:
+        values = as_text(chunk.raw[column])
+        if chunk.raw[column].dtype == pl.String:
+            too_long = values.str.len_bytes() > MAX_TEXT_BYTES
+            self.reject(chunk, column, too_long, f"is over the limit of {MAX_TEXT_BYTES:,} bytes", "Shorten it")
+        return values
+
+    def users(self, chunk: Chunk, column: str) -> pl.Series:
+        raw, values = chunk.raw[column], self.texts(chunk, column)
+        self.reject(chunk, column, values.is_null(), "names no user", "Fill it in")
+        if raw.dtype.is_float():
+            rounded = raw.abs() >= (2**24 if raw.dtype == pl.Float32 else 2**53)
+        elif raw.dtype == pl.String:
+            rounded = values.str.contains(r"^[0-9][.,][0-9]+[eE]\+[0-9]+$")
+        else:
+            return values
+        self.reject(chunk, column, rounded, "is an id that was rounded as a number", "Export the ids as text")
+        return values
+
+    def numbers(self, chunk: Chunk, column: str) -> pl.Series:
+        raw = chunk.raw[column]
+        values = parse_numbers(raw, self.parsing.decimal)
+        if values.null_count() > raw.null_count():
+            remedy = "Mend it"
+            if raw.dtype == pl.String:
+                remedy += f", check {self.section}.decimal (now '{self.parsing.decimal or '.'}') and the column's type"
+            self.reject(chunk, column, values.is_null() & ~is_missing(raw), "is not a finite number", remedy)
+        return values
+
+    def times(self, chunk: Chunk, column: str) -> pl.Series:
+        raw, time_format, zone = chunk.raw[column], self.parsing.time_format, self.parsing.time_zone
+        values, clocks = parse_times(raw, time_format, zone)
+        if values.has_nulls():
+            if zone is not None:
+                skipped = values.is_null() & parse_times(raw, time_format, None)[0].is_not_null()
+                self.reject(chunk, column, skipped, f"does not exist in {zone}", f"Check {self.section}.time_zone")
+            remedy = f"Mend it, set {self.section}.time_format" + (f" (now {time_format})" if time_format else "")
+            empty = as_text(raw).is_null()
+            self.reject(chunk, column, values.is_null() & ~empty, "is not a time", remedy)
+            self.reject(chunk, column, empty, "gives no time", "Fill it in")
+        for clock in clocks.filter(pl.Series(chunk.keep)).unique(maintain_order=True):
+            if {clock, self.clock} == {"naive", "zoned"}:
+                raise InputError(
+                    f"{chunk.cite(column, (clocks == clock).fill_null(False))} has "
+                    f"{'a' if clock == 'zoned' else 'no'} time zone, unlike the times before it. "
+                    f"Set {self.section}.time_zone to the zone of the times that have none."
+                )
+            self.clock = clock if self.clock in (None, "epoch") else self.clock
+        return values
+
+    def settle_decimal(self, columns: Sequence[str]) -> None:
+        """Reads on until a value proves the decimal mark."""
+        doubt = None
+        for chunk in self.chunks(columns, peek=True) if columns and self.parsing.decimal is None else ():
+            texts = {name: values for name, values in chunk.raw.items() if values.dtype == pl.String}
+            if not texts and len(self.parts) == 1 and chunk.part.typed:
+                return
+            decimal, ambiguous = weigh_decimals(texts.values())
+            if decimal is not None:
+                self.parsing = self.parsing.replace(decimal=decimal)
+                return
+            if chunk.part.separator in (",", None):  # here 1.234 is what any program writes for a fraction
+                ambiguous = ambiguous.filter(~ambiguous.str.contains(r"^-?[0-9]+\.[0-9]+$"))
+            for name, values in texts.items():
+                if doubt is None and (mask := values.is_in(ambiguous.implode()).fill_null(False)).any():
+                    doubt = chunk.cite(name, mask)
+        if doubt is not None:
+            raise InputError(
+                f"{doubt} may have a decimal mark or a thousands separator, and no other value tells which. "
+                f"Set {self.section}.decimal to '.' or ','."
+            )
+
+    def settle_time_format(self, column: str) -> None:
+        """Reads on until the values leave one way to read them."""
+        seen, formats, first = pl.Series(dtype=pl.String), list[str | None]([None]), None
+        for chunk in self.chunks([column], peek=True) if self.parsing.time_format is None else ():
+            if chunk.raw[column].dtype.is_temporal():
+                if len(self.parts) == 1:
+                    return
+                continue
+            text = as_text(chunk.raw[column])
+            text = text.set(text.str.contains(r"^[0-9]{4}[-/.][0-9]{1,2}[-/.]").fill_null(False), None)
+            if text.count():
+                first = first or (chunk, text)
+                dates = text.drop_nulls().unique().str.replace(r"[T ,]+[0-9]{1,2}:[0-9]{2}.*$", "")
+                seen = pl.concat([seen, dates.alias("")]).unique()
+                formats = weigh_formats(seen)
+                if len(formats) == 1 and formats != [None]:
+                    self.parsing = self.parsing.replace(time_format=formats[0])
+                    return
+        if first is not None and len(formats) > 1:
+            chunk, text = first
+            readings = [parse_times(text, each, None)[0] for each in formats]
+            differ = (readings[0] != readings[1]).fill_null(False)
+            row = int(np.argmax(differ.to_numpy()))
+            choices = (
+                f"{each} ({show(times[row])})" for each, times in zip(formats, readings, strict=True) if times[row]
+            )
+            raise InputError(
+                f"{chunk.cite(column, differ)} is ambiguous, and no other date in the column settles the order of day, "
+                f"month and year. Set {self.section}.time_format to {' or '.join(choices)}."
+            )
+        if first is not None and not formats and seen.cast(pl.Float64, strict=False).count() > len(seen) / 2:
+            raise InputError(
+                f"{first[0].cite(column, first[1].is_not_null())} is a number of unknown unit. Set "
+                f"{self.section}.time_format to epoch-seconds, epoch-hours, epoch-days, excel or a pattern like %y%m%d."
+            )
+
+
+def _plain(column: pl.Series, name: str, part: Part) -> pl.Series:
+    column = column.alias("")
+    if column.dtype.is_nested() or column.dtype == pl.Object:
+        raise InputError(f"Column '{name}' of {part.name} holds lists or objects. Flatten it, or leave it out.")
+    if isinstance(column.dtype, pl.Categorical | pl.Enum | pl.Null):
+        return column.cast(pl.String)
+    if column.dtype == pl.Binary:
+        try:
+            return column.cast(pl.String)
+        except pl.exceptions.PolarsError:
+            return column.bin.encode("hex")
+    return column

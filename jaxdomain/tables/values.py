@@ -1,0 +1,104 @@
+"""Ids, categories and texts: one spelling for a value, whatever the file format."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from jaxdomain.errors import InputError
+
+MAX_TEXT_BYTES = 100_000
+
+_DIGITS = r"^[0-9]+$"
+
+
+def per_distinct(values: pl.Series, convert: Callable[[pl.Series], pl.Series]) -> pl.Series:
+    """Converts each distinct value once."""
+    distinct = values.unique()
+    converted = convert(distinct)
+    if converted.dtype == distinct.dtype and converted.equals(distinct):
+        return values
+    return values.replace_strict(distinct, converted, default=None, return_dtype=converted.dtype)
+
+
+def as_text(values: pl.Series) -> pl.Series:
+    """Stripped strings, null where empty. 7, 7.0 and "7.0" all become "7", and True and "TRUE" become "true"."""
+    if values.dtype.is_integer() or values.dtype == pl.Boolean:
+        return values.cast(pl.String)
+    if values.dtype.is_float():
+        values = values.fill_nan(None)
+    return per_distinct(values.cast(pl.String), _tidy)
+
+
+def _tidy(values: pl.Series) -> pl.Series:
+    text = pl.first().str.strip_chars().str.replace(r"^(-?[0-9]+)[.,]0{1,2}$", "${1}")
+    text = text.str.replace_all("\r\n", "\n", literal=True)
+    boolean = text.is_in(["True", "TRUE", "False", "FALSE"])
+    return values.to_frame().select(pl.when(boolean).then(text.str.to_lowercase()).when(text != "").then(text))[:, 0]
+
+
+def from_objects(values: Sequence[Any]) -> pl.Series:
+    """A column of Python values. If they are of several kinds, as numbers among words, they become text."""
+    kinds = {type(value) for value in values} - {type(None)}
+    if any(issubclass(kind, np.generic) for kind in kinds):
+        return from_objects([_plain(value) for value in values])
+    if float in kinds or any(kind.__name__ in ("NAType", "NaTType") for kind in kinds):
+        values = [None if type(value).__name__ == "NAType" or value != value else value for value in values]
+        kinds = {type(value) for value in values} - {type(None)}
+    if kinds <= {int, float} and all(value is None or abs(value) < 2**63 for value in values):
+        return pl.Series(values, dtype=pl.Float64 if float in kinds else pl.Int64)
+    if len(kinds) == 1 and kinds & {str, bool}:
+        return pl.Series(values)
+    if kinds & {list, dict, tuple, set, np.ndarray}:
+        return pl.Series([None if value is None else [str(value)] for value in values])  # refused if it is used
+    if all(hasattr(kind, "toordinal") for kind in kinds) and len(kinds) == 1:
+        zones = {getattr(value, "tzinfo", None) for value in values if value is not None}
+        if zones == {None}:
+            return pl.Series(values)
+    return pl.Series([None if value is None else str(value) for value in values], dtype=pl.String)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.datetime64):
+        value = value.astype("datetime64[us]")
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def id_order(ids: pl.Series) -> np.ndarray:
+    """The permutation that sorts text ids: whole numbers first, by size, then the rest by their bytes."""
+    length = pl.when(pl.col("id").str.contains(_DIGITS)).then(pl.col("id").str.len_bytes())
+    return ids.to_frame("id").select(pl.arg_sort_by(length, pl.col("id"), nulls_last=True))[:, 0].to_numpy()
+
+
+def without_zeros(ids: pl.Series) -> pl.Series:
+    """Ids as they would be after a time as integers."""
+    return ids.str.replace(r"^0+([0-9]+)$", "${1}")
+
+
+def index_in(values: pl.Series, known: pl.Series) -> np.ndarray:
+    """Each value's index among the distinct `known` ones, or -1."""
+    if known.is_empty():
+        return np.full(len(values), -1)
+    indices = pl.Series(np.arange(len(known)))
+    return values.alias("").replace_strict(known, indices, default=-1, return_dtype=pl.Int64).to_numpy(writable=True)
+
+
+def match_ids(ids: pl.Series, known: pl.Series, name: str, known_name: str) -> np.ndarray:
+    """As `index_in`, but 7 matches "007" where one side has no leading zeros at all, as integers have none."""
+    bare, known_bare = without_zeros(ids), without_zeros(known)
+    if bare.equals(ids) == known_bare.equals(known):
+        return index_in(ids, known)
+    for padded, plain, other, source in ((known, known_bare, bare, known_name), (ids, bare, known_bare, name)):
+        pairs = pl.DataFrame({"id": padded, "plain": plain}).unique(maintain_order=True)
+        clashes = pairs.filter(pl.col("plain").is_duplicated() & pl.col("plain").is_in(other.implode()))
+        if clashes.height:
+            if (index_in(ids, known) >= 0).all():
+                return index_in(ids, known)
+            twins = clashes.filter(pl.col("plain") == clashes["plain"][0])["id"]
+            raise InputError(
+                f"{source} has both the users '{twins[0]}' and '{twins[1]}', and the other table's ids have no leading "
+                f"zeros to tell them apart. Store the ids as text in both {name} and {known_name}."
+            )
+    first = known_bare.is_first_distinct()
+    return np.append(np.flatnonzero(first), -1)[index_in(bare, known_bare.filter(first))]
