@@ -1,0 +1,127 @@
+"""All tabular features of an example: those that the user gives, and those derived from its history."""
+
+import hashlib
+from typing import Literal, Self
+
+import numpy as np
+import polars as pl
+
+from jaxdomain.batch import Features
+from jaxdomain.errors import InputError
+from jaxdomain.features.derived import derive
+from jaxdomain.features.plan import Plan
+from jaxdomain.features.scaling import Scaler, Vocabulary
+from jaxdomain.schema import Record
+from jaxdomain.tables import NO_CUTOFF, EventLog, Examples, Holdout
+
+Kind = Literal["numeric", "categorical"]
+
+MIN_USERS = 3
+
+
+class Featurizer(Record):
+    """Computes raw features, and encodes them for the head."""
+
+    given: dict[str, Kind]
+    """The user's own features."""
+    sources: dict[str, str]
+    """The derived features, each with the field that it summarises, or the time column."""
+    prefix: str
+    """What the derived features' names start with: underscores, if a given feature has taken one of them."""
+    plan: Plan | None
+    """None if the history summaries are off."""
+    scalers: dict[str, Scaler]
+    vocabularies: dict[str, Vocabulary]
+
+    @classmethod
+    def fit(
+        cls, log: EventLog, examples: Examples, holdout: Holdout, summaries: bool = True, min_users: int = MIN_USERS
+    ) -> tuple[Self, pl.DataFrame]:
+        """Plans on the events that `holdout` allows and scales on the train examples; also returns `compute`'s result.
+
+        A category is named only if `min_users` users have it, or half of them if they are that few.
+        """
+        train = _train_rows(examples, holdout)
+        plan = Plan.fit(log.schema, map(holdout.apply, log.shards()), min_users) if summaries else None
+        derived, sources = derive(plan, log, examples)
+        given: dict[str, Kind] = {
+            name: "categorical" if dtype == pl.String else "numeric" for name, dtype in examples.features.schema.items()
+        }
+        names, prefix = _informative(derived, train), ""
+        while any(prefix + name in given for name in names):
+            prefix += "_"
+        raw = pl.DataFrame(examples.features.to_dict() | {prefix + name: derived[name] for name in names})
+        users = examples.groups[train]
+        featurizer = cls(
+            given=given,
+            sources={prefix + name: sources[name] for name in names},
+            prefix=prefix,
+            plan=plan,
+            scalers={each.name: Scaler.fit(each[train].to_numpy()) for each in raw if each.dtype != pl.String},
+            vocabularies={
+                each.name: Vocabulary.fit(each[train], users, min_users if each.name in given else 1)
+                for each in raw
+                if each.dtype == pl.String
+            },
+        )
+        return featurizer, raw
+
+    @property
+    def numeric_names(self) -> list[str]:
+        return [name for name in (*self.given, *self.sources) if name in self.scalers]
+
+    @property
+    def categorical_names(self) -> list[str]:
+        return [name for name in (*self.given, *self.sources) if name in self.vocabularies]
+
+    @property
+    def cardinalities(self) -> tuple[int, ...]:
+        """The number of ids of each categorical feature."""
+        return tuple(self.vocabularies[name].size for name in self.categorical_names)
+
+    def compute(self, log: EventLog, examples: Examples) -> pl.DataFrame:
+        """A row per example: the given features, then the derived ones (Float32, or String if categorical)."""
+        given = {name: _given(examples.features, name, kind) for name, kind in self.given.items()}
+        derived, _ = derive(self.plan, log, examples)
+        return pl.DataFrame(given | {name: derived[name.removeprefix(self.prefix)] for name in self.sources})
+
+    def encode(self, raw: pl.DataFrame) -> Features:
+        """Normal scores within ±3 (float32, NaN where missing), and category ids (int32)."""
+        numeric = np.empty((raw.height, len(self.scalers)), np.float32)
+        for place, name in enumerate(self.numeric_names):
+            numeric[:, place] = self.scalers[name].encode(raw.get_column(name).to_numpy())
+        categorical = np.empty((raw.height, len(self.vocabularies)), np.int32)
+        for place, name in enumerate(self.categorical_names):
+            categorical[:, place] = self.vocabularies[name].encode(raw.get_column(name))
+        return Features(numeric, categorical)
+
+
+def _train_rows(examples: Examples, holdout: Holdout) -> np.ndarray:
+    """The train examples, without any that a given split places after a valid or test example of the same user."""
+    is_train = examples.splits == "train"
+    if not is_train.any():
+        raise InputError("There are no train examples. Give some examples the split 'train'.")
+    allowed = is_train & (examples.limits <= np.append(holdout.limits, NO_CUTOFF)[examples.users])
+    return np.flatnonzero(allowed if allowed.any() else is_train)
+
+
+def _informative(derived: dict[str, pl.Series], train: np.ndarray) -> list[str]:
+    """The features that vary among the train examples and repeat no earlier one."""
+    names: dict[bytes, str] = {}
+    for name, column in derived.items():
+        values = column[train]
+        if values.n_unique() > 1:
+            names.setdefault(hashlib.sha256(values.hash().to_numpy().tobytes()).digest(), name)
+    return list(names.values()) or list(derived)[:1]  # a frame without columns would lose its number of rows
+
+
+def _given(features: pl.DataFrame, name: str, kind: Kind) -> pl.Series:
+    if name not in features.columns:
+        raise InputError(f"The model needs the feature '{name}'. Add that column to the examples or the features.")
+    column, dtype = features.get_column(name), pl.String if kind == "categorical" else pl.Float64
+    if (column.dtype == pl.String) != (kind == "categorical") and column.count():
+        raise InputError(
+            f"The feature '{name}' was {kind} in training, but now holds {column.drop_nulls()[0]!r}. "
+            f"Give it as {'text' if kind == 'categorical' else 'numbers'}."
+        )
+    return column.cast(dtype)

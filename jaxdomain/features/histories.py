@@ -1,0 +1,124 @@
+"""Sums, extremes and look-ups over many examples' histories at once, at a cost of events plus examples."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Histories:
+    """Events sorted by user and time, and examples that each see the events from `starts` up to `ends`.
+
+    Arrays passed in have a value per event, and results have one per example. Every result is worked out from that
+    example's events alone, in their order, so it is the same to the last bit whatever else is there.
+    """
+
+    owners: np.ndarray
+    """Per event: a number for its user."""
+    times: np.ndarray
+    """Per event: microseconds as float64, which is exact until the year 2255."""
+    starts: np.ndarray
+    """Per example: its user's first event."""
+    ends: np.ndarray
+    """Per example: one past its last event."""
+    now: np.ndarray
+    """Per example: the time from which windows reach back."""
+
+    def only(self, events: np.ndarray) -> "Histories":
+        """The same examples, seeing only the events at these ascending indices."""
+        if len(events) == len(self.times):
+            return self
+        starts, ends = events.searchsorted(self.starts), events.searchsorted(self.ends)
+        return Histories(self.owners[events], self.times[events], starts, ends, self.now)
+
+    @cached_property
+    def count(self) -> np.ndarray:
+        return self.ends - self.starts
+
+    @cached_property
+    def is_first(self) -> np.ndarray:
+        """Per event: whether it opens its user's history."""
+        return changes(self.owners)
+
+    def since(self, ago: float) -> np.ndarray:
+        """The index of the first event that is at most `ago` old, or `ends` if there is none."""
+        found = self._keys.searchsorted(self._example_owners + 1j * (self.now - ago))
+        return np.clip(found, self.starts, self.ends)
+
+    def at(self, values: np.ndarray, events: np.ndarray) -> np.ndarray:
+        """The value at one index per example; NaN where that lies outside its history."""
+        inside = (self.starts <= events) & (events < self.ends)
+        return (
+            np.where(inside, values.take(events, mode="clip"), np.nan) if len(values) else np.full(len(events), np.nan)
+        )
+
+    def first(self, values: np.ndarray) -> np.ndarray:
+        return self.at(values, self.starts)
+
+    def last(self, values: np.ndarray, back: int = 1) -> np.ndarray:
+        return self.at(values, self.ends - back)
+
+    def from_first(self, values: np.ndarray) -> np.ndarray:
+        """Per event: its value minus its user's first. This centres sums of squares without looking ahead."""
+        firsts, lengths = self._users
+        return values - np.repeat(values[firsts], lengths)
+
+    def reduce(self, operation: np.ufunc, values: np.ndarray) -> np.ndarray:
+        """`operation`, such as `np.maximum`, over each whole history; NaN where it is empty."""
+        return self._scan(operation, values, np.nan)(self.ends)
+
+    def mean(self, values: np.ndarray) -> np.ndarray:
+        return self.reduce(np.add, values) / self.count
+
+    def sums(self, values: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+        """A function from one index per example to the sum of its values before that index."""
+        return self._scan(np.add, values, 0.0)
+
+    def _scan(self, operation: np.ufunc, values: np.ndarray, empty: float) -> Callable[[np.ndarray], np.ndarray]:
+        sources, blocks, shifts = self._layout
+        running = np.append(values.take(sources, mode="clip"), empty)
+        for start, stop, width in blocks:
+            block = running[start:stop].reshape(-1, width)
+            operation.accumulate(block, axis=1, out=block)
+        return lambda stops: running[np.where(stops > self.starts, stops - 1 + shifts, -1)]
+
+    @cached_property
+    def _layout(self) -> tuple[np.ndarray, list[tuple[int, int, int]], np.ndarray]:
+        """Users of similar length as the rows of a few padded matrices, so that a scan restarts at each user.
+
+        One running sum over all users would be simpler, but its rounding would carry from each user to the next.
+        Returns each cell's event, each matrix's range of cells and width, and each example's shift from event to cell.
+        """
+        firsts, lengths = self._users
+        sizes = np.ceil(2 * np.log2(lengths))
+        sources, blocks, shifts, start = [np.zeros(0, np.int64)], [], np.zeros(len(firsts) + 1, np.int64), 0
+        for size in np.unique(sizes):
+            users = np.flatnonzero(sizes == size)
+            width = int(lengths[users].max())
+            sources.append((firsts[users, None] + np.arange(width)).ravel())
+            shifts[users] = start + width * np.arange(len(users)) - firsts[users]
+            blocks.append((start, start + width * len(users), width))
+            start += width * len(users)
+        return np.concatenate(sources), blocks, shifts[firsts.searchsorted(self.starts)]
+
+    @cached_property
+    def _users(self) -> tuple[np.ndarray, np.ndarray]:
+        firsts = np.flatnonzero(self.is_first)
+        return firsts, np.diff(firsts, append=len(self.times))
+
+    @cached_property
+    def _keys(self) -> np.ndarray:
+        return self.owners + 1j * self.times  # NumPy orders complex numbers by real part, then imaginary
+
+    @cached_property
+    def _example_owners(self) -> np.ndarray:
+        return self.first(self.owners)
+
+
+def changes(values: np.ndarray) -> np.ndarray:
+    """Whether each value differs from the one before it, as the first does."""
+    changed = np.ones(len(values), bool)
+    changed[1:] = values[1:] != values[:-1]
+    return changed

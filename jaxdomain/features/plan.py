@@ -1,0 +1,115 @@
+"""Which history summaries a log gets: windows that suit its time span, and the categories worth naming."""
+
+from collections.abc import Iterable, Mapping
+from itertools import chain, islice, zip_longest
+from typing import Self
+
+import numpy as np
+import polars as pl
+
+from jaxdomain.features.scaling import common_categories
+from jaxdomain.schema import Field, Record, Schema
+from jaxdomain.tables import Shard
+
+SECOND = 1_000_000
+MINUTE, HOUR, DAY = 60 * SECOND, 3600 * SECOND, 86_400 * SECOND
+YEAR = 364 * DAY  # whole weeks, so that a window holds every weekday equally often
+UNITS = {DAY: "day", HOUR: "hour", MINUTE: "minute", SECOND: "second"}
+DURATIONS = (
+    *(count * unit for unit in (SECOND, MINUTE) for count in (1, 2, 5, 15, 30)),
+    *(count * HOUR for count in (1, 3, 6, 12)),
+    *(count * DAY for count in (1, 3, 7, 14, 28, 56, 84, 168)),
+    *(count * YEAR for count in (1, 2, 4, 8)),
+)
+
+MAX_WINDOWS = 8
+MAX_SHARES = 24
+MAX_PER_CATEGORIES = 48
+SAMPLE_EVENTS = 1_000_000
+SAMPLE_EVENTS_PER_USER = 500
+
+
+class Plan(Record):
+    """All that the summaries take from the fitted events. Durations are in microseconds."""
+
+    fields: dict[str, Field]
+    span: int
+    """How long a long history is: nine in ten are no longer."""
+    shares: dict[str, tuple[str, ...]]
+    """For a category field: the values whose share of a history is taken."""
+    per: dict[str, tuple[str, ...]]
+    """For a `per` number: the categories for which it is summarised."""
+
+    @classmethod
+    def fit(cls, schema: Schema, shards: Iterable[Shard], min_users: int) -> Self:
+        """One pass over the events that may be fitted on, in bounded memory. Shard boundaries do not matter."""
+        categories = [name for name, field in schema.fields.items() if field.type == "category"]
+        sample, spans = _Sample(categories), [np.zeros(0, np.int64)]
+        for shard in shards:
+            present = np.diff(shard.offsets) > 0
+            starts, ends = shard.offsets[:-1][present], shard.offsets[1:][present]
+            spans.append(shard.times[ends - 1] - shard.times[starts])
+            sample.add(shard.fields, starts, ends)
+        common = {name: common_categories(sample.events[name], sample.users, min_users) for name in categories}
+        per = {name: common[field.per] for name, field in schema.fields.items() if field.per is not None}
+        units = {field.per for field in schema.fields.values()}  # these are counted beside their numbers
+        shares = {name: values for name, values in common.items() if name not in units}
+        return cls(
+            fields=schema.fields,
+            span=_long_span(np.concatenate(spans)),
+            shares=_in_turns(shares, MAX_SHARES),
+            per=_in_turns(per, MAX_PER_CATEGORIES),
+        )
+
+    @property
+    def unit(self) -> int:
+        """The day, hour, minute or second: events within one count as one visit, and durations are given in it."""
+        return next((unit for unit in UNITS if self.span >= 20 * unit), SECOND)
+
+    @property
+    def windows(self) -> list[int]:
+        """Round durations from a two-hundredth of the span to over half of it, shortest first."""
+        suitable = [each for each in DURATIONS if max(self.unit, self.span / 200) <= each <= 0.6 * self.span]
+        suitable = suitable or [DURATIONS[0] if self.span < DAY else DURATIONS[-1]]
+        places = np.linspace(0, len(suitable) - 1, min(len(suitable), MAX_WINDOWS)).round().astype(int)
+        return [suitable[place] for place in places]
+
+    @property
+    def recent(self) -> int:
+        """The one window that stands for "lately" where there is no room for all."""
+        return min(self.windows, key=lambda window: abs(np.log(window / (self.span / 8))))
+
+
+class _Sample:
+    """The newest events of every 2^k-th user who has any, with the smallest k that keeps the sample small."""
+
+    def __init__(self, names: list[str]) -> None:
+        self.events = pl.DataFrame(schema=dict.fromkeys(names, pl.String))
+        self.users = np.zeros(0, np.int64)
+        self._stride, self._seen = 1, 0
+
+    def add(self, fields: pl.DataFrame, starts: np.ndarray, ends: np.ndarray) -> None:
+        if not self.events.width:
+            return
+        users = self._seen + np.arange(len(starts))
+        self._seen += len(starts)
+        counts = np.minimum(ends - starts, SAMPLE_EVENTS_PER_USER) * (users % self._stride == 0)
+        rows = np.repeat(ends - counts.cumsum(), counts) + np.arange(counts.sum())
+        self.events = self.events.vstack(pl.DataFrame({name: fields[name][rows] for name in self.events.columns}))
+        self.users = np.concatenate([self.users, np.repeat(users, counts)])
+        while len(self.users) > SAMPLE_EVENTS:
+            self._stride *= 2
+            kept = self.users % self._stride == 0
+            self.events, self.users = self.events.filter(kept), self.users[kept]
+
+
+def _long_span(spans: np.ndarray) -> int:
+    spans = spans[spans > 0]
+    return int(np.quantile(spans, 0.9, method="higher")) if len(spans) else YEAR
+
+
+def _in_turns(ranked: Mapping[str, tuple[str, ...]], room: int) -> dict[str, tuple[str, ...]]:
+    """Lets the fields take their next category in turn until there is no more room."""
+    turns = zip_longest(*([name] * min(len(values), room) for name, values in ranked.items()))
+    taken = list(islice((name for name in chain.from_iterable(turns) if name is not None), room))
+    return {name: values[: taken.count(name)] for name, values in ranked.items()}
