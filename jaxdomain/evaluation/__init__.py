@@ -1,0 +1,17 @@
+"""How good a model is beside boosted trees, and whether its input still looks as it did in training."""
+
+from jaxdomain.evaluation.drift import compare
+from jaxdomain.evaluation.evidence import Evidence
+from jaxdomain.evaluation.metrics import main_metric, paired_interval
+from jaxdomain.evaluation.profile import FieldCounts, Inputs, Profile, typical_silence
+
+__all__ = [
+    "Evidence",
+    "FieldCounts",
+    "Inputs",
+    "Profile",
+    "compare",
+    "main_metric",
+    "paired_interval",
+    "typical_silence",
+]
