@@ -1,7 +1,10 @@
 """How to train."""
 
-from typing import Literal
+import math
+import os
+from typing import Annotated, Literal, Self
 
+import pydantic
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from jaxdomain.schema import Record
@@ -9,6 +12,8 @@ from jaxdomain.schema import Record
 
 class TrainConfig(Record):
     """The settings of one training stage. The names follow transformers' `TrainingArguments`."""
+
+    model_config = pydantic.ConfigDict(allow_inf_nan=False)
 
     output_dir: str | None = None
     """Where checkpoints and log.jsonl go. None writes nothing."""
@@ -26,6 +31,8 @@ class TrainConfig(Record):
     """How the learning rate falls after the warm-up."""
     warmup_steps: NonNegativeInt = 500
     """Steps of linear warm-up. Unless it is set, at most a tenth of the run."""
+    warmup_ratio: Annotated[float, pydantic.Field(ge=0, le=1)] | None = None
+    """The warm-up as a share of the run; overrides `warmup_steps`."""
     weight_decay: NonNegativeFloat = 0.01
     """AdamW's decay; not on norms or biases."""
     max_grad_norm: PositiveFloat | None = 1.0
@@ -56,5 +63,57 @@ class TrainConfig(Record):
     """Write a profiler trace of a few early steps into the output."""
     run_name: str | None = None
     """The run's name in TensorBoard and wandb."""
-    seed: NonNegativeInt = 42
+    seed: Annotated[int, pydantic.Field(ge=0, lt=2**32)] = 42
     """Decides initial weights, the order of rows and dropout."""
+
+    @pydantic.field_validator("output_dir", "resume_from_checkpoint", mode="before")
+    @classmethod
+    def _path_as_text(cls, value: object) -> object:
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+    @pydantic.field_validator("report_to", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: object) -> object:
+        return () if value in (None, "none") else (value,) if isinstance(value, str) else value
+
+    @property
+    def rows_per_device(self) -> int:
+        """Rows that one device takes in one step."""
+        return self.per_device_batch_size * self.gradient_accumulation_steps
+
+    def steps_for(self, num_rows: int, batch_size: int) -> int:
+        """The length of the run."""
+        return self.max_steps or self.num_epochs * math.ceil(num_rows / batch_size)
+
+    def warmup_for(self, num_steps: int) -> int:
+        """The length of the warm-up."""
+        if self.warmup_ratio is not None:
+            return round(self.warmup_ratio * num_steps)
+        return self.warmup_steps if "warmup_steps" in self.model_fields_set else min(self.warmup_steps, num_steps // 10)
+
+
+class DistributedConfig(Record):
+    """Several hosts, each of which runs the same command."""
+
+    enabled: bool = False
+    """Join other hosts. On a TPU pod slice or under Slurm this is enough: JAX finds them."""
+    coordinator_address: str | None = None
+    """HOST:PORT of process 0. With it, nothing is detected, and the next two keys are needed."""
+    num_processes: PositiveInt | None = None
+    """How many processes there are in all."""
+    process_id: NonNegativeInt | None = None
+    """Which of them this is, from 0."""
+
+    @pydantic.model_validator(mode="after")
+    def _all_or_none(self) -> Self:
+        given = [value is not None for value in (self.coordinator_address, self.num_processes, self.process_id)]
+        if any(given) and not all(given):
+            raise ValueError("give all of coordinator_address, num_processes and process_id, or none of them")
+        if self.num_processes is not None and (self.process_id or 0) >= self.num_processes:
+            raise ValueError(f"process_id counts from 0, so it must be less than num_processes ({self.num_processes})")
+        return self
+
+    @property
+    def wanted(self) -> bool:
+        """Naming a coordinator asks for several hosts too."""
+        return self.enabled or self.coordinator_address is not None

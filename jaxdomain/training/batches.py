@@ -1,0 +1,127 @@
+"""From rows to batches. Batch n depends on n, the seed and the batch size alone, not on hosts, devices or workers."""
+
+import abc
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+import grain
+import jax
+import numpy as np
+from jaxtyping import PyTree
+
+from jaxdomain.errors import InputError
+
+PADDING = -1
+"""In place of a row's number: a row that fills the batch and weighs nothing."""
+
+
+class Rows(Protocol):
+    """Numbered rows, such as a Grain `MapDataset`. Each is a pytree of NumPy arrays without a batch axis."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Any: ...
+
+
+class BatchedRows(abc.ABC):
+    """Rows that can be read a batch at a time."""
+
+    @abc.abstractmethod
+    def __len__(self) -> int: ...
+
+    @abc.abstractmethod
+    def take(self, indices: np.ndarray) -> PyTree:
+        """These rows, stacked. Some of the numbers may be `PADDING`."""
+
+    def __getitem__(self, index: int) -> PyTree:
+        return jax.tree.map(lambda x: x[0], self.take(np.array([range(len(self))[index]])))
+
+
+class Arrays(BatchedRows):
+    """Rows in memory: a pytree of arrays that lead with the row axis."""
+
+    def __init__(self, arrays: PyTree) -> None:
+        self.arrays = jax.tree.map(np.asarray, arrays)
+        shapes = [x.shape for x in jax.tree.leaves(self.arrays)]
+        if len({shape[:1] for shape in shapes}) != 1 or () in shapes:
+            raise InputError(f"The arrays must have equally many rows, but their shapes are {shapes}.")
+        self._length = shapes[0][0]
+
+    def __len__(self) -> int:
+        return self._length
+
+    def take(self, indices: np.ndarray) -> PyTree:
+        def pick(x: np.ndarray) -> np.ndarray:
+            batch = x[indices]
+            batch[indices == PADDING] = 0
+            return batch
+
+        return jax.tree.map(pick, self.arrays)
+
+
+def take(rows: Rows, indices: np.ndarray) -> PyTree:
+    """These rows, stacked, with zeros for `PADDING`."""
+    if isinstance(rows, BatchedRows):
+        return rows.take(indices)
+    padding = jax.tree.map(np.zeros_like, rows[0]) if PADDING in indices else None
+    picked = [padding if index == PADDING else rows[index] for index in indices.tolist()]
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *picked)
+
+
+@dataclasses.dataclass(frozen=True)
+class Batches:
+    """This host's share of every batch. Each epoch has each row once, and its last batch is padded.
+
+    Attributes:
+        size: Rows in a batch, over all hosts.
+        slots: The places in the batch that this host fills. Those from `size` on are padding.
+        seed: Of the shuffle, which differs in each epoch. None keeps the rows' order.
+    """
+
+    rows: Rows
+    size: int
+    slots: np.ndarray
+    seed: int | None = None
+
+    @property
+    def per_epoch(self) -> int:
+        return math.ceil(len(self.rows) / self.size)
+
+    def __getitem__(self, number: int) -> PyTree:
+        epoch, number = divmod(number, self.per_epoch)
+        indices = number * self.size + self.slots
+        real = (self.slots < self.size) & (indices < len(self.rows))
+        if self.seed is not None:
+            seed = int(np.random.SeedSequence([self.seed, epoch]).generate_state(1)[0])
+            shuffle, last = grain.experimental.index_shuffle, len(self.rows) - 1
+            indices[real] = [shuffle(index, last, seed, rounds=8) for index in indices[real].tolist()]
+        return take(self.rows, np.where(real, indices, PADDING))
+
+    def read(self, start: int = 0, stop: int | None = None, num_workers: int = 0) -> Iterator[PyTree]:
+        """Batches from `start` to `stop`, by default one epoch. Workers are threads that read ahead."""
+        numbers = grain.MapDataset.range(start, self.per_epoch if stop is None else stop)
+        options = grain.ReadOptions(num_threads=num_workers, prefetch_buffer_size=2 * num_workers)
+        return iter(numbers.map(self.__getitem__).to_iter_dataset(options))
+
+
+@dataclasses.dataclass(frozen=True)
+class Split:
+    """How a batch is spread over devices and micro-batches, with as little padding as that allows."""
+
+    batch_size: int
+    num_devices: int
+    max_per_device: int
+
+    @property
+    def num_microbatches(self) -> int:
+        return math.ceil(self.batch_size / (self.num_devices * self.max_per_device))
+
+    @property
+    def per_device(self) -> int:
+        return math.ceil(self.batch_size / (self.num_devices * self.num_microbatches))
+
+    @property
+    def padded_size(self) -> int:
+        return self.num_devices * self.num_microbatches * self.per_device

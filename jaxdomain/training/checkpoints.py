@@ -1,0 +1,218 @@
+"""Checkpoints: Orbax writes the arrays in the background, and the folder is sealed with checksums when it is whole.
+
+checkpoints/STAGE/STEP/
+    arrays/         weights, optimizer state, step and loss scale; the best weights so far, if they are kept
+    progress.json   all else that the loop needs to go on
+    attachments/    the caller's files
+    manifest.json
+"""
+
+import concurrent.futures
+import dataclasses
+import json
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+from etils import epath
+from flax import traverse_util
+from flax.training.train_state import TrainState
+from jaxtyping import PyTree
+
+from jaxdomain import storage
+from jaxdomain.errors import DamagedError, RunError
+from jaxdomain.training import hosts
+
+logger = logging.getLogger(__name__)
+
+KIND = "checkpoint"
+PARTIAL = ".jaxdomain-draft-"
+
+
+@dataclasses.dataclass
+class Progress:
+    """Where a run stands. With the state, it is all that a resumed run needs to go on as if nothing had happened."""
+
+    fingerprint: dict[str, Any]
+    """What must be equal to resume."""
+    settings: dict[str, Any]
+    """What must be equal too, unless the checkpoint is named in `resume_from_checkpoint`."""
+    batch_size: int
+    rows_per_device: int
+    num_steps: int
+    step: int = 0
+    """Also the position in the data and in the random stream: batches and dropout follow from it and the seed."""
+    skipped_steps: int = 0
+    best_step: int | None = None
+    best_score: float | None = None
+    """The metric at `best_step`, negated if greater is better."""
+    evals_since_best: int = 0
+    origin: str | None = None
+    """The `resume_from_checkpoint` that this run started from."""
+    sums: dict[str, list[float]] = dataclasses.field(default_factory=dict)
+    """Of the steps since the last record."""
+    history: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+
+
+class Checkpoints:
+    """One stage's checkpoints. All hosts call `save` and `wait` together."""
+
+    def __init__(self, folder: epath.Path, limit: int, attachments: Mapping[str, bytes]) -> None:
+        self.folder, self._limit, self._attachments = folder, limit, attachments
+        self._writer = ocp.StandardCheckpointer()
+        self._thread = concurrent.futures.ThreadPoolExecutor(1)
+        self._saving: concurrent.futures.Future[None] | None = None
+
+    def save(self, state: TrainState, best_params: PyTree, progress: Progress, score: float | None) -> None:
+        """Copies the state off the devices, and returns while it is being written. A lower `score` is better."""
+        self.wait()
+        final = self.folder / str(progress.step)
+        # A bucket cannot rename a folder. There, the manifest alone marks a checkpoint as whole.
+        draft = final if storage.is_remote(final) else self.folder / f"{PARTIAL}{progress.step}"
+        files = {f"attachments/{name}": data for name, data in self._attachments.items()}
+        files["progress.json"] = json.dumps(vars(progress)).encode()
+        facts = {"step": progress.step, "score": score, "params": _describe(state.params)}
+        try:
+            self._writer.save(draft / "arrays", _flatten(_parts(state, best_params)))
+        except Exception as error:
+            raise _failed(final, error) from error
+        self._saving = self._thread.submit(self._finish, draft, final, files, facts)
+
+    def check(self) -> None:
+        """Raises if the save in the background has failed."""
+        if self._saving is not None and self._saving.done():
+            self.wait()
+
+    def wait(self) -> None:
+        saving, self._saving = self._saving, None
+        if saving is not None:
+            saving.result()
+
+    def close(self) -> None:
+        try:
+            self.wait()
+        finally:
+            self._thread.shutdown()
+            self._writer.close()
+
+    def _finish(self, draft: epath.Path, final: epath.Path, files: dict[str, bytes], facts: dict[str, Any]) -> None:
+        try:
+            self._writer.wait_until_finished()
+            if not hosts.is_first_host():
+                return
+            for name, data in files.items():
+                with storage.write_file(draft / name) as file:
+                    file.write_bytes(data)
+            storage.seal(draft, KIND, **facts)
+            if draft != final:
+                draft.rename(final)
+            self._prune()
+        except Exception as error:  # Orbax raises many kinds, even a bare Exception
+            raise _failed(final, error) from error
+
+    def _prune(self) -> None:
+        scores = {}
+        for path in list_checkpoints(self.folder):
+            try:
+                scores[path] = storage.read_manifest(path, KIND)["facts"]["score"]
+            except DamagedError as error:
+                _set_aside(path, error)
+        scored = [path for path, score in scores.items() if score is not None]
+        best = min(scored, key=scores.__getitem__, default=None)
+        for path in list(scores)[: -self._limit]:
+            if path != best:
+                _delete(path)
+
+
+def list_checkpoints(folder: epath.Path) -> list[epath.Path]:
+    """The step folders, oldest first, whole or not."""
+    paths = [path for path in folder.iterdir() if path.name.isdecimal()] if folder.exists() else []
+    return sorted(paths, key=lambda path: int(path.name))
+
+
+def newest_whole(folder: epath.Path) -> epath.Path | None:
+    """The newest checkpoint that matches its checksums. Newer ones that do not are set aside, with a warning."""
+    storage.remove_drafts(folder)
+    for path in reversed(list_checkpoints(folder)):
+        try:
+            storage.verify(path, KIND)
+            return path
+        except DamagedError as error:
+            _set_aside(path, error)
+    return None
+
+
+def read_progress(path: epath.Path) -> Progress:
+    return Progress(**json.loads((path / "progress.json").read_bytes()))
+
+
+def restore(path: epath.Path, state: TrainState, with_best: bool) -> tuple[TrainState, PyTree]:
+    """The state and the best weights, or None. `state` gives the shapes and shardings, whichever mesh wrote them."""
+    best = jax.tree.map(lambda x: np.empty(x.shape, x.dtype), state.params) if with_best else None
+    parts = _parts(state, best)
+    with ocp.StandardCheckpointer() as reader:
+        arrays = reader.restore(path / "arrays", _flatten(parts))
+
+    def fill(part: str) -> PyTree:
+        leaves, structure = jax.tree.flatten(parts[part])
+        return structure.unflatten(arrays[f"{part}_{i}"] if x.size else _empty(x) for i, x in enumerate(leaves))
+
+    return fill("rest").replace(params=fill("params")), fill("best")
+
+
+def read_checkpoint(path: storage.PathLike) -> tuple[PyTree, dict[str, bytes]]:
+    """A checkpoint's weights, as nested dicts of NumPy arrays, and its attachments. Any mesh may have written it."""
+    path = storage.as_path(path)
+    manifest = storage.verify(path, KIND)
+    names, leaves = [], []
+    for name, shape, dtype in manifest["facts"]["params"]:
+        names.append(tuple(name))
+        leaves.append(np.empty(shape, jax.numpy.dtype(dtype)))
+    targets = _flatten({"params": leaves})
+    how = dict.fromkeys(targets, ocp.RestoreArgs(restore_type=np.ndarray))
+    with ocp.PyTreeCheckpointer() as reader:
+        arrays = reader.restore(path / "arrays", ocp.args.PyTreeRestore(targets, how, partial_restore=True))
+    params = {name: arrays.get(f"params_{i}", leaves[i]) for i, name in enumerate(names)}
+    attached = [name for name in manifest["checksums"] if name.startswith("attachments/")]
+    attachments = {name.removeprefix("attachments/"): (path / name).read_bytes() for name in attached}
+    return traverse_util.unflatten_dict(params), attachments
+
+
+def _parts(state: TrainState, best_params: PyTree) -> dict[str, PyTree]:
+    return {"params": state.params, "rest": state.replace(params=None), "best": best_params}
+
+
+def _flatten(parts: Mapping[str, PyTree]) -> dict[str, Any]:
+    """Numbers the arrays, so that any pytree can be stored. Orbax refuses empty ones, and they hold nothing."""
+    return {f"{part}_{i}": x for part, tree in parts.items() for i, x in enumerate(jax.tree.leaves(tree)) if x.size}
+
+
+def _describe(params: PyTree) -> list[Any]:
+    return [
+        [[jax.tree_util.keystr((key,), simple=True) for key in path], x.shape, x.dtype.name]
+        for path, x in jax.tree.leaves_with_path(params)
+    ]
+
+
+def _empty(x: Any) -> Any:
+    return x if isinstance(x, np.ndarray) else jax.device_put(np.empty(x.shape, x.dtype), x.sharding)
+
+
+def _delete(path: epath.Path) -> None:
+    if not storage.is_remote(path):  # renamed first, so that a kill cannot leave half of a checkpoint under its name
+        path = path.rename(path.with_name(f"{PARTIAL}old-{path.name}"))
+    path.rmtree()
+
+
+def _set_aside(path: epath.Path, error: DamagedError) -> None:
+    logger.warning("%s It was set aside as %s.", error, storage.move_aside(path, "damaged").name)
+
+
+def _failed(path: epath.Path, error: Exception) -> RunError:
+    return RunError(
+        f"Could not save the checkpoint {path}: {error}\nEarlier checkpoints are intact. "
+        "Free some space or mend the cause, and run again to resume."
+    )

@@ -1,0 +1,101 @@
+"""Where arrays live: one mesh axis, over which rows are split and, under FSDP, weights too."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from jaxtyping import PyTree
+
+from jaxdomain.errors import InputError
+from jaxdomain.training.batches import Batches, Rows, Split
+
+AXIS = "data"
+
+
+def make_mesh(devices: Sequence[Any] | None = None) -> Mesh:
+    """A mesh of these devices, by default those of all hosts. Its axis is Auto, unlike that of `jax.make_mesh`."""
+    return Mesh(np.array(jax.devices() if devices is None else devices), (AXIS,))
+
+
+def weight_shardings(tree: PyTree, mesh: Mesh, parallelism: str) -> PyTree:
+    """A copy on each device or, under FSDP, matrices cut along their longest axis that divides evenly."""
+
+    def sharding(leaf: Any) -> NamedSharding:
+        shape = np.shape(leaf)
+        axes = [axis for axis, size in enumerate(shape) if size and size % mesh.size == 0]
+        if parallelism != "fsdp" or len(shape) < 2 or not axes:
+            return NamedSharding(mesh, P())
+        longest = max(reversed(axes), key=lambda axis: shape[axis])  # on a tie, not the layers' axis of a scan
+        return NamedSharding(mesh, P(*[None] * longest, AXIS))
+
+    return jax.tree.map(sharding, tree)
+
+
+def local_batches(rows: Rows, split: Split, mesh: Mesh, seed: int | None = None) -> Batches:
+    """The rows of each batch that belong on this host's devices."""
+    mine = np.array([device.process_index == jax.process_index() for device in mesh.devices])
+    slots = np.arange(split.padded_size).reshape(mesh.size, -1)[mine].ravel()
+    return Batches(rows, split.batch_size, slots, seed)
+
+
+def place_batch(batch: PyTree, mesh: Mesh) -> PyTree:
+    """Starts to copy this host's rows to its devices, and returns the batch of all hosts."""
+    sharding = NamedSharding(mesh, P(AXIS))
+    if sharding.is_fully_addressable:
+        return jax.device_put(batch, sharding)
+    return jax.make_array_from_process_local_data(sharding, batch)
+
+
+def to_host(tree: PyTree) -> PyTree:
+    """A NumPy copy, whole on every host. All hosts must call it together."""
+
+    def fetch(x: Any) -> np.ndarray:
+        if isinstance(x, jax.Array) and not (x.is_fully_addressable or x.is_fully_replicated):
+            x = multihost_utils.process_allgather(x, tiled=True)
+        return np.array(x)
+
+    return jax.tree.map(fetch, tree)
+
+
+def map_rows(
+    fn: Callable[[PyTree, PyTree], PyTree],
+    params: PyTree,
+    rows: Rows,
+    batch_size: int,
+    *,
+    devices: Sequence[Any] | None = None,
+) -> PyTree:
+    """Runs `fn(params, batch)` over all rows on all devices, and returns its outputs for each row, in order.
+
+    `batch_size` is rows on one device at a time. `fn` is compiled once for each shape, so pass the same function
+    object every time. Weights that are on a mesh already stay there, and decide the devices.
+    """
+    if not len(rows):
+        raise InputError("There are no rows to run the model on.")
+    mesh = make_mesh(devices or _devices_of(params))
+    params = jax.tree.map(lambda x: x if _devices_of(x) else jax.device_put(x, NamedSharding(mesh, P())), params)
+    split = Split(min(len(rows), batch_size * mesh.size), mesh.size, batch_size)
+    outputs: list[PyTree] = []
+    for batch in local_batches(rows, split, mesh).read():
+        placed = place_batch(batch, mesh)
+        with jax.set_mesh(mesh):
+            outputs.append(_jit(fn)(params, placed))
+        if len(outputs) > 1:  # fetch one batch late, while the devices work on the next
+            outputs[-2] = to_host(outputs[-2])
+    outputs[-1] = to_host(outputs[-1])
+    return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(rows)], *outputs)
+
+
+@functools.lru_cache(maxsize=32)
+def _jit(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    return jax.jit(fn)
+
+
+def _devices_of(tree: PyTree) -> list[Any] | None:
+    shardings = (getattr(leaf, "sharding", None) for leaf in jax.tree.leaves(tree))
+    return next((list(s.mesh.devices.flat) for s in shardings if isinstance(s, NamedSharding)), None)

@@ -1,0 +1,62 @@
+"""AdamW, clipping and the learning rate's schedule, all from Optax."""
+
+import functools
+from collections.abc import Mapping
+
+import jax
+import optax
+from jaxtyping import PyTree
+
+from jaxdomain.config.training import TrainConfig
+from jaxdomain.errors import InputError
+
+
+class ConfiguredOptimizer(optax.GradientTransformationExtraArgs):
+    """An optimizer made from a config. Its schedule ends with its run, so a run that continues a state replaces it."""
+
+
+def make_optimizer(
+    config: TrainConfig, num_steps: int, learning_rates: Mapping[str, float] | None = None
+) -> optax.GradientTransformation:
+    """Clipping, then AdamW. `learning_rates` gives top-level keys of the weights a peak rate of their own."""
+
+    def adamw(peak: float) -> optax.GradientTransformation:
+        return optax.adamw(make_schedule(config, num_steps, peak), weight_decay=config.weight_decay, mask=_decays)
+
+    tx = adamw(config.learning_rate)
+    if learning_rates:
+        groups = {key: adamw(peak) for key, peak in learning_rates.items()}
+        tx = optax.partition(groups | {"": tx}, functools.partial(_groups, learning_rates))
+    clip = optax.identity() if config.max_grad_norm is None else optax.clip_by_global_norm(config.max_grad_norm)
+    return ConfiguredOptimizer(*optax.chain(clip, tx))
+
+
+def make_schedule(config: TrainConfig, num_steps: int, peak: float | None = None) -> optax.Schedule:
+    """The learning rate as a function of the updates made so far. No step of the run has a rate of zero."""
+    peak = config.learning_rate if peak is None else peak
+    warmup = config.warmup_for(num_steps)
+    rest = max(num_steps - warmup, 1)
+    decay = {
+        "cosine": optax.cosine_decay_schedule(peak, rest),
+        "linear": optax.linear_schedule(peak, 0.0, rest),
+        "constant": optax.constant_schedule(peak),
+    }[config.lr_scheduler_type]
+    if not warmup:
+        return decay
+    return optax.join_schedules([optax.linear_schedule(peak / (warmup + 1), peak, warmup), decay], [warmup])
+
+
+def _decays(params: PyTree) -> PyTree:
+    """Which weights decay. Names count too, because `nn.scan` and ensembles stack norms and biases into matrices."""
+
+    def decays(path: jax.tree_util.KeyPath, leaf: jax.Array) -> bool:
+        name = jax.tree_util.keystr(path[-1:], simple=True)
+        return jax.numpy.ndim(leaf) >= 2 and name != "scale" and not name.endswith("bias")
+
+    return jax.tree.map_with_path(decays, params)
+
+
+def _groups(learning_rates: Mapping[str, float], params: PyTree) -> PyTree:
+    if unknown := [key for key in learning_rates if key not in params]:
+        raise InputError(f"learning_rates names {unknown[0]!r}, but the weights have only: {', '.join(params)}.")
+    return jax.tree.map_with_path(lambda path, _: path[0].key if path[0].key in learning_rates else "", params)

@@ -1,0 +1,149 @@
+"""Which checkpoint a run goes on from, and whether it may."""
+
+import contextlib
+import dataclasses
+import json
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+from etils import epath
+from flax.training.train_state import TrainState
+
+from jaxdomain import storage
+from jaxdomain.config.training import TrainConfig
+from jaxdomain.errors import ChangedError, InputError
+from jaxdomain.training import checkpoints, hosts, log
+from jaxdomain.training.checkpoints import Progress
+
+logger = logging.getLogger(__name__)
+
+SETTINGS = {"learning_rate", "lr_scheduler_type", "warmup_steps", "warmup_ratio", "weight_decay", "max_grad_norm"}
+
+
+def checkpoint_folder(output_dir: storage.PathLike, stage: str) -> epath.Path:
+    return storage.as_path(output_dir) / "checkpoints" / stage
+
+
+def set_aside(output_dir: storage.PathLike, stage: str) -> None:
+    """Moves a stage's checkpoints and log records aside, so that it starts anew. Nothing is deleted."""
+    folder = checkpoint_folder(output_dir, stage)
+    log.set_aside(output_dir, stage)
+    if folder.exists():
+        logger.warning("Moved the earlier checkpoints of %s to %s.", stage, storage.move_aside(folder))
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Values under dotted names, as they will be after a trip through JSON."""
+    flat = {}
+    for name, value in values.items():
+        if isinstance(value, Mapping):
+            flat |= flatten(value, f"{prefix}{name}.")
+        else:
+            flat[f"{prefix}{name}"] = json.loads(json.dumps(value))
+    return flat
+
+
+def describe_state(state: TrainState) -> dict[str, Any]:
+    """The shape of each weight, and a digest of the rest, for the fingerprint."""
+
+    def shapes(tree: Any) -> dict[str, str]:
+        leaves = jax.tree.leaves_with_path(tree)
+        return {jax.tree_util.keystr(p, simple=True, separator="/"): f"{x.dtype}{list(x.shape)}" for p, x in leaves}
+
+    rest = storage.digest(shapes(state.replace(params=None)))
+    return {"weights": shapes(state.params), "the optimizer's state": rest, "fp16": hasattr(state, "loss_scale")}
+
+
+def begin(
+    config: TrainConfig, stage: str, fresh: Progress, stack: contextlib.ExitStack
+) -> tuple[epath.Path | None, Progress]:
+    """Locks the output until `stack` closes, and returns the checkpoint to go on from, if any, and the progress."""
+
+    def prepare() -> str | None:
+        if config.output_dir is None:
+            return _choose(config, stage, fresh)
+        stack.enter_context(storage.lock(config.output_dir))
+        chosen = _choose(config, stage, fresh)
+        history = [] if chosen is None else checkpoints.read_progress(epath.Path(chosen)).history
+        log.rewind(config.output_dir, stage, history)
+        return chosen
+
+    if chosen := hosts.on_first_host(prepare):
+        return epath.Path(chosen), _carry_over(epath.Path(chosen), fresh, config)
+    if fresh.step >= fresh.num_steps:
+        raise InputError(
+            f"The state has taken {fresh.step} steps, and the config asks for {fresh.num_steps} in all. "
+            "Raise max_steps or num_epochs to go on."
+        )
+    return None, fresh
+
+
+def _choose(config: TrainConfig, stage: str, fresh: Progress) -> str | None:
+    """The checkpoint to go on from, if any. Checkpoints that a named one supersedes are set aside."""
+    folder = None if config.output_dir is None else checkpoint_folder(config.output_dir, stage)
+    newest = None if folder is None else checkpoints.newest_whole(folder)
+    saved = None if newest is None else checkpoints.read_progress(newest)
+    # Once a run has gone on from the named checkpoint, the same command must resume that run, not start it over.
+    if fresh.origin is None or (saved and (saved.origin, saved.settings) == (fresh.origin, fresh.settings)):
+        if newest is None or saved is None:
+            return None
+        _refuse_changes(newest, saved, fresh, config, named=False)
+        return str(newest)
+
+    named = storage.as_path(fresh.origin)
+    storage.verify(named, checkpoints.KIND)
+    saved = checkpoints.read_progress(named)
+    _refuse_changes(named, saved, fresh, config, named=True)
+    if config.output_dir is not None and newest not in (None, named):
+        if named.parent != folder:
+            set_aside(config.output_dir, stage)
+        else:
+            log.set_aside(config.output_dir, stage)
+            for path in checkpoints.list_checkpoints(named.parent):
+                if int(path.name) > saved.step:
+                    logger.warning("Moved the later checkpoint %s to %s.", path.name, storage.move_aside(path))
+    return str(named)
+
+
+def _carry_over(path: epath.Path, fresh: Progress, config: TrainConfig) -> Progress:
+    """The progress stored at `path`, under today's config."""
+    saved = checkpoints.read_progress(path)
+    num_steps = config.steps_for(fresh.fingerprint["rows"], saved.batch_size)
+    if num_steps != saved.num_steps:
+        logger.warning(
+            "The run was planned for %d steps and now has %d. It goes on from step %d under a recomputed schedule, "
+            "so the result differs from that of a fresh run of %d steps.",
+            *(saved.num_steps, num_steps, saved.step, num_steps),
+        )
+    return dataclasses.replace(saved, num_steps=num_steps, settings=fresh.settings, origin=fresh.origin or saved.origin)
+
+
+def _refuse_changes(path: epath.Path, saved: Progress, fresh: Progress, config: TrainConfig, named: bool) -> None:
+    changes = _differences(saved.fingerprint, fresh.fingerprint)
+    # On another number of devices the same keys give another batch, and the stored one is kept.
+    if saved.batch_size != fresh.batch_size and saved.rows_per_device != fresh.rows_per_device:
+        changes.append(
+            f"per_device_batch_size x gradient_accumulation_steps (was {saved.rows_per_device}, "
+            f"now {fresh.rows_per_device})"
+        )
+    num_steps = config.steps_for(fresh.fingerprint["rows"], saved.batch_size)
+    if not changes and num_steps != saved.num_steps and num_steps <= saved.step:
+        changes.append(f"the number of steps (was {saved.num_steps}, now {num_steps}, and {saved.step} are done)")
+    settings = [] if named else _differences(saved.settings, fresh.settings)
+    if not changes and not settings:
+        return
+    listed = changes + settings
+    what = "; ".join(listed[:6]) + (f"; and {len(listed) - 6} more" if len(listed) > 6 else "")
+    anew = "leave resume_from_checkpoint out" if named else f"choose another output or move {path.parent} away"
+    go_on = "" if changes else f" To go on under the new settings, set resume_from_checkpoint to {path}."
+    raise ChangedError(
+        f"Cannot resume from {path}, because this has changed: {what}. "
+        f"Undo the change to resume, or {anew} to start anew.{go_on}"
+    )
+
+
+def _differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    names = [name for name in {**now, **before} if before.get(name) != now.get(name)]
+    return [f"{name} (was {before.get(name)}, now {now.get(name)})" for name in names]

@@ -1,0 +1,187 @@
+"""The one training step. It is pure and not compiled: wrap it in `jax.jit`, `jax.pmap`, `jax.vmap` or `lax.scan`.
+
+A loss is `loss_fn(params, apply_fn, batch, key) -> (loss_sum, weight, aux)`. In evaluation `key` is None, which means
+no dropout. `aux` is a dict of further sums; an entry that is a `(sum, weight)` pair is reported as their ratio.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax.training.train_state import TrainState
+from jaxtyping import Array, PyTree
+
+from jaxdomain.errors import InputError
+from jaxdomain.training.state import ScaledTrainState, refuse_collections
+
+LossFn = Callable[[PyTree, Callable[..., Any], PyTree, Any], tuple[Any, Any, Mapping[str, Any]]]
+PenaltyFn = Callable[[PyTree], Array]
+Metrics = dict[str, Array]
+State = TypeVar("State", bound=TrainState)
+
+
+class Totals(NamedTuple):
+    """What a loss returns, added up over micro-batches and devices."""
+
+    loss_sum: Array
+    weight: Array
+    aux: dict[str, Any]
+
+    def metrics(self) -> Metrics:
+        """`loss`, `weight`, and each entry of `aux`: a sum as it is, a pair as its ratio."""
+        sums = {**self.aux, "loss": (self.loss_sum, self.weight), "weight": self.weight}
+        return {name: _mean(*value) if isinstance(value, tuple) else value for name, value in sums.items()}
+
+
+def train_step(
+    state: State,
+    batch: PyTree,
+    key: Array,
+    *,
+    loss_fn: LossFn,
+    num_microbatches: int = 1,
+    axis_name: str | None = None,
+    penalty_fn: PenaltyFn | None = None,
+) -> tuple[State, Metrics]:
+    """Updates the weights once, with the gradient of `loss_sum / weight + penalty_fn(params)`.
+
+    Sums and weights are added up over micro-batches and devices and divided once, so the result does not depend on
+    how the batch was split. A total weight of zero, or an overflow under a `ScaledTrainState`, leaves the weights and
+    the optimizer as they were; `state.step` counts the batch all the same.
+
+    Args:
+        state: Flax's `TrainState`, or a subclass.
+        batch: Any pytree of arrays that lead with the batch axis.
+        key: The same key may be given at every step: step, micro-batch and device are folded into it.
+        loss_fn: See the top of this module.
+        num_microbatches: Runs the batch in this many parts, one after another, to save memory.
+        axis_name: The mapped axis to add up over, inside `jax.pmap` or `jax.shard_map`.
+        penalty_fn: A penalty on the weights. It is reported as `penalty`, and is no part of `loss`.
+
+    Returns:
+        The new state, and `loss`, `weight`, `grad_norm` (before clipping), `skipped` and the entries of `aux`.
+
+    Example:
+        >>> def loss_fn(params, apply_fn, batch, key):
+        ...     return jnp.sum((apply_fn(params, batch["x"]) - batch["y"]) ** 2), len(batch["y"]), {}
+        >>> state = TrainState.create(apply_fn=lambda p, x: p["w"] * x, params={"w": 0.0}, tx=optax.sgd(0.1))
+        >>> step = jax.jit(train_step, static_argnames="loss_fn")
+        >>> state, metrics = step(state, {"x": jnp.ones(4), "y": jnp.ones(4)}, jax.random.key(0), loss_fn=loss_fn)
+        >>> float(metrics["loss"]), float(metrics["grad_norm"])
+        (1.0, 2.0)
+    """
+    grads, totals = compute_gradients(
+        state, batch, key, loss_fn=loss_fn, num_microbatches=num_microbatches, axis_name=axis_name
+    )
+    state, metrics = apply_gradients(state, grads, totals.weight, penalty_fn=penalty_fn)
+    return state, totals.metrics() | metrics
+
+
+def eval_step(state: TrainState, batch: PyTree, *, loss_fn: LossFn, axis_name: str | None = None) -> Metrics:
+    """The metrics of one batch, without dropout. Weigh them by `weight` to average over several batches."""
+    totals = compute_totals(state.params, state.apply_fn, batch, None, loss_fn=loss_fn)
+    return (totals if axis_name is None else jax.lax.psum(totals, axis_name)).metrics()
+
+
+def compute_totals(
+    params: PyTree, apply_fn: Callable[..., Any], batch: PyTree, key: Array | None, *, loss_fn: LossFn
+) -> Totals:
+    """Calls a loss, and casts what it returns to float32, in which sums do not overflow."""
+    result = loss_fn(params, apply_fn, batch, key)
+    if not isinstance(result, tuple | list) or len(result) != 3 or jnp.ndim(result[0]) or jnp.ndim(result[1]):
+        raise InputError(
+            "loss_fn must return (loss_sum, weight, aux): two scalars and a dict, such as "
+            f"(losses.sum(), len(losses), {{}}). It returned the shapes {jax.tree.map(jnp.shape, result)}."
+        )
+    loss_sum, weight, aux = jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), result)
+    return Totals(loss_sum, weight, dict(aux))
+
+
+def compute_gradients(
+    state: TrainState,
+    batch: PyTree,
+    key: Array | None,
+    *,
+    loss_fn: LossFn,
+    num_microbatches: int = 1,
+    axis_name: str | None = None,
+) -> tuple[PyTree, Totals]:
+    """The first half of `train_step`: the gradient of `loss_sum`, not yet divided by the weight, and the totals."""
+    refuse_collections(state)
+    # Under shard_map, the gradient of weights that are the same on all devices would be added up twice.
+    params = _varying(state.params, axis_name)
+
+    def run(microbatch: PyTree, index: Array | int) -> tuple[PyTree, Totals]:
+        def scaled_loss(params: PyTree) -> tuple[Array, tuple[Any, Totals]]:
+            folded = _fold(key, state.step, index, axis_name)
+            totals = compute_totals(params, state.apply_fn, microbatch, folded, loss_fn=loss_fn)
+            scale = _mean(state.loss_scale, totals.weight) if isinstance(state, ScaledTrainState) else 1.0
+            return totals.loss_sum * jax.lax.stop_gradient(scale), (scale, totals)
+
+        grads, (scale, totals) = jax.grad(scaled_loss, has_aux=True)(params)
+        if isinstance(state, ScaledTrainState):
+            grads = jax.tree.map(lambda grad: grad / scale, grads)
+        return grads, totals
+
+    if num_microbatches == 1:
+        sums = run(batch, 0)
+    else:
+        inputs = _split(batch, num_microbatches), jnp.arange(num_microbatches)
+        run = jax.jit(run)  # so that finding its shapes and scanning it share one trace
+        shapes = jax.eval_shape(run, *jax.tree.map(lambda x: x[0], inputs))
+        zeros = _varying(jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes), axis_name)
+        sums, _ = jax.lax.scan(lambda sums, x: (jax.tree.map(jnp.add, sums, run(*x)), None), zeros, inputs)
+    return sums if axis_name is None else jax.lax.psum(_varying(sums, axis_name), axis_name)
+
+
+def apply_gradients(
+    state: State, grads: PyTree, weight: Array | float, *, penalty_fn: PenaltyFn | None = None
+) -> tuple[State, Metrics]:
+    """The second half of `train_step`: divides summed gradients by `weight`, adds the penalty's, and updates."""
+    grads = jax.tree.map(lambda grad: _mean(grad, weight).astype(grad.dtype), grads)
+    metrics = {}
+    if penalty_fn is not None:
+        metrics["penalty"], penalty_grads = jax.value_and_grad(penalty_fn)(state.params)
+        grads = jax.tree.map(jnp.add, grads, penalty_grads)
+    metrics["grad_norm"] = optax.tree.norm(grads)
+
+    skip = jnp.equal(weight, 0)
+    if isinstance(state, ScaledTrainState):
+        overflow = ~jnp.isfinite(metrics["grad_norm"])
+        skip |= overflow
+        state, metrics["loss_scale"] = state.adjust_scale(overflow), state.loss_scale
+    updated = state.apply_gradients(grads=grads)
+    kept = jax.tree.map(lambda old, new: jnp.where(skip, old, new), state, updated)
+    return kept.replace(step=updated.step), metrics | {"skipped": skip.astype(jnp.float32)}
+
+
+def _mean(total: Array, weight: Array | float) -> Array:
+    return total / jnp.where(weight == 0, 1, weight)
+
+
+def _fold(key: Array | None, step: Array | int, microbatch: Array | int, axis_name: str | None) -> Array | None:
+    if key is None:
+        return None
+    key = jax.random.fold_in(jax.random.fold_in(key, step), microbatch)
+    return key if axis_name is None else jax.random.fold_in(key, jax.lax.axis_index(axis_name))
+
+
+def _split(batch: PyTree, count: int) -> PyTree:
+    """Deals rows out in turn, so that each micro-batch takes an equal share of the rows that each device holds."""
+
+    def deal(x: Array) -> Array:
+        if count < 1 or not jnp.ndim(x) or len(x) % count:
+            raise InputError(f"A batch of shape {jnp.shape(x)} does not divide into num_microbatches={count} parts.")
+        return jnp.swapaxes(x.reshape(len(x) // count, count, *x.shape[1:]), 0, 1)
+
+    return jax.tree.map(deal, batch)
+
+
+def _varying(tree: PyTree, axis_name: str | None) -> PyTree:
+    """Marks arrays as differing between devices, where `jax.shard_map` keeps track of that."""
+    if axis_name is None:
+        return tree
+    zero = 0 * jax.lax.axis_index(axis_name)  # unlike `lax.pcast`, this takes arrays that are marked already
+    return jax.tree.map(lambda x: x + zero.astype(jnp.result_type(x)), tree)
