@@ -11,6 +11,7 @@ from jaxdomain.features.plan import DAY, HOUR, Plan
 from jaxdomain.features.summaries import MAX_SUMMARIES, summarise
 from jaxdomain.tables import NO_CUTOFF, EventLog, Examples
 
+NUM_CUTOFF_FEATURES = 7
 CALENDAR_CATEGORIES = ("month of cutoff", "weekday of cutoff")
 
 
@@ -42,8 +43,10 @@ def _histories(log: EventLog, examples: Examples) -> Iterator[tuple[np.ndarray, 
     rows, none = np.flatnonzero(examples.users < 0), np.zeros(0, np.int64)
     types = {name: pl.Float64 if field.is_numeric else pl.String for name, field in log.schema.fields.items()}
     yield rows, group(rows, none, none, np.zeros_like(rows), np.zeros_like(rows)), pl.DataFrame(schema=types)
+    order = np.lexsort((examples.limits, examples.users))  # searches are much faster in the events' own order
+    users = examples.users[order]
     for shard in log.shards():
-        if len(rows := np.flatnonzero(shard.owns(examples.users))):
+        if len(rows := order[slice(*users.searchsorted([shard.first_user, shard.first_user + shard.num_users]))]):
             starts, ends = shard.locate(examples.users[rows], examples.limits[rows])
             yield rows, group(rows, shard.owners, shard.times, starts, ends), shard.fields
 
@@ -59,9 +62,9 @@ def _features(
     yield None, "day of year of cutoff", dates.ordinal_day().to_numpy()
     yield None, "day of month of cutoff", dates.day().to_numpy()
     yield None, "hour of cutoff", cutoffs % DAY / HOUR
-    yield None, "date of cutoff", cutoffs / DAY
     if plan is not None:
-        yield from islice(summarise(plan, events, fields), MAX_SUMMARIES)
+        groups = summarise(plan, events, fields)
+        yield from islice(((source, *column) for source, columns in groups for column in columns), MAX_SUMMARIES)
 
 
 def _series(name: str, values: np.ndarray) -> pl.Series:

@@ -1,6 +1,7 @@
 """All tabular features of an example: those that the user gives, and those derived from its history."""
 
 import hashlib
+import logging
 from typing import Literal, Self
 
 import numpy as np
@@ -8,15 +9,18 @@ import polars as pl
 
 from jaxdomain.batch import Features
 from jaxdomain.errors import InputError
-from jaxdomain.features.derived import derive
+from jaxdomain.features.derived import NUM_CUTOFF_FEATURES, derive
 from jaxdomain.features.plan import Plan
 from jaxdomain.features.scaling import Scaler, Vocabulary
+from jaxdomain.features.summaries import MAX_SUMMARIES
 from jaxdomain.schema import Record
 from jaxdomain.tables import NO_CUTOFF, EventLog, Examples, Holdout
 
 Kind = Literal["numeric", "categorical"]
 
 MIN_USERS = 3
+
+logger = logging.getLogger(__name__)
 
 
 class Featurizer(Record):
@@ -44,6 +48,12 @@ class Featurizer(Record):
         train = _train_rows(examples, holdout)
         plan = Plan.fit(log.schema, map(holdout.apply, log.shards()), min_users) if summaries else None
         derived, sources = derive(plan, log, examples)
+        if len(derived) == NUM_CUTOFF_FEATURES + MAX_SUMMARIES:
+            logger.warning(
+                "The history summaries stop at %d, with %s. List the fields that matter most first.",
+                MAX_SUMMARIES,
+                list(derived)[-1],
+            )
         given: dict[str, Kind] = {
             name: "categorical" if dtype == pl.String else "numeric" for name, dtype in examples.features.schema.items()
         }

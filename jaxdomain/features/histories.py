@@ -42,6 +42,18 @@ class Histories:
         """Per event: whether it opens its user's history."""
         return changes(self.owners)
 
+    @cached_property
+    def tenure(self) -> np.ndarray:
+        """The time since the first event."""
+        return self.now - self.first(self.times)
+
+    def age(self, back: int = 1) -> np.ndarray:
+        """The time since the last event, or the one `back` from the end."""
+        return self.now - self.last(self.times, back)
+
+    def count_within(self, window: float) -> np.ndarray:
+        return self.ends - self.since(window)
+
     def since(self, ago: float) -> np.ndarray:
         """The index of the first event that is at most `ago` old, or `ends` if there is none."""
         found = self._keys.searchsorted(self._example_owners + 1j * (self.now - ago))
@@ -71,6 +83,13 @@ class Histories:
 
     def mean(self, values: np.ndarray) -> np.ndarray:
         return self.reduce(np.add, values) / self.count
+
+    def mean_and_std(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The deviation is NaN for fewer than two events."""
+        centred = self.from_first(values)
+        mean = self.mean(centred)
+        variance = np.maximum(self.mean(centred**2) - mean**2, 0)
+        return mean + self.first(values), np.where(self.count > 1, np.sqrt(variance), np.nan)
 
     def sums(self, values: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
         """A function from one index per example to the sum of its values before that index."""

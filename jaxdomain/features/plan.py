@@ -23,7 +23,7 @@ DURATIONS = (
 )
 
 MAX_WINDOWS = 8
-MAX_SHARES = 24
+MAX_SHARES = 16
 MAX_PER_CATEGORIES = 48
 SAMPLE_EVENTS = 1_000_000
 SAMPLE_EVENTS_PER_USER = 500
@@ -76,8 +76,24 @@ class Plan(Record):
 
     @property
     def recent(self) -> int:
-        """The one window that stands for "lately" where there is no room for all."""
-        return min(self.windows, key=lambda window: abs(np.log(window / (self.span / 8))))
+        """The middle window, for counts and sums that get only one."""
+        return self.windows[len(self.windows) // 2]
+
+    @property
+    def late(self) -> int:
+        """The second longest window, about a quarter of the span: a mean needs more events than a count."""
+        return self.windows[-2:][0]
+
+    @property
+    def periods(self) -> list[int]:
+        """The windows that fit into a history often enough to tell how regular it is."""
+        return self.windows[1:4]
+
+
+def duration(microseconds: int) -> str:
+    """In words, such as `28 days`."""
+    unit = next(unit for unit in UNITS if microseconds % unit == 0)
+    return f"{microseconds // unit} {UNITS[unit]}{'s' if microseconds > unit else ''}"
 
 
 class _Sample:
