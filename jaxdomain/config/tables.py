@@ -129,7 +129,7 @@ class Parsing(Spelling):
     user_from_file_name: bool = False
     """For one file per account with no user column: the file's name, without its ending, is the user's id."""
     join_continued_rows: bool = False
-    """Append the text of a row that has no time to the row above, as where a description runs on."""
+    """Append a row whose first cell is empty to the row above, as where a description runs on."""
 
     @pydantic.model_validator(mode="after")
     def _check_user(self) -> Self:
@@ -211,6 +211,8 @@ class _Labels(Record):
     """The only columns of the two tables to use as features. By default, all."""
     ignore_features: tuple[str, ...] = ()
     """Columns not to use as features, such as another outcome."""
+    categorical_features: tuple[str, ...] = ()
+    """Features that look like numbers but are codes, such as a store's number."""
     split_by: Literal["user", "time"] | None = None
     """How to split a table that has no split column. By default, by a stable hash of the user."""
     valid_share: Share = 0.15

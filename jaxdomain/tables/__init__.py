@@ -6,15 +6,18 @@ from jaxdomain.tables.holdout import Holdout
 from jaxdomain.tables.labels import examples_at, read_examples
 from jaxdomain.tables.log import EventLog, Shard
 from jaxdomain.tables.output import check_output, write_table
+from jaxdomain.tables.propose import Proposal, propose_schema
 
 __all__ = [
     "NO_CUTOFF",
     "EventLog",
     "Examples",
     "Holdout",
+    "Proposal",
     "Shard",
     "check_output",
     "examples_at",
+    "propose_schema",
     "read_events",
     "read_examples",
     "write_table",

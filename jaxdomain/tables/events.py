@@ -1,7 +1,7 @@
 """Reading an event log: parse it chunk by chunk, sort each chunk by user, and merge the chunks shard by shard."""
 
 import dataclasses
-import logging
+import itertools
 import pathlib
 import shutil
 import tempfile
@@ -19,8 +19,6 @@ from jaxdomain.tables.log import EventLog, Shard
 from jaxdomain.tables.sources import from_records, is_table, open_table
 from jaxdomain.tables.table import Chunk, Table, find_column
 from jaxdomain.tables.values import as_text, from_objects, id_order, index_in
-
-logger = logging.getLogger(__name__)
 
 SHARD_EVENTS = 1_000_000
 DEFAULT_PARSING = Parsing()
@@ -51,12 +49,13 @@ def _read_lists(source: Any, schema: Schema, parsing: Parsing, shard_events: int
         raise InputError("Events must be a path, a data frame, or a list that holds one list of event dicts per user.")
     if not any(source):
         raise InputError("The list of events is empty. Give at least one user at least one event.")
-    part = from_records(name, [event for events in source for event in events])
+    if not all(isinstance(event, Mapping) for events in source for event in events):
+        raise InputError("Each event in the list of events must be a dict from column names to values.")
+    keys = list(dict.fromkeys(key for events in source for event in events for key in event))
     ids = pl.Series(np.arange(len(source)))
-    if found := find_column(schema.user, part.columns):
-        ids = _listed_ids(source, part.columns[found[0]])
+    if found := find_column(schema.user, list(map(str, keys))):
+        ids = _listed_ids(source, keys[found[0]])
     records = [{**event, schema.user: user} for user, events in zip(ids, source, strict=True) for event in events]
-    parsing = parsing.replace(constant_user=None, user_from_file_name=False)
     log = _read_table(Table(name, [from_records(name, records)], parsing, "events"), schema, shard_events, ids)
     return dataclasses.replace(log, listed=index_in(as_text(ids), log.users))
 
@@ -75,7 +74,7 @@ def _listed_ids(source: Sequence[Sequence[Mapping[str, Any]]], key: str) -> pl.S
 
 
 def _read_table(table: Table, schema: Schema, shard_events: int, everyone: pl.Series | None = None) -> EventLog:
-    named = table.parsing.constant_user is None and not table.parsing.user_from_file_name
+    named = table.has(schema.user) or (table.parsing.constant_user is None and not table.parsing.user_from_file_name)
     table.require(schema.time, "Set events.time to the column of times.")
     for name in schema.fields:
         table.require(name, "Rename or remove it in events.fields.")
@@ -100,7 +99,7 @@ def _read_table(table: Table, schema: Schema, shard_events: int, everyone: pl.Se
         schema=schema,
         parsing=table.parsing,
         name=table.name,
-        users=users.alias(schema.user.strip("^*")),
+        users=users,
         ids=ids.alias(schema.user),
         num_events=runs.num_events,
         start=runs.start,
@@ -214,7 +213,7 @@ class _Runs:
             return
         targets = np.linspace(0, self.num_events, -(-self.num_events // self.shard_events) + 1)[1:-1]
         bounds = np.unique([0, *np.searchsorted(self._offsets, targets), num_users]).tolist()
-        for first, last in zip(bounds, bounds[1:], strict=False):
+        for first, last in itertools.pairwise(bounds):
             yield self._merge(first, last, names)
 
     def _merge(self, first: int, last: int, names: list[str]) -> Shard:

@@ -11,7 +11,7 @@ from jaxdomain.config.tables import LabelsConfig
 from jaxdomain.errors import InputError
 from jaxdomain.tables.examples import NO_CUTOFF
 from jaxdomain.tables.log import EventLog
-from jaxdomain.tables.numbers import is_missing, parse_numbers
+from jaxdomain.tables.numbers import is_missing, looks_numeric, parse_numbers
 from jaxdomain.tables.splits import SPELLINGS
 from jaxdomain.tables.table import Chunk, Table
 from jaxdomain.tables.times import Clock
@@ -148,20 +148,16 @@ def _infer_kind(chunks: list[Chunk], name: str) -> Kind:
     return "numeric" if all(looks_numeric(chunk.raw[name]) for chunk in texts) else "categorical"
 
 
-def looks_numeric(text: pl.Series) -> bool:
-    """Whether nine in ten values are numbers, and none has the leading zeros of a code."""
-    text = text.filter(~is_missing(text))
-    readable = parse_numbers(text, ".").is_not_null() | parse_numbers(text, ",").is_not_null()
-    return readable.sum() >= 0.9 * len(text) and not text.str.contains(r"^\s*0[0-9]+\s*$").any()
-
-
 def _has_numeric_labels(chunks: list[Chunk], name: str, config: LabelsConfig) -> bool:
     columns = [chunk.raw[name] for chunk in chunks]
     if config.task == "regression":
         return True
-    if any(as_text(column).is_in(["true", "false"]).any() for column in columns if not column.dtype.is_numeric()):
+    texts = [as_text(column).drop_nulls() for column in columns if not column.dtype.is_numeric()]
+    if any(text.is_in(["true", "false"]).any() for text in texts):
         return False
-    return all(column.dtype.is_numeric() or looks_numeric(column.cast(pl.String)) for column in columns)
+    if config.task == "multiclass":
+        return all(looks_numeric(text) and not parse_numbers(text, ".").has_nulls() for text in texts)
+    return all(map(looks_numeric, texts))
 
 
 def _simplest(labels: pl.Series) -> pl.Series:

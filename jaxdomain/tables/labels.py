@@ -12,6 +12,7 @@ import polars as pl
 from jaxdomain.config.tables import LabelsConfig, microseconds
 from jaxdomain.errors import InputError
 from jaxdomain.tables.examples import NO_CUTOFF, Examples
+from jaxdomain.tables.header import UNNAMED
 from jaxdomain.tables.keyed import Keyed, Kind, read_keyed
 from jaxdomain.tables.log import EventLog
 from jaxdomain.tables.rule import apply_rule, parse_cutoffs
@@ -19,7 +20,7 @@ from jaxdomain.tables.sources import in_memory, is_table, open_table
 from jaxdomain.tables.splits import with_splits
 from jaxdomain.tables.table import Table, fold, listing
 from jaxdomain.tables.times import show
-from jaxdomain.tables.values import as_text, from_objects, index_in, match_ids
+from jaxdomain.tables.values import as_text, index_in, match_ids
 
 logger = logging.getLogger(__name__)
 
@@ -96,7 +97,7 @@ def _open_labels(source: Any, log: EventLog, config: LabelsConfig) -> Table:
         raise InputError(
             f"The lengths differ: {len(labels):,} labels for {len(log.listed):,} lists of events. Give one for each."
         )
-    name, columns = "the list of labels", [log.ids[log.listed], from_objects(labels.tolist())]
+    name, columns = "the list of labels", [log.ids.alias("")[log.listed], labels]
     return Table(name, [in_memory(name, [log.schema.user, config.label], columns)], config.to_parsing(), "labels")
 
 
@@ -106,7 +107,7 @@ def _open_features(source: Any, log: EventLog, config: LabelsConfig) -> Table:
     array = np.asarray(source, dtype=object) if isinstance(source, Sequence) else np.asarray(source)
     if array.ndim != 2:
         raise InputError(f"The features have the shape {array.shape}. Give rows of equal length, one for each example.")
-    columns = [from_objects(each.tolist()) if array.dtype == object else pl.Series(each) for each in array.T]
+    columns = list(array.T)
     names = [log.schema.user, *(f"feature_{number}" for number in range(len(columns)))]
     part = in_memory("the array of features", names, [pl.Series(np.arange(len(array))), *columns])
     return Table(part.name, [part], config.to_parsing().replace(skip_unreadable=False), "labels")
@@ -120,21 +121,30 @@ def _choose_features(
     roles = (log.schema.user, config.user, config.cutoff, config.label, config.split, config.weight)
     reserved = {fold(name) for name in roles if name is not None}
     columns = [name for each in tables for name in each.columns if fold(name) not in reserved]
+    if kinds is None and config.use_features is None and (unnamed := list(filter(UNNAMED.fullmatch, columns))):
+        logger.info("Columns without a name, such as a saved index, are not features: %s.", listing(unnamed))
+        columns = [name for name in columns if name not in unnamed]
     if len(columns) > MAX_FEATURES and kinds is None and config.use_features is None:
         raise InputError(
             f"There are {len(columns):,} features in {listing(each.name for each in tables)}, over the limit of "
             f"{MAX_FEATURES:,}. Choose some with labels.use_features."
         )
-    asked = [*(config.use_features or ()), *config.ignore_features] if kinds is None else list(kinds)
+    asked = (
+        [*(config.use_features or ()), *config.ignore_features, *config.categorical_features]
+        if kinds is None
+        else list(kinds)
+    )
     if missing := [name for name in asked if not any(each.has(name) for each in tables)]:
         where = " or ".join(each.name for each in tables) or "any table"
-        remedy = "Check labels.use_features and labels.ignore_features" if kinds is None else "The model needs them"
+        remedy = "Check the lists of features in labels" if kinds is None else "The model needs them"
         raise InputError(f"These feature columns are not in {where}: {listing(missing)}. {remedy}.")
     if kinds is None and (taken := [name for name in config.use_features or () if fold(name) in reserved]):
         raise InputError(f"'{taken[0]}' is a key, label, split or weight. Remove it from labels.use_features.")
-    ignored = {fold(name) for name in config.ignore_features}
-    names = columns if config.use_features is None else config.use_features
-    chosen = dict.fromkeys(name for name in names if fold(name) not in ignored) if kinds is None else kinds
+    ignored, codes = set(map(fold, config.ignore_features)), set(map(fold, config.categorical_features))
+    chosen: dict[str, Kind | None] = dict(kinds or {})
+    for name in () if kinds is not None else columns if config.use_features is None else config.use_features:
+        if fold(name) not in ignored:
+            chosen[name] = "categorical" if fold(name) in codes else None
     own, others = ({name: kind for name, kind in chosen.items() if each and each.has(name)} for each in (table, extra))
     return own, others
 
@@ -188,7 +198,7 @@ def _match(keyed: Keyed, log: EventLog, delay: str | datetime.timedelta | None, 
     if (users < 0).all():
         problem = (
             f"No user id in {keyed.name} matches any event in {log.name}: it has {listing(ids.unique().sort()[:3])}, "
-            f"and the log has {listing(log.users[:3])}. Check that both have the same kind of id in '{log.schema.user}'."
+            f"and the log has {listing(log.users[:3])}. Check that both mean the same by '{log.schema.user}'."
         )
     elif limits.max() <= log.start:
         problem = (

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import numpy as np
 import polars as pl
 
-from jaxdomain.config.tables import Parsing
+from jaxdomain.config.tables import EPOCHS, Parsing
 from jaxdomain.errors import InputError
 from jaxdomain.tables.numbers import is_missing, parse_numbers, weigh_decimals
 from jaxdomain.tables.times import Clock, parse_times, show, weigh_formats
@@ -19,6 +19,7 @@ from jaxdomain.tables.values import MAX_TEXT_BYTES, as_text
 logger = logging.getLogger(__name__)
 
 CHUNK_ROWS = 500_000
+_PLUS = r"^\s*\+"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,8 +93,10 @@ class Table:
         self.name, self.parts, self.parsing = name, parts, parsing
         self.section = section
         self.clock: Clock | None = None
+        self._time_format = parsing.time_format
         self._skipped: collections.Counter[str] = collections.Counter()
         self._first_skipped: dict[str, str] = {}
+        self._warned: set[str] = set()
 
     @property
     def columns(self) -> list[str]:
@@ -115,10 +118,12 @@ class Table:
                     f"{remedy} {part.hint}".strip()
                 )
 
-    def chunks(self, names: Sequence[str], size: int = CHUNK_ROWS, *, peek: bool = False) -> Iterator[Chunk]:
+    def chunks(
+        self, names: Sequence[str], size: int = CHUNK_ROWS, *, peek: bool = False, parts: Sequence[Part] = ()
+    ) -> Iterator[Chunk]:
         """The named columns of every part. A `peek` passes over ragged rows in silence."""
         names = list(dict.fromkeys(names))
-        for part in self.parts:
+        for part in parts or self.parts:
             for rows in part.read([find_column(name, part.columns)[0] for name in names], size):
                 for number, problem in () if peek else rows.ragged:
                     self._skip("ragged", 1, f"{part.name}, row {number} {problem}.", "Mend the row")
@@ -175,10 +180,14 @@ class Table:
             if raw.dtype == pl.String:
                 remedy += f", check {self.section}.decimal (now '{self.parsing.decimal or '.'}') and the column's type"
             self.reject(chunk, column, values.is_null() & ~is_missing(raw), "is not a finite number", remedy)
+        if raw.dtype == pl.String and column not in self._warned and _plus_marks_credits(raw, values):
+            self._warned.add(column)
+            cited = chunk.cite(column, raw.str.contains(_PLUS).fill_null(False))
+            logger.warning("%s has a plus sign and other values have no sign. All are read as positive.", cited)
         return values
 
     def times(self, chunk: Chunk, column: str) -> pl.Series:
-        raw, time_format, zone = chunk.raw[column], self.parsing.time_format, self.parsing.time_zone
+        raw, time_format, zone = chunk.raw[column], self._time_format, self.parsing.time_zone
         values, clocks = parse_times(raw, time_format, zone)
         if values.has_nulls():
             if zone is not None:
@@ -198,13 +207,28 @@ class Table:
             self.clock = clock if self.clock in (None, "epoch") else self.clock
         return values
 
+    def peek_times(self, values: pl.Series) -> pl.Series:
+        """Times in the settled format, null where they are unreadable."""
+        return parse_times(values, self._time_format, None)[0]
+
+    def nested(self, names: Sequence[str]) -> list[str]:
+        """Those of these columns that hold lists or objects at the start of the table."""
+        positions = [find_column(name, self.columns)[0] for name in names]
+        rows = next(self.parts[0].read(positions, 100), None) if names else None
+        return [name for name, each in zip(names, rows.columns, strict=True) if each.dtype.is_nested()] if rows else []
+
+    def _text_chunks(self, columns: Sequence[str]) -> Iterator[Chunk]:
+        for part in self.parts:
+            for chunk in self.chunks(columns, peek=True, parts=[part]):
+                if not any(values.dtype == pl.String for values in chunk.raw.values()):
+                    break
+                yield chunk
+
     def settle_decimal(self, columns: Sequence[str]) -> None:
         """Reads on until a value proves the decimal mark."""
         doubt = None
-        for chunk in self.chunks(columns, peek=True) if columns and self.parsing.decimal is None else ():
+        for chunk in self._text_chunks(columns) if columns and self.parsing.decimal is None else ():
             texts = {name: values for name, values in chunk.raw.items() if values.dtype == pl.String}
-            if not texts and len(self.parts) == 1 and chunk.part.typed:
-                return
             decimal, ambiguous = weigh_decimals(texts.values())
             if decimal is not None:
                 self.parsing = self.parsing.replace(decimal=decimal)
@@ -221,40 +245,55 @@ class Table:
             )
 
     def settle_time_format(self, column: str) -> None:
-        """Reads on until the values leave one way to read them."""
-        seen, formats, first = pl.Series(dtype=pl.String), list[str | None]([None]), None
-        for chunk in self.chunks([column], peek=True) if self.parsing.time_format is None else ():
-            if chunk.raw[column].dtype.is_temporal():
-                if len(self.parts) == 1:
+        """Reads on until the values leave one format. Where several give the same times, none is recorded."""
+        if self.parsing.time_format is not None:
+            return
+        seen, formats, doubts = pl.Series(dtype=pl.String), list[str](), list[Chunk]()
+        for part in self.parts:
+            for chunk in self.chunks([column], peek=True, parts=[part]):
+                dates = _doubtful_dates(chunk.raw[column])
+                if not dates.is_in(seen.implode()).all():
+                    seen = pl.concat([seen, dates]).unique()
+                    formats = weigh_formats(seen)
+                    doubts.append(chunk)
+                if len(formats) == 1:
+                    self.parsing, self._time_format = self.parsing.replace(time_format=formats[0]), formats[0]
                     return
-                continue
-            text = as_text(chunk.raw[column])
-            text = text.set(text.str.contains(r"^[0-9]{4}[-/.][0-9]{1,2}[-/.]").fill_null(False), None)
-            if text.count():
-                first = first or (chunk, text)
-                dates = text.drop_nulls().unique().str.replace(r"[T ,]+[0-9]{1,2}:[0-9]{2}.*$", "")
-                seen = pl.concat([seen, dates.alias("")]).unique()
-                formats = weigh_formats(seen)
-                if len(formats) == 1 and formats != [None]:
-                    self.parsing = self.parsing.replace(time_format=formats[0])
-                    return
-        if first is not None and len(formats) > 1:
-            chunk, text = first
-            readings = [parse_times(text, each, None)[0] for each in formats]
-            differ = (readings[0] != readings[1]).fill_null(False)
-            row = int(np.argmax(differ.to_numpy()))
-            choices = (
-                f"{each} ({show(times[row])})" for each, times in zip(formats, readings, strict=True) if times[row]
-            )
+                if not formats:
+                    break
+                if formats[0] in EPOCHS:
+                    raise InputError(
+                        f"{chunk.cite(column, chunk.raw[column].is_not_null())} is a number of unknown unit. Set "
+                        f"{self.section}.time_format to {', '.join(EPOCHS)}, excel or a pattern such as %y%m%d."
+                    )
+        for chunk in doubts if formats else ():
+            self._refuse_ambiguous(chunk, column, formats)
+            self._time_format = formats[0]
+
+    def _refuse_ambiguous(self, chunk: Chunk, column: str, formats: list[str]) -> None:
+        readings = {each: parse_times(chunk.raw[column], each, None)[0] for each in formats}
+        differ = np.any([times.ne_missing(readings[formats[0]]) for times in readings.values()], axis=0)
+        if differ.any():
+            times = {each: times[int(differ.argmax())] for each, times in readings.items()}
+            choices = [each if time is None else f"{each} ({show(time)})" for each, time in times.items()]
             raise InputError(
                 f"{chunk.cite(column, differ)} is ambiguous, and no other date in the column settles the order of day, "
                 f"month and year. Set {self.section}.time_format to {' or '.join(choices)}."
             )
-        if first is not None and not formats and seen.cast(pl.Float64, strict=False).count() > len(seen) / 2:
-            raise InputError(
-                f"{first[0].cite(column, first[1].is_not_null())} is a number of unknown unit. Set "
-                f"{self.section}.time_format to epoch-seconds, epoch-hours, epoch-days, excel or a pattern like %y%m%d."
-            )
+
+
+def _plus_marks_credits(text: pl.Series, numbers: pl.Series) -> bool:
+    """Some card statements leave spending unsigned, and put a plus before money that came in."""
+    return not (numbers < 0).any() and text.filter(numbers > 0).str.contains(_PLUS).n_unique() == 2
+
+
+def _doubtful_dates(values: pl.Series) -> pl.Series:
+    """The distinct dates, without their times of day, that do not start with a four-digit year."""
+    if values.dtype.is_temporal():
+        return pl.Series(dtype=pl.String)
+    text = as_text(values.unique()).drop_nulls()
+    text = text.filter(~text.str.contains(r"^[0-9]{4}[-/.][0-9]{1,2}[-/.]"))
+    return text.str.replace(r"[T ,]+[0-9]{1,2}:[0-9]{2}.*$", "").unique()
 
 
 def _plain(column: pl.Series, name: str, part: Part) -> pl.Series:

@@ -57,16 +57,17 @@ _PARSED = {"time": pl.Int64, "clock": pl.String}
 def _parse_text(text: pl.Series, time_format: str | None) -> pl.DataFrame:
     """Dates that start with a four-digit year are read under any format, so a clean file needs no other config."""
     if time_format is None or time_format in ORDERS:
-        return _parse_dates(text, time_format or "year-first")
+        return _parse_dates(text, time_format)
     parsed = _parse_pattern(text, time_format) if "%" in time_format else _parse_count(text, time_format)
     rest = parsed["time"].is_null() & text.str.contains(r"^[0-9]{4}-").fill_null(False)
     if not rest.any() or re.match(r"%Y.%d", time_format):
         return parsed
-    dates = _parse_dates(text, "year-first")
+    dates = _parse_dates(text, None)
     return pl.DataFrame({name: dates[name].zip_with(rest, parsed[name]) for name in _PARSED})
 
 
 def _parse_count(text: pl.Series, time_format: str) -> pl.DataFrame:
+    text = text.set(text.str.contains(r"E\+").fill_null(False), None)  # a spreadsheet has rounded it
     number = pl.first().str.replace(",", ".", literal=True).cast(pl.Float64, strict=False)
     if time_format == "excel":
         time = ((number - _EXCEL_DAYS) * 86_400_000).round() * 1000
@@ -93,34 +94,35 @@ def _parse_pattern(text: pl.Series, pattern: str) -> pl.DataFrame:
     )
 
 
-def _parse_dates(text: pl.Series, order: str) -> pl.DataFrame:
+def _parse_dates(text: pl.Series, order: str | None) -> pl.DataFrame:
     if text.str.contains(_ISO).all():  # the common case, several times faster
         padded = text.str.replace("T", " ", literal=True).str.replace(r"^(.{10})$", "${1} 00:00:00")
         return _parse_pattern(padded, "%Y-%m-%d %H:%M:%S%.f")
-    return _assemble(_split(text, order), order)
+    return _assemble(_split(text), order)
 
 
-def _split(text: pl.Series, order: str) -> pl.DataFrame:
+def _split(text: pl.Series) -> pl.DataFrame:
     """The three parts of each date as they are written, and the parts of its time."""
     text = text.str.to_lowercase().str.replace(r"^(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,?\s+", "")
-    end = r"([0-9]{4}|[0-9]{6})?($|[t _+z].*)"
+    end = r"((?:[0-9]{2}){0,3})($|[t _+z].*)"
     for compact, spaced in (
         (r"^([0-9]{5}|[0-9]{7})$", "0${1}"),  # it was stored as an integer
         (r"^([0-9]{1,2})([a-z]{3})([0-9]{2})", "${1} ${2} ${3}"),
         (rf"^((?:19|20)[0-9]{{2}})(0[1-9]|1[0-2])([0-9]{{2}}){end}", "${1}-${2}-${3} ${4}${5}"),
         (r"^([0-9]{2})([0-9]{2})((?:19|20)?[0-9]{2})($|[t _].*)", "${1}-${2}-${3}${4}"),
         (r"\s+(t|_|$)", "${1}"),
+        (r"([0-9z])\[[a-z_/]+\]$", "${1}"),  # Java names the zone after the offset
     ):
         text = text.str.replace(compact, spaced)
     return text.str.extract_groups(_DATE).struct.unnest()
 
 
-def _assemble(parts: pl.DataFrame, order: str) -> pl.DataFrame:
+def _assemble(parts: pl.DataFrame, order: str | None) -> pl.DataFrame:
     a, b, c = pl.col("a"), pl.col("b"), pl.col("c")
     named_a, named_b = a.str.contains("[a-z]"), b.str.contains("[a-z]")
     year_first = ~named_a & ((a.str.len_bytes() == 4) | ((c.str.len_bytes() < 4) & (order == "year-first")))
     month_first = named_a | (~named_b & (order == "month-first"))
-    settled = year_first | named_a | named_b | (order != "year-first")
+    settled = named_a | (named_b & (c.str.len_bytes() == 4)) | (order in ("day-first", "month-first"))
     parts = parts.with_columns(
         year=pl.when(year_first).then(a).when(settled).then(c),
         month=pl.when(year_first | ~month_first).then(b).otherwise(a).replace({k: str(v) for k, v in _MONTHS.items()}),
@@ -145,31 +147,33 @@ def _assemble(parts: pl.DataFrame, order: str) -> pl.DataFrame:
     )
 
 
-def weigh_formats(text: pl.Series) -> list[str | None]:
-    """The formats that read most of these distinct texts, one for each different reading.
+def weigh_formats(text: pl.Series) -> list[str]:
+    """The formats that best read these distinct texts. There are none if none is needed, or if none fits."""
+    parts = _split(text)
+    readings = {order: _assemble(parts, order)["time"] for order in ORDERS}
+    most = max(times.count() for times in readings.values())
+    numbers = text.str.replace(",", ".", literal=True).cast(pl.Float64, strict=False).drop_nulls()
+    if len(numbers) > len(text) / 2 and most < 0.9 * len(numbers):
+        size = float(np.median(numbers))  # a count of seconds or less is known by its size, from 1973 to 2286
+        return [name for name, unit in EPOCHS.items() if unit <= SECOND and 1e14 <= size * unit < 1e16] or [*EPOCHS]
+    if _assemble(parts, None)["time"].count() == most:
+        return []
+    # Custom puts a two-digit year first in 240113 and last in 13/01/24. It holds unless it scatters the dates.
+    compact = text.str.contains("^[0-9]{5}").any()
+    usual = _best({order: times for order, times in readings.items() if (order == "year-first") == compact})
+    other = _best({order: times for order, times in readings.items() if (order == "year-first") != compact})
+    (num_usual, usual_span), (num_other, other_span) = _extent(usual), _extent(other)
+    if num_other < num_usual or (usual_span <= 4 * other_span and 2 * num_usual >= num_other):
+        return list(usual)
+    return list(other if num_other > num_usual else usual | other)
 
-    `[None]` means that no format is needed, and `[]` that none fits.
-    """
-    if text.str.contains(_ISO).all():
-        return [None]
-    readings = {order: _parse_dates(text, order)["time"] for order in ORDERS}
-    numbers = text.str.replace(",", ".", literal=True).cast(pl.Float64, strict=False)
-    if numbers.count() > len(text) / 2 and max(each.count() for each in readings.values()) < 0.9 * numbers.count():
-        size = float(np.median(numbers.drop_nulls()))
-        return [name for name, unit in EPOCHS.items() if unit <= SECOND and 1e14 <= size * unit < 1e16]
-    most = max(each.count() for each in readings.values())
-    best = {order: times for order, times in readings.items() if times.count() == most > 0}
-    if len(best) == len(ORDERS) and all(times.equals(best["day-first"]) for times in best.values()):
-        return [None]
-    if "year-first" in best and len(best) > 1:
-        best = _place_year(best, compact=numbers.count() > 0)
-    distinct = {times.to_numpy().tobytes(): order for order, times in reversed(best.items())}
-    return list(reversed(distinct.values()))
+
+def _best(readings: dict[str, pl.Series]) -> dict[str, pl.Series]:
+    most = max(times.count() for times in readings.values())
+    return {order: times for order, times in readings.items() if times.count() == most}
 
 
-def _place_year(readings: dict[str, pl.Series], compact: bool) -> dict[str, pl.Series]:
-    """Custom puts a two-digit year first in 240113 and last in 13/01/24. It holds unless it scatters the dates."""
-    usual = {order: times for order, times in readings.items() if (order == "year-first") == compact}
-    spans = {order: np.ptp(times.drop_nulls().to_numpy()) for order, times in readings.items()}
-    scattered = min(spans[order] for order in usual) > 4 * min(spans.values())
-    return readings if scattered else usual
+def _extent(readings: dict[str, pl.Series]) -> tuple[int, int]:
+    """How many dates these equally good readings give, and the shortest time that they span."""
+    times = [each.drop_nulls().to_numpy() for each in readings.values()]
+    return len(times[0]), min(int(np.ptp(each)) if len(each) else 0 for each in times)

@@ -1,5 +1,6 @@
 """Ids, categories and texts: one spelling for a value, whatever the file format."""
 
+import datetime
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -32,7 +33,8 @@ def as_text(values: pl.Series) -> pl.Series:
 
 
 def _tidy(values: pl.Series) -> pl.Series:
-    text = pl.first().str.strip_chars().str.replace(r"^(-?[0-9]+)[.,]0{1,2}$", "${1}")
+    text = pl.first().str.strip_chars().str.replace(r"^(-?[0-9]+)[.,]0$", "${1}")
+    text = text.str.replace('^="([^"]*)"$', "${1}")  # how exports keep a spreadsheet from dropping leading zeros
     text = text.str.replace_all("\r\n", "\n", literal=True)
     boolean = text.is_in(["True", "TRUE", "False", "FALSE"])
     return values.to_frame().select(pl.when(boolean).then(text.str.to_lowercase()).when(text != "").then(text))[:, 0]
@@ -43,19 +45,18 @@ def from_objects(values: Sequence[Any]) -> pl.Series:
     kinds = {type(value) for value in values} - {type(None)}
     if any(issubclass(kind, np.generic) for kind in kinds):
         return from_objects([_plain(value) for value in values])
+    if kinds & {list, dict, tuple, set, np.ndarray}:
+        return pl.Series([[str(value)] for value in values])  # which is refused if the column is used
     if float in kinds or any(kind.__name__ in ("NAType", "NaTType") for kind in kinds):
         values = [None if type(value).__name__ == "NAType" or value != value else value for value in values]
         kinds = {type(value) for value in values} - {type(None)}
     if kinds <= {int, float} and all(value is None or abs(value) < 2**63 for value in values):
-        return pl.Series(values, dtype=pl.Float64 if float in kinds else pl.Int64)
+        return pl.Series(values, dtype=pl.Float64 if float in kinds else pl.Int64, strict=False)
     if len(kinds) == 1 and kinds & {str, bool}:
         return pl.Series(values)
-    if kinds & {list, dict, tuple, set, np.ndarray}:
-        return pl.Series([None if value is None else [str(value)] for value in values])  # refused if it is used
-    if all(hasattr(kind, "toordinal") for kind in kinds) and len(kinds) == 1:
-        zones = {getattr(value, "tzinfo", None) for value in values if value is not None}
-        if zones == {None}:
-            return pl.Series(values)
+    dates = len(kinds) == 1 and issubclass(next(iter(kinds)), datetime.date)
+    if dates and not any(getattr(value, "tzinfo", None) for value in values):
+        return pl.Series(values)
     return pl.Series([None if value is None else str(value) for value in values], dtype=pl.String)
 
 
