@@ -70,7 +70,7 @@ def _windows(plan: Plan, events: Histories, visits: Histories) -> Columns:
         yield f"visits fading over {duration(window)}", np.exp(logs - visits.tenure / window)
     for period in plan.periods:
         edges = [visits.since(back * period) for back in range(1, PERIODS + 1)]
-        empty, total = 0.3, 1.0  # a prior that keeps a short history away from 0 and 1
+        empty, total = np.array([0.3]), np.array([1.0])  # a prior that keeps a short history away from 0 and 1
         for back, (start, stop) in enumerate(zip(edges, [visits.ends, *edges], strict=False)):
             weight = PERIOD_DECAY**back * (back * period < visits.tenure)
             empty, total = empty + weight * (start == stop), total + weight

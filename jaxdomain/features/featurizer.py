@@ -118,8 +118,9 @@ def _train_rows(examples: Examples, holdout: Holdout) -> np.ndarray:
 def _informative(derived: dict[str, pl.Series], train: np.ndarray) -> list[str]:
     """The features that vary among the train examples and repeat no earlier one."""
     names: dict[bytes, str] = {}
+    rows = pl.Series(train, dtype=pl.get_index_type())
     for name, column in derived.items():
-        values = column[train]
+        values = column.gather(rows)
         if values.n_unique() > 1:
             names.setdefault(hashlib.sha256(values.hash().to_numpy().tobytes()).digest(), name)
     return list(names.values()) or list(derived)[:1]  # a frame without columns would lose its number of rows

@@ -1,7 +1,7 @@
 """Sums, extremes and look-ups over many examples' histories at once, at a cost of events plus examples."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -25,6 +25,7 @@ class Histories:
     """Per example: one past its last event."""
     now: np.ndarray
     """Per example: the time from which windows reach back."""
+    _found: dict[float, np.ndarray] = field(default_factory=dict, init=False)
 
     def only(self, events: np.ndarray) -> "Histories":
         """The same examples, seeing only the events at these ascending indices."""
@@ -56,8 +57,10 @@ class Histories:
 
     def since(self, ago: float) -> np.ndarray:
         """The index of the first event that is at most `ago` old, or `ends` if there is none."""
-        found = self._keys.searchsorted(self._example_owners + 1j * (self.now - ago))
-        return np.clip(found, self.starts, self.ends)
+        if ago not in self._found:
+            found = self._keys.searchsorted(self._example_owners + 1j * (self.now - ago))
+            self._found[ago] = np.clip(found, self.starts, self.ends)
+        return self._found[ago]
 
     def at(self, values: np.ndarray, events: np.ndarray) -> np.ndarray:
         """The value at one index per example; NaN where that lies outside its history."""
@@ -97,7 +100,9 @@ class Histories:
 
     def _scan(self, operation: np.ufunc, values: np.ndarray, empty: float) -> Callable[[np.ndarray], np.ndarray]:
         sources, blocks, shifts = self._layout
-        running = np.append(values.take(sources, mode="clip"), empty)
+        running = np.empty(len(sources) + 1)
+        running[-1] = empty
+        values.astype(np.float64, copy=False).take(sources, mode="clip", out=running[:-1])
         for start, stop, width in blocks:
             block = running[start:stop].reshape(-1, width)
             operation.accumulate(block, axis=1, out=block)

@@ -41,14 +41,17 @@ def _amount(plan: Plan, events: Histories, column: pl.Series, windows: list[int]
     total = sums(known.ends)
     yield from _levels(known, values, name)
     yield f"sum of {name}", total
-    yield f"share of zero {name}", known.mean(values == 0)
-    yield f"negative share of {name}", known.mean(np.maximum(-values, 0)) / known.mean(np.abs(values))
+    yield f"share of zero {name}", known.only(np.flatnonzero(values == 0)).count / known.count
+    rows = np.flatnonzero(values < 0)
+    negative = known.only(rows)
+    outflow = negative.sums(-values[rows])(negative.ends)
+    yield f"negative share of {name}", outflow / (total + 2 * outflow)
     for window in windows:
         yield f"sum of {name} in last {duration(window)}", total - sums(known.since(window))
 
 
 def _volume(plan: Plan, events: Histories, column: pl.Series, visits: np.ndarray) -> Columns:
-    """How an amount's volume moves and how lumpy it is. Signs are dropped: a ratio of net sums would mean little."""
+    """How an amount's volume moves and how steady it is. Signs are dropped: a ratio of net sums would mean little."""
     name, values = f"{_quoted(column.name)} volume", np.abs(column.fill_null(0).to_numpy())
     sums = events.sums(values)
     total = sums(events.ends)
@@ -57,28 +60,33 @@ def _volume(plan: Plan, events: Histories, column: pl.Series, visits: np.ndarray
         yield f"{name} in last {duration(window)} over usual", volume / (total * tenure_share(plan, events, window))
     for short, long in pairwise(recent):
         yield f"{name} in last {duration(short)} over last {duration(long)}", recent[short] / recent[long]
-
-    # The last visit may go on after the cutoff, so it is summed up to there, apart from the finished ones.
-    each = events.only(visits)
-    last = np.maximum(each.ends - 1, each.starts)
-    last_volume = total - sums(np.where(each.count > 0, each.last(visits), events.starts).astype(np.int64))
-    squares = each.sums(np.add.reduceat(values, visits) ** 2)
-    yield f"{name} per visit", total / each.count
-    yield f"{name} of last visit over usual", last_volume * each.count / total
-    yield f"unevenness of {name} among visits", (squares(last) + last_volume**2) * each.count / total**2
-    for window in plan.windows[2:-1:2]:
-        within = squares(last) - squares(np.minimum(each.since(window), last)) + last_volume**2
-        yield f"concentration of {name} in last {duration(window)}", within / recent[window] ** 2
-
+    yield from _visit_volumes(plan, events, visits, values, name)
     for period in plan.periods[1:2]:
         backs = range(1, PERIODS + 1)
         volumes = -np.diff([total, *(sums(events.since(back * period)) for back in backs)], axis=0)
         lived = np.array([(back - 0.5) * period <= events.tenure for back in backs])
-        mean = sum(volumes * lived) / sum(lived)  # `sum` adds in order, however many examples there are
+        mean = sum(volumes * lived) / sum(lived)  # NumPy's own sum would add in another order for one example
         std = np.sqrt(sum((volumes - mean) ** 2 * lived) / (sum(lived) - 1))
-        low = sum((volumes < mean / 2) * lived) / sum(lived)
+        low = ((volumes < mean / 2) & lived).sum(axis=0) / sum(lived)
         yield f"variation of {name} among periods of {duration(period)}", std / mean
         yield f"share of periods of {duration(period)} with low {name}", low
+
+
+def _visit_volumes(plan: Plan, events: Histories, firsts: np.ndarray, values: np.ndarray, name: str) -> Columns:
+    visits, volumes = events.only(firsts), np.add.reduceat(values, firsts)
+    sums, squares = visits.sums(volumes), visits.sums(volumes**2)
+    # The last visit may go on after the cutoff, so it is summed only up to there, apart from the finished ones.
+    last = np.maximum(visits.ends - 1, visits.starts)
+    event_sums = events.sums(values)
+    total = event_sums(events.ends)
+    latest = total - event_sums(np.where(visits.count > 0, visits.last(firsts), events.starts).astype(np.int64))
+    yield f"{name} per visit", total / visits.count
+    yield f"{name} of last visit over usual", latest * visits.count / total
+    yield f"unevenness of {name} among visits", (squares(last) + latest**2) * visits.count / total**2
+    for window in plan.windows[2:-1:2]:
+        start = visits.since(window)
+        index = (squares(last) - squares(start) + latest**2) / (sums(last) - sums(start) + latest) ** 2
+        yield f"concentration of {name} in last {duration(window)}", np.where(start < visits.ends, index, np.nan)
 
 
 def _number(plan: Plan, events: Histories, values: np.ndarray, name: str) -> Columns:
@@ -131,7 +139,7 @@ def _shares(plan: Plan, events: Histories, column: pl.Series, categories: tuple[
 
 def _known(events: Histories, values: np.ndarray) -> tuple[Histories, np.ndarray]:
     rows = np.flatnonzero(~np.isnan(values))
-    return events.only(rows), values[rows]
+    return (events, values) if len(rows) == len(values) else (events.only(rows), values[rows])
 
 
 def _category_rows(column: pl.Series, categories: tuple[str, ...]) -> Iterator[tuple[str, np.ndarray]]:

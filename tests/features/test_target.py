@@ -1,0 +1,76 @@
+import datetime
+
+import numpy as np
+import polars as pl
+import pytest
+
+from jaxdomain.errors import InputError
+from jaxdomain.features import Target, infer_task
+
+
+def fit(labels, task=None, train=None):
+    return Target.fit(pl.Series(labels), np.arange(len(labels)) < (len(labels) if train is None else train), task)
+
+
+@pytest.mark.parametrize(
+    ("labels", "task"),
+    [
+        ([True, False], "binary"),
+        ([-1, 1], "binary"),
+        (["no", "yes"], "binary"),
+        (["a", "b", "c"], "multiclass"),
+        ([0, 1, 2], "multiclass"),
+        ([0.0, 1.0, 2.0], "multiclass"),
+        ([0.0, 1.5, 2.0], "regression"),
+        (range(21), "regression"),
+    ],
+)
+def test_the_task_is_inferred(labels, task):
+    assert infer_task(pl.Series(labels)) == task
+
+
+@pytest.mark.parametrize("labels", [[True, False], [10, 9], ["b", "a"], ["2", "1"], [1.5, 0.5]])
+def test_binary_scores_the_greater_label_and_keeps_its_type_through_json(labels):
+    target = Target.model_validate_json(fit(labels).model_dump_json())
+    assert [(type(each), each) for each in target.classes] == [(type(each), each) for each in labels[::-1]]
+    encoded = target.encode(pl.Series(labels))
+    assert (encoded.dtype, encoded.tolist(), target.num_outputs) == (np.int32, [1, 0], 1)
+    assert target.decode(np.array([[0.25]])).to_dicts() == [{"score": 0.25}]
+
+
+def test_multiclass_names_its_scores():
+    target = fit([10, 2, 7, 2])
+    assert target.encode(pl.Series([10.0, 2.0])).tolist() == [2, 0]
+    assert target.decode(np.array([[0.25, 0.125, 0.625]])).to_dicts() == [
+        {"prediction": 10, "score": 0.625, "score_2": 0.25, "score_7": 0.125, "score_10": 0.625}
+    ]
+    assert target.decode(np.zeros((0, 3))).shape == (0, 5)
+    with pytest.raises(InputError, match="3 is not one of the model's classes: 2, 7, 10"):
+        target.encode(pl.Series([3]))
+
+
+def test_regression_is_standardised_on_train_and_decodes_back():
+    labels = [1.0, 3.0, 100.5]
+    target = fit(labels, train=2)
+    encoded = target.encode(pl.Series(labels))
+    assert (encoded.dtype, encoded.tolist()) == (np.float32, [-1, 1, 98.5])
+    assert target.decode(encoded[:, None])["score"].to_list() == labels
+
+
+@pytest.mark.parametrize(
+    ("labels", "options", "message"),
+    [
+        ([1, 1, 0], {"train": 2}, "has the label 1, and one class only"),
+        ([2.5, 2.5], {"task": "regression"}, "has the label 2.5"),
+        ([0, 1], {"train": 0}, "no train examples"),
+        ([0, 1, 2], {"task": "binary"}, "there are 3: 0, 1, 2.*multiclass"),
+        (["1", "high"], {"task": "regression"}, "such as 'high'"),
+        (["a", "b", "c"], {"train": 2}, "No train example has the label 'c'"),
+        ([0, None, 1], {}, "missing.*example 2"),
+        ([0.5, 1.5, np.inf], {}, "not finite.*example 3"),
+        ([datetime.date(2024, 1, 1)], {}, "of type Date"),
+    ],
+)
+def test_unusable_labels_are_refused(labels, options, message):
+    with pytest.raises(InputError, match=message):
+        fit(labels, **options)
