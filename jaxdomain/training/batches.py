@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any, Protocol
@@ -26,7 +27,7 @@ class Rows(Protocol):
 
 
 class BatchedRows(abc.ABC):
-    """Rows that can be read a batch at a time."""
+    """Rows in memory, which can be read a batch at a time."""
 
     @abc.abstractmethod
     def __len__(self) -> int: ...
@@ -95,8 +96,7 @@ class Batches:
         real = (self.slots < self.size) & (indices < len(self.rows))
         if self.seed is not None:
             seed = int(np.random.SeedSequence([self.seed, epoch]).generate_state(1)[0])
-            shuffle, last = grain.experimental.index_shuffle, len(self.rows) - 1
-            indices[real] = [shuffle(index, last, seed, rounds=8) for index in indices[real].tolist()]
+            indices[real] = _shuffle(indices[real], len(self.rows), seed, isinstance(self.rows, BatchedRows))
         return take(self.rows, np.where(real, indices, PADDING))
 
     def read(self, start: int = 0, stop: int | None = None, num_workers: int = 0) -> Iterator[PyTree]:
@@ -125,3 +125,15 @@ class Split:
     @property
     def padded_size(self) -> int:
         return self.num_devices * self.num_microbatches * self.per_device
+
+
+def _shuffle(indices: np.ndarray, length: int, seed: int, in_memory: bool) -> np.ndarray:
+    """Grain's shuffle needs no memory but a call for each row, so rows that are in memory anyway get a table."""
+    if in_memory:
+        return _permutation(length, seed)[indices]
+    return np.array([grain.experimental.index_shuffle(i, length - 1, seed, rounds=8) for i in indices.tolist()], int)
+
+
+@functools.lru_cache(maxsize=2)
+def _permutation(length: int, seed: int) -> np.ndarray:
+    return np.random.RandomState(seed).permutation(length)  # unlike Generator's, this stream is fixed across versions

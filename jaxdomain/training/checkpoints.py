@@ -8,12 +8,13 @@ checkpoints/STAGE/STEP/
 """
 
 import concurrent.futures
-import dataclasses
 import json
 import logging
+import time
 from collections.abc import Mapping
 from typing import Any
 
+import fsspec
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
@@ -23,52 +24,44 @@ from flax.training.train_state import TrainState
 from jaxtyping import PyTree
 
 from jaxdomain import storage
+from jaxdomain.config.training import TrainConfig
 from jaxdomain.errors import DamagedError, RunError
 from jaxdomain.training import hosts
+from jaxdomain.training.progress import Progress
 
 logger = logging.getLogger(__name__)
 
 KIND = "checkpoint"
 PARTIAL = ".jaxdomain-draft-"
-
-
-@dataclasses.dataclass
-class Progress:
-    """Where a run stands. With the state, it is all that a resumed run needs to go on as if nothing had happened."""
-
-    fingerprint: dict[str, Any]
-    """What must be equal to resume."""
-    settings: dict[str, Any]
-    """What must be equal too, unless the checkpoint is named in `resume_from_checkpoint`."""
-    batch_size: int
-    rows_per_device: int
-    num_steps: int
-    step: int = 0
-    """Also the position in the data and in the random stream: batches and dropout follow from it and the seed."""
-    skipped_steps: int = 0
-    best_step: int | None = None
-    best_score: float | None = None
-    """The metric at `best_step`, negated if greater is better."""
-    evals_since_best: int = 0
-    origin: str | None = None
-    """The `resume_from_checkpoint` that this run started from."""
-    sums: dict[str, list[float]] = dataclasses.field(default_factory=dict)
-    """Of the steps since the last record."""
-    history: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+EPOCH_SAVE_SECONDS = 30
+"""An epoch's end is saved unless the last save is more recent than this."""
 
 
 class Checkpoints:
-    """One stage's checkpoints. All hosts call `save` and `wait` together."""
+    """One stage's checkpoints. All hosts call `due` and `save` together."""
 
-    def __init__(self, folder: epath.Path, limit: int, attachments: Mapping[str, bytes]) -> None:
-        self.folder, self._limit, self._attachments = folder, limit, attachments
+    def __init__(self, folder: epath.Path, config: TrainConfig, attachments: Mapping[str, bytes]) -> None:
+        self.folder, self._config, self._attachments = folder, config, attachments
+        self._saved_step, self._saved_time = -1, time.monotonic()
         self._writer = ocp.StandardCheckpointer()
         self._thread = concurrent.futures.ThreadPoolExecutor(1)
         self._saving: concurrent.futures.Future[None] | None = None
 
+    def due(self, progress: Progress) -> bool:
+        """Whether this step is one to save. Raises if the save in the background has failed."""
+        if self._saving is not None and self._saving.done():
+            self.wait()
+        if progress.step % self._config.save_steps == 0:
+            return True
+        epoch_ends = progress.step % progress.steps_per_epoch == 0
+        return epoch_ends and bool(hosts.greatest(time.monotonic() - self._saved_time > EPOCH_SAVE_SECONDS))
+
     def save(self, state: TrainState, best_params: PyTree, progress: Progress, score: float | None) -> None:
         """Copies the state off the devices, and returns while it is being written. A lower `score` is better."""
+        if progress.step == self._saved_step:
+            return
         self.wait()
+        self._saved_step, self._saved_time = progress.step, time.monotonic()
         final = self.folder / str(progress.step)
         # A bucket cannot rename a folder. There, the manifest alone marks a checkpoint as whole.
         draft = final if storage.is_remote(final) else self.folder / f"{PARTIAL}{progress.step}"
@@ -80,11 +73,6 @@ class Checkpoints:
         except Exception as error:
             raise _failed(final, error) from error
         self._saving = self._thread.submit(self._finish, draft, final, files, facts)
-
-    def check(self) -> None:
-        """Raises if the save in the background has failed."""
-        if self._saving is not None and self._saving.done():
-            self.wait()
 
     def wait(self) -> None:
         saving, self._saving = self._saving, None
@@ -103,6 +91,7 @@ class Checkpoints:
             self._writer.wait_until_finished()
             if not hosts.is_first_host():
                 return
+            _forget_listings(draft)
             for name, data in files.items():
                 with storage.write_file(draft / name) as file:
                     file.write_bytes(data)
@@ -122,7 +111,7 @@ class Checkpoints:
                 _set_aside(path, error)
         scored = [path for path, score in scores.items() if score is not None]
         best = min(scored, key=scores.__getitem__, default=None)
-        for path in list(scores)[: -self._limit]:
+        for path in list(scores)[: -self._config.save_total_limit]:
             if path != best:
                 _delete(path)
 
@@ -146,6 +135,7 @@ def newest_whole(folder: epath.Path) -> epath.Path | None:
 
 
 def read_progress(path: epath.Path) -> Progress:
+    _forget_listings(path)
     return Progress(**json.loads((path / "progress.json").read_bytes()))
 
 
@@ -199,6 +189,12 @@ def _describe(params: PyTree) -> list[Any]:
 
 def _empty(x: Any) -> Any:
     return x if isinstance(x, np.ndarray) else jax.device_put(np.empty(x.shape, x.dtype), x.sharding)
+
+
+def _forget_listings(path: epath.Path) -> None:
+    """gcsfs remembers what a folder held, and does not see what TensorStore and the other hosts have written since."""
+    if storage.is_remote(path):
+        fsspec.filesystem("gcs", finalize_on_close=True).invalidate_cache()  # the instance that etils.epath uses
 
 
 def _delete(path: epath.Path) -> None:

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import logging
 import math
-import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -14,27 +13,25 @@ import optax
 from flax.training.train_state import TrainState
 from jaxtyping import PyTree
 
-from jaxdomain import storage
 from jaxdomain.config.training import TrainConfig
-from jaxdomain.errors import InputError, Interrupted, RunError
-from jaxdomain.training import hosts, meters, resume
-from jaxdomain.training.batches import Rows, Split
-from jaxdomain.training.checkpoints import Checkpoints, Progress, restore
-from jaxdomain.training.compiled import Result, Steps, new_state
+from jaxdomain.errors import InputError, Interrupted
+from jaxdomain.training import resume
+from jaxdomain.training.batches import Batches, Rows, Split
+from jaxdomain.training.checkpoints import Checkpoints, restore
+from jaxdomain.training.compiled import Steps, new_state
 from jaxdomain.training.devices import local_batches, make_mesh, to_host
 from jaxdomain.training.evaluator import Evaluator
 from jaxdomain.training.log import LogRecord
+from jaxdomain.training.meters import Meter
 from jaxdomain.training.optimizer import ConfiguredOptimizer, make_optimizer, make_schedule
+from jaxdomain.training.progress import Progress
 from jaxdomain.training.reporting import Reporter, check_outputs
-from jaxdomain.training.signals import LAG, StopRequest
+from jaxdomain.training.signals import StopRequest
 from jaxdomain.training.step import LossFn, PenaltyFn
 
 logger = logging.getLogger(__name__)
 
-EPOCH_SAVE_SECONDS = 30
-"""An epoch's end is saved unless the last save is more recent than this."""
-PROFILED_STEPS = range(3, 8)
-"""Counted from where a run starts or resumes."""
+Callback = Callable[[LogRecord], bool | None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,7 +74,7 @@ def train(
     attachments: Mapping[str, bytes] | None = None,
     flops_per_row: float | None = None,
     facts: Mapping[str, Any] | None = None,
-    callback: Callable[[LogRecord], bool | None] | None = None,
+    callback: Callback | None = None,
     shuffle: bool = True,
     devices: Sequence[Any] | None = None,
 ) -> Run:
@@ -131,18 +128,10 @@ def train(
         return lambda state: state.replace(tx=optimizer)
 
     source = params if state is None else state
-    batch_size = min(len(rows), config.rows_per_device * mesh.size)
-    own = {"rows": len(rows), "seed": config.seed, "shuffle": shuffle, "metric": metric, "keep_best": keep_best}
-    shapes = resume.describe_state(jax.eval_shape(state_maker(1), source))
-    progress = Progress(
-        fingerprint=resume.flatten({**(fingerprint or {}), **own, **shapes}),
-        settings=resume.flatten(config.model_dump(include=resume.SETTINGS) | {"learning_rates": learning_rates or {}}),
-        batch_size=batch_size,
-        rows_per_device=config.rows_per_device,
-        num_steps=config.steps_for(len(rows), batch_size),
-        step=0 if state is None else int(state.step),
-        origin=config.resume_from_checkpoint and str(storage.as_path(config.resume_from_checkpoint)),
-    )
+    fingerprint = {**(fingerprint or {}), "shuffle": shuffle, "metric": metric, "keep_best": keep_best}
+    shapes = jax.eval_shape(state_maker(1), source)
+    progress = resume.fresh_progress(config, len(rows), mesh.size, shapes, fingerprint, learning_rates)
+    progress.step = 0 if state is None else int(state.step)
     with contextlib.ExitStack() as stack:
         path, progress = resume.begin(config, stage, progress, stack)
         split = Split(progress.batch_size, mesh.size, config.per_device_batch_size)
@@ -154,13 +143,28 @@ def train(
             with_best = keep_best and progress.best_step is not None
             current, best_params = restore(path, steps.abstract(jax.eval_shape(make, source)), with_best)
 
-        loop = _Loop(config, stage, rows, steps, evaluator, current, steps.place(frozen), best_params, progress)
+        meter = Meter(progress, flops_per_row, list(mesh.devices))
+        schedule = None if tx else jax.jit(make_schedule(config, progress.num_steps))
+        loop = _Loop(
+            config,
+            stage,
+            steps,
+            evaluator,
+            meter,
+            schedule,
+            callback,
+            steps.place(frozen),
+            current,
+            best_params,
+            progress,
+        )
         if loop.finished:
             logger.info("%s: finished already, at step %d (%s).", stage, progress.step, path)
         else:
-            loop.announce(path, facts or {})
-            schedule = None if tx else make_schedule(config, progress.num_steps)
-            loop.run(schedule, shuffle, attachments or {}, flops_per_row, callback)
+            if path is not None:
+                logger.info("%s: resuming from step %d (%s).", stage, progress.step, path)
+            loop.announce(facts or {})
+            loop.run(local_batches(rows, split, mesh, config.seed if shuffle else None), attachments or {})
     best_params = to_host(loop.state.params) if loop.best_params is None else loop.best_params
     return Run(loop.state, progress.history, best_params, progress.best_step)
 
@@ -169,11 +173,13 @@ def train(
 class _Loop:
     config: TrainConfig
     stage: str
-    rows: Rows
     steps: Steps
     evaluator: Evaluator
-    state: TrainState
+    meter: Meter
+    schedule: optax.Schedule | None
+    callback: Callback | None
     frozen: PyTree
+    state: TrainState
     best_params: PyTree
     progress: Progress
 
@@ -182,142 +188,93 @@ class _Loop:
         patience = self.config.early_stopping_patience or math.inf
         return self.progress.step >= self.progress.num_steps or self.progress.evals_since_best >= patience
 
-    def announce(self, path: Any, facts: Mapping[str, Any]) -> None:
+    def announce(self, facts: Mapping[str, Any]) -> None:
         split, progress = self.steps.split, self.progress
-        if path is not None:
-            logger.info("%s: resuming from step %d (%s).", self.stage, progress.step, path)
-        if split.batch_size == len(self.rows) < self.config.rows_per_device * split.num_devices:
-            logger.info("%s: the batch shrinks to %d rows, which is all that there are.", self.stage, len(self.rows))
+        if split.batch_size == progress.num_rows < self.config.rows_per_device * split.num_devices:
+            logger.info("%s: the batch shrinks to %d rows, which is all that there are.", self.stage, split.batch_size)
         parts = [
             f"{sum(x.size for x in jax.tree.leaves(self.state.params)):,} parameters",
-            f"{len(self.rows):,} rows",
+            f"{progress.num_rows:,} rows",
             *(f"{name.replace('_', ' ')} {value}" for name, value in facts.items()),
-            f"effective batch {split.batch_size} ({split.per_device} rows x {split.num_microbatches} micro-batches x "
-            f"{split.num_devices} {self.steps.mesh.devices[0].device_kind} devices)",
-            f"{progress.num_steps:,} steps ({progress.num_steps / self._steps_per_epoch:.3g} epochs)",
+            f"effective batch {split.batch_size} ({split.per_device} per device x {split.num_microbatches} "
+            f"accumulated x {split.num_devices} {self.steps.mesh.devices[0].device_kind})",
+            f"{progress.num_steps:,} steps ({progress.num_steps / progress.steps_per_epoch:,.1f} epochs)",
         ]
         logger.info("%s: %s.", self.stage, ", ".join(parts))
 
-    def run(
-        self,
-        schedule: optax.Schedule | None,
-        shuffle: bool,
-        attachments: Mapping[str, bytes],
-        flops_per_row: float | None,
-        callback: Callable[[LogRecord], bool | None] | None,
-    ) -> None:
-        config, progress, mesh = self.config, self.progress, self.steps.mesh
-        step_fn = self.steps.compile(self.state, self.frozen, self.rows[0], config.seed)
-        batches = local_batches(self.rows, self.steps.split, mesh, config.seed if shuffle else None)
-        stop, first = StopRequest(mesh), progress.step + 1
+    def run(self, batches: Batches, attachments: Mapping[str, bytes]) -> None:
+        config, progress, stop = self.config, self.progress, StopRequest(self.steps.mesh)
+        step_fn = self.steps.compile(self.state, self.frozen, batches.rows[0], config.seed)
         with contextlib.ExitStack() as stack:
             reporter = stack.enter_context(Reporter(config, self.stage, progress.step, progress.num_steps))
-            profiler = stack.enter_context(contextlib.ExitStack())
             checkpoints = None
             if config.output_dir is not None:
                 stack.enter_context(stop.listening())
-                folder = resume.checkpoint_folder(config.output_dir, self.stage)
-                checkpoints = Checkpoints(folder, config.save_total_limit, attachments)
+                checkpoints = Checkpoints(resume.checkpoint_folder(config.output_dir, self.stage), config, attachments)
                 stack.callback(checkpoints.close)
-            fresh = not progress.history
-            if fresh and self.evaluator.at_start and self.evaluator.active:
-                self._record(self._evaluate(), reporter)
+            first = None if progress.history else progress.step + 1
+            if first and self.evaluator.at_start and self.evaluator.active:
+                reporter.write(self._record(self._evaluate()))
 
-            pending: list[Result] = []
-            speed, saved_at = meters.Speed(flops_per_row, list(mesh.devices)), time.monotonic()
+            self.meter.start()
             for batch in batches.read(progress.step, progress.num_steps, config.dataloader_num_workers):
                 self.state, result = step_fn(self.state, batch)
-                pending.append(result)
-                step = progress.step = progress.step + 1
-                if len(pending) > LAG:
-                    pending[-1 - LAG][0].loss_sum.block_until_ready()
-                reporter.advance(step)
-                if config.profile:
-                    self._profile(step - first + 1, profiler)
-
-                last, opening = step == progress.num_steps, fresh and step == first
-                evaluates = self.evaluator.active and (last or step % config.eval_steps == 0)
-                closes = evaluates or last or step % config.logging_steps == 0
-                signalled = stop.poll()
-                saves = checkpoints is not None and (opening or step % config.save_steps == 0)
-                if checkpoints is not None and step % self._steps_per_epoch == 0:
-                    saves |= bool(hosts.greatest(time.monotonic() - saved_at > EPOCH_SAVE_SECONDS))
-                if not (opening or closes or saves or signalled):
-                    continue
-
-                metrics = self._collect(pending, speed)
-                record, stops = {}, bool(signalled)
-                if opening or closes:
-                    metrics = meters.report(progress.sums) | metrics | speed.report()
-                    if schedule is not None:
-                        metrics["learning_rate"] = float(schedule(max(step - 1 - progress.skipped_steps, 0)))
-                    if closes:
-                        progress.sums = {}
-                    record = self._record(metrics | (self._evaluate() if evaluates else {}), reporter)
-                    stops |= bool(callback and callback(record))
-                stops |= self.finished
-                if checkpoints is not None:
-                    checkpoints.check()
-                    if saves or stops:
-                        score = self.evaluator.score(record) if evaluates else None
-                        checkpoints.save(self.state, self.best_params, progress, score)
-                        saved_at = time.monotonic()
-                if stops:
+                progress.step += 1
+                self.meter.push(result)
+                reporter.advance(progress.step, result)
+                if self._after_step(reporter, checkpoints, first=progress.step == first, stops=bool(stop.poll())):
                     break
-                speed.start()
         if number := stop.settle():
             logger.warning("%s: stopped and saved at step %d. Run again to resume.", self.stage, progress.step)
             raise Interrupted(128 + number)
         if self.finished and progress.step < progress.num_steps:
             logger.info("%s: stopped early at step %d; the best was %s.", self.stage, progress.step, progress.best_step)
 
-    @property
-    def _steps_per_epoch(self) -> int:
-        return math.ceil(len(self.rows) / self.progress.batch_size)
+    def _after_step(self, reporter: Reporter, checkpoints: Checkpoints | None, first: bool, stops: bool) -> bool:
+        """Logs, evaluates and saves, if it is time to; only then does the host wait. Returns whether to stop."""
+        config, progress = self.config, self.progress
+        last = progress.step == progress.num_steps
+        evaluates = self.evaluator.active and (last or progress.step % config.eval_steps == 0)
+        logs = evaluates or last or progress.step % config.logging_steps == 0
+        saves = checkpoints is not None and (first or checkpoints.due(progress))
+        if not (first or logs or saves or stops):
+            return False
 
-    def _collect(self, pending: list[Result], speed: meters.Speed) -> dict[str, float]:
-        """Waits for the steps under way and adds up their totals. Returns the last one's own metrics."""
-        progress, results = self.progress, jax.device_get(pending)
-        speed.stop()
-        pending.clear()
-        for step, (totals, metrics) in enumerate(results, progress.step - len(results) + 1):
-            # An overflow is routine while the loss scale can still fall, and its update was skipped.
-            routine = metrics.get("loss_scale", 1) > 1
-            if not math.isfinite(totals.loss_sum) or not (math.isfinite(metrics["grad_norm"]) or routine):
-                raise RunError(
-                    f"The {self.stage} loss or its gradient is no longer finite at step {step}. Nothing was saved from "
-                    "that step on. Lower learning_rate, or look for extreme values in the data."
-                )
-            meters.add(progress.sums, totals)
-            progress.skipped_steps += int(metrics["skipped"])
-            done = (step - 1) % self._steps_per_epoch * progress.batch_size
-            speed.count(min(progress.batch_size, len(self.rows) - done), totals)
-        own = {name: float(value) for name, value in results[-1][1].items() if name != "skipped"}
-        return own | ({"skipped_steps": progress.skipped_steps} if progress.skipped_steps else {})
+        self.meter.collect()
+        record = {}
+        if first or logs:
+            record = self._record(self.meter.report() | self._learning_rate() | (self._evaluate() if evaluates else {}))
+            reporter.write(record)
+        if logs:  # the extra record of the first step takes nothing away from the next one
+            progress.sums = {}
+
+        def save() -> None:
+            if checkpoints is not None:
+                score = self.evaluator.score(record) if evaluates else None
+                checkpoints.save(self.state, self.best_params, progress, score)
+
+        stops = stops or self.finished
+        if saves or stops:
+            save()  # before the callback, which may raise
+        if record and self.callback and self.callback(record):
+            save()
+            return True
+        self.meter.start()
+        return stops
+
+    def _learning_rate(self) -> dict[str, float]:
+        updates = max(self.progress.step - 1 - self.progress.skipped_steps, 0)
+        return {} if self.schedule is None else {"learning_rate": float(self.schedule(updates))}
 
     def _evaluate(self) -> dict[str, float]:
         metrics = self.evaluator.evaluate(self.steps, self.state, self.frozen)
-        progress, score = self.progress, self.evaluator.score(metrics)
-        if score is not None and (progress.best_score is None or score < progress.best_score):
-            progress.best_step, progress.best_score, progress.evals_since_best = progress.step, score, 0
-            if self.evaluator.keep_best:
-                self.best_params = to_host(self.state.params)
-        else:
-            progress.evals_since_best += 1
+        if self.progress.note_score(self.evaluator.score(metrics)) and self.evaluator.keep_best:
+            self.best_params = to_host(self.state.params)
         return metrics
 
-    def _record(self, metrics: Mapping[str, float], reporter: Reporter) -> LogRecord:
+    def _record(self, metrics: Mapping[str, float]) -> LogRecord:
         step = self.progress.step
-        record = {"stage": self.stage, "step": step, "epoch": step / self._steps_per_epoch}
+        record: LogRecord = {"stage": self.stage, "step": step, "epoch": step / self.progress.steps_per_epoch}
         record |= {name: x if math.isfinite(x) else None for name, x in metrics.items() if name not in record}
         self.progress.history.append(record)
-        reporter.write(record)
         return record
-
-    def _profile(self, steps_done: int, profiler: contextlib.ExitStack) -> None:
-        if steps_done + 1 == PROFILED_STEPS.start and self.config.output_dir is not None:
-            folder = storage.as_path(self.config.output_dir) / "profile" / self.stage
-            profiler.enter_context(jax.profiler.trace(str(folder)))
-        elif steps_done + 1 == PROFILED_STEPS.stop:
-            jax.block_until_ready(self.state)
-            profiler.close()

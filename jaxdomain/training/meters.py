@@ -6,14 +6,21 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+import jax
+
+from jaxdomain.errors import RunError
+from jaxdomain.training.compiled import Result
+from jaxdomain.training.progress import Progress
 from jaxdomain.training.step import Totals
+
+LAG = 2
+"""How many steps the host may be ahead of the devices: enough to keep them busy, few enough to stop soon."""
 
 COUNTS = ("events", "tokens")
 """Entries of a loss's `aux` that are logged as rates."""
 
-# The makers' figures for dense bf16, in TFLOP/s, by JAX's `device_kind`. On a TPU v3, a device is half of a chip.
+# The makers' figures for dense bf16, in TFLOP/s, by JAX's `device_kind`.
 PEAK_TFLOPS = {
-    "TPU v3": 123 / 2,
     "TPU v4": 275,
     "TPU v5 lite": 197,
     "TPU v5e": 197,
@@ -45,12 +52,17 @@ def report(sums: Sums, prefix: str = "") -> dict[str, float]:
     return {prefix + name: parts[0] / math.prod(parts[1:]) for name, parts in sums.items() if all(parts[1:])}
 
 
-class Speed:
-    """Rates over the time spent on steps. Compiling, evaluating and saving are not counted."""
+class Meter:
+    """Leaves the steps' results on the devices until they are needed, and then adds them to `progress`.
 
-    def __init__(self, flops_per_row: float | None, devices: Sequence[Any]) -> None:
-        self._flops_per_row = flops_per_row
+    Rates are over the time spent on steps: compiling, evaluating and saving do not count.
+    """
+
+    def __init__(self, progress: Progress, flops_per_row: float | None, devices: Sequence[Any]) -> None:
+        self._progress, self._flops_per_row = progress, flops_per_row
         self._peak = PEAK_TFLOPS.get(devices[0].device_kind, 0) * 1e12 * len(devices)
+        self._pending: list[Result] = []
+        self._latest: dict[str, float] = {}
         self._counts: dict[str, float] = collections.defaultdict(float)
         self._seconds = 0.0
         self.start()
@@ -58,21 +70,41 @@ class Speed:
     def start(self) -> None:
         self._started = time.perf_counter()
 
-    def stop(self) -> None:
-        self._seconds += time.perf_counter() - self._started
+    def push(self, result: Result) -> None:
+        self._pending.append(result)
+        if len(self._pending) > LAG:
+            self._pending[-1 - LAG][0].loss_sum.block_until_ready()
 
-    def count(self, rows: int, totals: Totals) -> None:
-        counts = {"steps": 1, "rows": rows} | {name: totals.aux[name] for name in COUNTS if name in totals.aux}
-        for name, count in counts.items():
-            self._counts[name] += float(count)
+    def collect(self) -> None:
+        """Waits for the steps under way, stops the clock, and raises if any of them was not finite."""
+        progress, results = self._progress, jax.device_get(self._pending)
+        self._seconds += time.perf_counter() - self._started
+        self._pending.clear()
+        for step, (totals, metrics) in enumerate(results, progress.step - len(results) + 1):
+            if math.isfinite(totals.loss_sum) and math.isfinite(metrics["grad_norm"]):
+                add(progress.sums, totals)
+            elif not (metrics["skipped"] and metrics.get("loss_scale", 1) > 1):  # routine, while the scale can fall
+                raise RunError(
+                    f"The loss or its gradient is no longer finite at step {step}. No checkpoint was written from "
+                    "that step on. Lower learning_rate, or look for extreme values in the data."
+                )
+            progress.skipped_steps += int(metrics.pop("skipped"))
+            self._latest = {name: float(value) for name, value in metrics.items()}
+            self._counts["steps"] += 1
+            self._counts["rows"] += progress.rows_at(step)
+            for name in filter(totals.aux.__contains__, COUNTS):
+                self._counts[name] += float(totals.aux[name])
 
     def report(self) -> dict[str, float]:
-        """The rates since the last report."""
-        rates = {f"{name}_per_second": count / self._seconds for name, count in self._counts.items()}
+        """The sums in `progress`, the last step's own metrics, and the rates since the last report."""
+        metrics = report(self._progress.sums) | self._latest
+        if self._progress.skipped_steps:
+            metrics["skipped_steps"] = self._progress.skipped_steps
+        metrics |= {f"{name}_per_second": count / self._seconds for name, count in self._counts.items()}
         if self._flops_per_row:
-            rates["flops_per_second"] = rates["rows_per_second"] * self._flops_per_row
+            metrics["flops_per_second"] = metrics["rows_per_second"] * self._flops_per_row
             if self._peak:
-                rates["mfu"] = rates["flops_per_second"] / self._peak
+                metrics["mfu"] = metrics["flops_per_second"] / self._peak
         self._counts.clear()
         self._seconds = 0.0
-        return rates
+        return metrics

@@ -1,4 +1,4 @@
-"""Where records go: the terminal, log.jsonl, TensorBoard and wandb. Only the first host reports."""
+"""Where records go: the terminal, log.jsonl, TensorBoard and wandb. Only the first host sends them."""
 
 import contextlib
 import datetime
@@ -8,8 +8,10 @@ import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import jax
 import rich.console
 import rich.progress
+from jaxtyping import PyTree
 
 from jaxdomain import storage
 from jaxdomain.config.training import TrainConfig
@@ -20,6 +22,8 @@ from jaxdomain.training.log import LogRecord
 logger = logging.getLogger(__name__)
 
 Sink = Callable[[LogRecord], None]
+PROFILED_STEPS = range(2, 7)
+"""Counted from 0, where a run starts or resumes."""
 PACKAGES = {"tensorboard": "tensorboardX", "wandb": "wandb"}
 
 
@@ -40,6 +44,10 @@ class Reporter(contextlib.ExitStack):
         self._stage, self._num_steps = stage, num_steps
         self._sinks: list[Sink] = []
         self._bar: rich.progress.Progress | None = None
+        self._profiler = self.enter_context(contextlib.ExitStack())
+        self._profile_folder, self._first_step = None, step + 1
+        if config.profile and config.output_dir is not None:
+            self._profile_folder = storage.as_path(config.output_dir) / "profile" / stage
         if not hosts.is_first_host():
             return
         self._sinks.append(self._show)
@@ -54,7 +62,14 @@ class Reporter(contextlib.ExitStack):
             self._bar = self.enter_context(_make_bar(console))
             self._task = self._bar.add_task(stage, total=num_steps, completed=step, status="")
 
-    def advance(self, step: int) -> None:
+    def advance(self, step: int, result: PyTree) -> None:
+        """Notes that a step has been started."""
+        upcoming = step + 1 - self._first_step
+        if self._profile_folder is not None and upcoming in (PROFILED_STEPS.start, PROFILED_STEPS.stop):
+            jax.block_until_ready(result)
+            self._profiler.close()
+            if upcoming in PROFILED_STEPS:
+                self._profiler.enter_context(jax.profiler.trace(str(self._profile_folder)))
         if self._bar is not None:
             self._bar.update(self._task, completed=step)
 

@@ -15,11 +15,19 @@ from jaxdomain import storage
 from jaxdomain.config.training import TrainConfig
 from jaxdomain.errors import ChangedError, InputError
 from jaxdomain.training import checkpoints, hosts, log
-from jaxdomain.training.checkpoints import Progress
+from jaxdomain.training.progress import Progress
 
 logger = logging.getLogger(__name__)
 
-SETTINGS = {"learning_rate", "lr_scheduler_type", "warmup_steps", "warmup_ratio", "weight_decay", "max_grad_norm"}
+SETTINGS = {
+    "learning_rate",
+    "lr_scheduler_type",
+    "warmup_steps",
+    "warmup_ratio",
+    "weight_decay",
+    "max_grad_norm",
+    "precision",
+}
 
 
 def checkpoint_folder(output_dir: storage.PathLike, stage: str) -> epath.Path:
@@ -34,26 +42,25 @@ def set_aside(output_dir: storage.PathLike, stage: str) -> None:
         logger.warning("Moved the earlier checkpoints of %s to %s.", stage, storage.move_aside(folder))
 
 
-def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Values under dotted names, as they will be after a trip through JSON."""
-    flat = {}
-    for name, value in values.items():
-        if isinstance(value, Mapping):
-            flat |= flatten(value, f"{prefix}{name}.")
-        else:
-            flat[f"{prefix}{name}"] = json.loads(json.dumps(value))
-    return flat
-
-
-def describe_state(state: TrainState) -> dict[str, Any]:
-    """The shape of each weight, and a digest of the rest, for the fingerprint."""
-
-    def shapes(tree: Any) -> dict[str, str]:
-        leaves = jax.tree.leaves_with_path(tree)
-        return {jax.tree_util.keystr(p, simple=True, separator="/"): f"{x.dtype}{list(x.shape)}" for p, x in leaves}
-
-    rest = storage.digest(shapes(state.replace(params=None)))
-    return {"weights": shapes(state.params), "the optimizer's state": rest, "fp16": hasattr(state, "loss_scale")}
+def fresh_progress(
+    config: TrainConfig,
+    num_rows: int,
+    num_devices: int,
+    state: TrainState,
+    fingerprint: Mapping[str, Any],
+    learning_rates: Mapping[str, float] | None,
+) -> Progress:
+    """The progress of a run that starts today. Of `state`, only the shapes are used."""
+    batch_size = min(num_rows, config.rows_per_device * num_devices)
+    return Progress(
+        fingerprint=_flatten({**fingerprint, "rows": num_rows, "seed": config.seed, **_describe(state)}),
+        settings=_flatten(config.model_dump(include=SETTINGS) | {"learning_rates": learning_rates or {}}),
+        num_rows=num_rows,
+        batch_size=batch_size,
+        rows_per_device=config.rows_per_device,
+        num_steps=config.steps_for(num_rows, batch_size),
+        origin=str(storage.as_path(config.resume_from_checkpoint)) if config.resume_from_checkpoint else None,
+    )
 
 
 def begin(
@@ -66,6 +73,8 @@ def begin(
             return _choose(config, stage, fresh)
         stack.enter_context(storage.lock(config.output_dir))
         chosen = _choose(config, stage, fresh)
+        if chosen is None:
+            log.set_aside(config.output_dir, stage)
         history = [] if chosen is None else checkpoints.read_progress(epath.Path(chosen)).history
         log.rewind(config.output_dir, stage, history)
         return chosen
@@ -110,8 +119,9 @@ def _choose(config: TrainConfig, stage: str, fresh: Progress) -> str | None:
 def _carry_over(path: epath.Path, fresh: Progress, config: TrainConfig) -> Progress:
     """The progress stored at `path`, under today's config."""
     saved = checkpoints.read_progress(path)
-    num_steps = config.steps_for(fresh.fingerprint["rows"], saved.batch_size)
-    if num_steps != saved.num_steps:
+    num_steps = config.steps_for(fresh.num_rows, saved.batch_size)
+    flat = config.lr_scheduler_type == "constant" and config.warmup_for(num_steps) == config.warmup_for(saved.num_steps)
+    if num_steps != saved.num_steps and not flat:
         logger.warning(
             "The run was planned for %d steps and now has %d. It goes on from step %d under a recomputed schedule, "
             "so the result differs from that of a fresh run of %d steps.",
@@ -128,7 +138,7 @@ def _refuse_changes(path: epath.Path, saved: Progress, fresh: Progress, config: 
             f"per_device_batch_size x gradient_accumulation_steps (was {saved.rows_per_device}, "
             f"now {fresh.rows_per_device})"
         )
-    num_steps = config.steps_for(fresh.fingerprint["rows"], saved.batch_size)
+    num_steps = config.steps_for(fresh.num_rows, saved.batch_size)
     if not changes and num_steps != saved.num_steps and num_steps <= saved.step:
         changes.append(f"the number of steps (was {saved.num_steps}, now {num_steps}, and {saved.step} are done)")
     settings = [] if named else _differences(saved.settings, fresh.settings)
@@ -147,3 +157,29 @@ def _refuse_changes(path: epath.Path, saved: Progress, fresh: Progress, config: 
 def _differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     names = [name for name in {**now, **before} if before.get(name) != now.get(name)]
     return [f"{name} (was {before.get(name)}, now {now.get(name)})" for name in names]
+
+
+def _flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Values under dotted names, as they will be after a trip through JSON."""
+    flat = {}
+    for name, value in values.items():
+        if isinstance(value, Mapping):
+            flat |= _flatten(value, f"{prefix}{name}.")
+        else:
+            flat[f"{prefix}{name}"] = json.loads(json.dumps(value))
+    return flat
+
+
+def _describe(state: TrainState) -> dict[str, Any]:
+    """The shape of each weight, and a digest of the rest, for the fingerprint."""
+
+    def shapes(tree: Any) -> dict[str, str]:
+        leaves = jax.tree.leaves_with_path(tree)
+        return {jax.tree_util.keystr(p, simple=True, separator="/"): f"{x.dtype}{list(x.shape)}" for p, x in leaves}
+
+    rest = storage.digest(shapes(state.replace(params=None)))
+    return {
+        "weights": shapes(state.params),
+        "the optimizer's state": rest,
+        "precision is fp16": hasattr(state, "loss_scale"),
+    }

@@ -14,9 +14,7 @@ from jax.sharding import Mesh
 
 from jaxdomain.training import hosts
 from jaxdomain.training.devices import place_batch
-
-LAG = 2
-"""How many steps the host may be ahead of the devices: enough to keep them busy, few enough to stop soon."""
+from jaxdomain.training.meters import LAG
 
 
 class StopRequest:
