@@ -1,0 +1,141 @@
+"""From the evidence of a run to the content of metrics.json."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxdomain.errors import InputError, RunError
+from jaxdomain.evaluation import breakdown, wording
+from jaxdomain.evaluation.baseline import fit_baseline
+from jaxdomain.evaluation.binning import bin_features
+from jaxdomain.evaluation.evidence import Evidence
+from jaxdomain.evaluation.importance import SingleFeatures, permutation_importance
+from jaxdomain.evaluation.metrics import all_metrics, main_name, paired_interval
+
+MAX_CURVE_POINTS = 400
+FIELD_LOSS = "eval_loss/"
+
+
+def assess(evidence: Evidence) -> dict[str, Any]:
+    """Trains the tree baseline and measures the model beside it. The result is plain data, with None for NaN.
+
+    `result["test"]` and `result["valid"]` hold the model's metrics, the `baseline`'s, and the `difference` in the main
+    metric with its `interval`. `result["verdict"]` says who won. The same evidence gives the same result.
+    """
+    splits = _splits(evidence)
+    binned = bin_features(evidence, splits["train"])
+    singles = SingleFeatures(evidence, binned, splits["train"], splits["valid"])
+    baseline = fit_baseline(evidence, binned, splits["train"], splits["valid"])
+    scored = {name: _scored(evidence, baseline.outputs, rows) for name, rows in splits.items() if name != "train"}
+    split = "test" if "test" in splits else "valid"
+    classes = [str(name) for name in evidence.classes] or [str(number) for number in range(evidence.outputs.shape[1])]
+    result = _plain(
+        {
+            "title": evidence.title,
+            "task": evidence.task,
+            "classes": list(evidence.classes),
+            "synthetic": evidence.synthetic,
+            "metric": main_name(evidence.task),
+            "split": split,
+            **{name: _results(scored[name], evidence.groups[splits[name]]) for name in reversed(scored)},
+            "baseline": {"features": len(set(binned.names)), "models": baseline.models},
+            "leaks": singles.leaks(),
+            "calibration": breakdown.calibration(scored[split]),
+            "lift": breakdown.lift(scored[split]) if evidence.task == "binary" else [],
+            "by_class": breakdown.by_class(scored[split], classes) if evidence.task == "multiclass" else [],
+            "by_period": breakdown.by_period(scored[split], evidence.cutoffs[splits[split]]),
+            "by_history": breakdown.by_history(scored[split], evidence.history_lengths[splits[split]]),
+            "curves": _curves(evidence.history),
+            "field_loss": _field_loss(evidence.history),
+            "importance": permutation_importance(evidence, singles),
+            "splits": {name: _describe(evidence, evidence.splits == name) for name in splits},
+            "facts": evidence.facts,
+        }
+    )
+    outcome, verdict = wording.verdict(result)
+    return {
+        "verdict": verdict,
+        "outcome": outcome,
+        "warnings": [*evidence.warnings, *wording.warnings(result)],
+    } | result
+
+
+def _splits(evidence: Evidence) -> dict[str, np.ndarray]:
+    """The examples of each split that count."""
+    splits = {name: (evidence.splits == name) & (evidence.weights > 0) for name in ("train", "valid", "test")}
+    for name in ("train", "valid"):
+        if not splits[name].any():
+            raise InputError(f"Evaluation needs {name} examples with a weight above 0, and there are none. Add some.")
+    if not np.isfinite(evidence.outputs[splits["valid"] | splits["test"]]).all():
+        raise RunError("Some of the model's scores are not finite. Train it again with a lower learning rate.")
+    return {name: rows for name, rows in splits.items() if rows.any()}
+
+
+def _scored(evidence: Evidence, baseline: np.ndarray, rows: np.ndarray) -> breakdown.Scored:
+    arrays = (evidence.labels, evidence.outputs, baseline, evidence.weights)
+    return breakdown.Scored(evidence.task, *(array[rows].astype(float) for array in arrays))
+
+
+def _results(scored: breakdown.Scored, groups: np.ndarray) -> dict[str, Any]:
+    task, labels, ours, theirs, weights = scored
+    paired, name = paired_interval(task, labels, ours, theirs, groups, weights), main_name(task)
+    return {
+        **all_metrics(task, labels, ours, weights),
+        f"{name}_interval": paired["ours_interval"],
+        "baseline": all_metrics(task, labels, theirs, weights) | {f"{name}_interval": paired["theirs_interval"]},
+        **{key: paired[key] for key in ("difference", "interval", "standard_error")},
+    }
+
+
+def _describe(evidence: Evidence, rows: np.ndarray) -> dict[str, Any]:
+    cutoffs = evidence.cutoffs[rows]
+    cutoffs = cutoffs[~np.isnat(cutoffs)]
+    mean = np.average(evidence.labels[rows], weights=evidence.weights[rows])
+    return {
+        "examples": rows.sum(),
+        "users": len(np.unique(evidence.groups[rows])),
+        "label_mean": None if evidence.task == "multiclass" else mean,
+        "median_history": np.median(evidence.history_lengths[rows]),
+        "cutoffs": [str(day.astype("datetime64[D]")) for day in (cutoffs.min(), cutoffs.max())]
+        if len(cutoffs)
+        else None,
+    }
+
+
+def _curves(history: Sequence[Mapping[str, Any]]) -> dict[str, dict[str, list[tuple[int, float]]]]:
+    """The points of each loss and metric, by stage."""
+    names = ("loss", "eval_loss", "eval_auc", "eval_accuracy", "eval_rmse")
+    curves: dict[str, dict[str, list[tuple[int, float]]]] = {}
+    for stage in dict.fromkeys(record["stage"] for record in history):
+        for name in names:
+            if points := _points(history, stage, name):
+                kept = np.linspace(0, len(points) - 1, min(len(points), MAX_CURVE_POINTS)).round().astype(int)
+                curves.setdefault(stage, {})[name] = [points[number] for number in kept]
+    return curves
+
+
+def _field_loss(history: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """Each field's held-out loss at the first and the last evaluation of pre-training."""
+    keys = dict.fromkeys(key for record in history for key in record if key.startswith(FIELD_LOSS))
+    curves = {key.removeprefix(FIELD_LOSS): _points(history, "pretrain", key) for key in keys}
+    return [{"name": name, "first": points[0][1], "last": points[-1][1]} for name, points in curves.items() if points]
+
+
+def _points(history: Sequence[Mapping[str, Any]], stage: str, name: str) -> list[tuple[int, float]]:
+    """(step, value) in order; where a resumed run logged a step twice, the later value."""
+    values = {record["step"]: record[name] for record in history if record["stage"] == stage and name in record}
+    return sorted((step, value) for step, value in values.items() if value is not None and math.isfinite(value))
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.number | np.bool_):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else None
+    return value if value is None or isinstance(value, int) else str(value)

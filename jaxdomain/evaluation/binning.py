@@ -1,0 +1,81 @@
+"""Features as small integer codes, which the trees and the search for leaks both work on."""
+
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+
+from jaxdomain.evaluation.evidence import Evidence
+
+NUM_BINS = 63
+MISSING = NUM_BINS
+NUM_FOLDS = 5
+MAX_TARGETS = 8
+
+
+class Binned(NamedTuple):
+    """C columns of codes below `NUM_BINS`, or `MISSING`. Features that are constant in training have none."""
+
+    codes: np.ndarray  # uint8 [N, C]
+    names: list[str]  # the feature behind each column
+    categorical: list[bool]
+
+
+def bin_features(evidence: Evidence, train: np.ndarray) -> Binned:
+    """Bins numbers by quantile, and numbers categories by frequency, both from the `train` examples alone.
+
+    A feature with more categories than codes also gets each category's mean label, so that none is lost on the trees.
+    """
+    columns: list[tuple[np.ndarray, str, bool]] = []
+    for column in evidence.features:
+        if column.dtype != pl.String:
+            columns.append((_quantile_codes(column.to_numpy().astype(float), train), column.name, False))
+            continue
+        rank = _frequency_ranks(column, train)
+        columns.append((np.where(rank < 0, MISSING, np.minimum(rank, NUM_BINS - 1)), column.name, True))
+        if rank[train].max() >= NUM_BINS:
+            means = [_mean_by_category(rank + 1, target, evidence, train) for target in _targets(evidence, train)]
+            columns += [(_quantile_codes(mean, train), column.name, False) for mean in means]
+    columns = [column for column in columns if np.ptp(column[0][train])]
+    codes = np.array([column[0] for column in columns], np.uint8).reshape(len(columns), len(train)).T
+    return Binned(codes, [column[1] for column in columns], [column[2] for column in columns])
+
+
+def _quantile_codes(values: np.ndarray, train: np.ndarray) -> np.ndarray:
+    known = np.sort(values[train & ~np.isnan(values)])
+    edges = np.unique(known)
+    if len(edges) > NUM_BINS:
+        # Half of the edges ignore repeats, so that a column of mostly zeros keeps bins for its other values.
+        steps = np.arange(1, (NUM_BINS + 1) // 2) / ((NUM_BINS + 1) // 2)
+        edges = np.union1d(known[(steps * len(known)).astype(int)], edges[((steps - 0.015) * len(edges)).astype(int)])
+    else:
+        edges = edges[1:]
+    return np.where(np.isnan(values), MISSING, np.searchsorted(edges, values, side="right")).astype(np.uint8)
+
+
+def _frequency_ranks(column: pl.Series, train: np.ndarray) -> np.ndarray:
+    """0 for the most frequent category in training, and so on; -1 where missing."""
+    # The alias keeps polars from taking a name such as ^a.*$ for a pattern.
+    category = column.alias("value").rank("dense").fill_null(0).to_numpy().astype(int)
+    counts = np.bincount(category[train], minlength=category.max() + 1)[1:]
+    return np.r_[-1, np.argsort(np.argsort(-counts, kind="stable"))][category]
+
+
+def _targets(evidence: Evidence, train: np.ndarray) -> list[np.ndarray]:
+    if evidence.task != "multiclass":
+        return [evidence.labels.astype(float)]
+    frequent = np.argsort(-np.bincount(evidence.labels[train].astype(int)))[:MAX_TARGETS]
+    return [(evidence.labels == number).astype(float) for number in frequent]
+
+
+def _mean_by_category(category: np.ndarray, target: np.ndarray, evidence: Evidence, train: np.ndarray) -> np.ndarray:
+    """The smoothed mean target of each example's category; for a train example, among the users of other folds."""
+    fold = np.full(len(train), -1)
+    fold[train] = np.unique(evidence.groups[train], return_inverse=True)[1] % NUM_FOLDS
+    weights = evidence.weights[train] / evidence.weights[train].mean()
+    centred, means = target[train] - np.average(target[train], weights=weights), np.zeros(len(train))
+    for number in np.unique(fold):
+        others = weights * (fold[train] != number)
+        sums, counts = (np.bincount(category[train], part, category.max() + 1) for part in (others * centred, others))
+        means[fold == number] = (sums / (counts + 10))[category[fold == number]]
+    return means

@@ -1,0 +1,118 @@
+"""The report's charts, as SVG data URLs.
+
+No text of the user's is drawn here. Whatever names a field, feature or class is HTML, where the browser has every
+glyph, wraps long names and reads no markup into them.
+"""
+
+import base64
+import contextlib
+import io
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import matplotlib.style
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from jaxdomain.evaluation.metrics import TITLES
+
+BLUE, ORANGE, GREY = "#1f5fbf", "#c9690c", "#8a93a0"
+LINES: dict[str, dict[str, Any]] = {
+    "model": {"label": "model", "color": BLUE, "marker": "o", "zorder": 3},
+    "baseline": {"label": "trees", "color": ORANGE, "marker": "s", "linestyle": "--"},
+}
+STAGES = {"pretrain": "Pre-training", "head": "Head alone", "finetune": "Fine-tuning"}
+STYLE: dict[Any, Any] = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "jaxdomain",  # the same run gives the same page
+    "font.sans-serif": ["Helvetica", "Arial", "DejaVu Sans"],
+    "font.size": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": GREY,
+    "axes.grid": True,
+    "axes.formatter.useoffset": False,
+    "grid.color": "#e8ebef",
+    "legend.frameon": False,
+    "lines.markersize": 4,
+    "xtick.color": "#4a5361",
+    "ytick.color": "#4a5361",
+    "axes.labelcolor": "#4a5361",
+}
+
+
+class Chart(NamedTuple):
+    caption: str
+    url: str
+
+
+def draw(metrics: dict[str, Any]) -> dict[str, list[Chart]]:
+    """The charts of each section that has something to show."""
+    charts: dict[str, list[Chart]] = {name: [] for name in ("calibration", "lift", "by_period", "by_history", "curves")}
+    title = TITLES[metrics["metric"]]
+    with matplotlib.style.context(["default", STYLE]):  # whatever the user's own settings are
+        with _chart(charts["calibration"], "Observed against predicted", "predicted", "observed") as axes:
+            _calibration(axes, metrics["calibration"])
+        if metrics["lift"]:
+            with _chart(charts["lift"], "Lift among the highest scores", "share of examples taken", "lift") as axes:
+                _lift(axes, metrics["lift"])
+        for section, along in (("by_period", "cutoff period"), ("by_history", "events before the cutoff")):
+            if metrics[section]:
+                with _chart(charts[section], f"{title} by {along}", along, title) as axes:
+                    _groups(axes, metrics[section])
+        for stage, curves in metrics["curves"].items():
+            if "loss" in curves or "eval_loss" in curves:
+                with _chart(charts["curves"], f"{STAGES.get(stage, stage)}: loss", "step", "loss") as axes:
+                    _curve(axes, curves.get("loss"), "train", GREY)
+                    _curve(axes, curves.get("eval_loss"), "held out", BLUE)
+            if points := curves.get(f"eval_{metrics['metric']}"):
+                with _chart(charts["curves"], f"{STAGES.get(stage, stage)}: valid {title}", "step", title) as axes:
+                    _curve(axes, points, "model", BLUE)
+                    if (level := metrics["valid"]["baseline"][metrics["metric"]]) is not None:
+                        axes.axhline(level, color=ORANGE, linestyle="--", label="trees")
+    return charts
+
+
+@contextlib.contextmanager
+def _chart(charts: list[Chart], caption: str, xlabel: str, ylabel: str) -> Iterator[Axes]:
+    """Yields axes to draw on, and adds the finished chart to `charts`."""
+    figure = Figure(figsize=(4.4, 3.1), layout="constrained")
+    axes = figure.add_subplot(xlabel=xlabel, ylabel=ylabel)
+    axes.locator_params(nbins=5)
+    yield axes
+    axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=3, borderaxespad=0)
+    file = io.BytesIO()
+    figure.savefig(file, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    charts.append(Chart(caption, "data:image/svg+xml;base64," + base64.b64encode(file.getvalue()).decode()))
+
+
+def _calibration(axes: Axes, models: dict[str, list[dict[str, Any]]]) -> None:
+    for model, rows in models.items():
+        axes.plot(_column(rows, "predicted"), _column(rows, "observed"), **LINES[model])
+    ends = [end(row["predicted"] for rows in models.values() for row in rows) for end in (min, max)]
+    axes.plot(ends, ends, color=GREY, linewidth=1, linestyle=":", label="ideal")
+
+
+def _lift(axes: Axes, rows: list[dict[str, Any]]) -> None:
+    for model, line in LINES.items():
+        axes.plot(_column(rows, "top"), _column(rows, model), **line)
+    axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+
+
+def _groups(axes: Axes, rows: list[dict[str, Any]]) -> None:
+    for model, line in LINES.items():
+        axes.plot(_column(rows, model), **line)
+    shown = range(0, len(rows), -(-len(rows) // 6))
+    axes.set_xticks(shown, [rows[number]["name"] for number in shown], rotation=25, ha="right", rotation_mode="anchor")
+
+
+def _curve(axes: Axes, points: list[list[float]] | None, label: str, color: str) -> None:
+    if points:
+        axes.plot(*zip(*points, strict=True), label=label, color=color, marker="o" if len(points) < 20 else "")
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
+
+
+def _column(rows: list[dict[str, Any]], key: str) -> np.ndarray:
+    return np.array([row[key] for row in rows], float)

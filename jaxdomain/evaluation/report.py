@@ -1,0 +1,47 @@
+"""From metrics.json to report.html."""
+
+from typing import Any
+
+from jaxdomain.evaluation.metrics import LOWER_IS_BETTER, METRICS, TITLES
+from jaxdomain.evaluation.wording import figure
+
+
+def render_report(metrics: dict[str, Any]) -> str:
+    """The result of `assess` as one HTML page that needs no network and no script. Save it as UTF-8."""
+    import jinja2
+
+    from jaxdomain.evaluation import charts
+
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "templates"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"figure": figure, "fact": _fact}
+    return environment.get_template("report.html").render(
+        metrics,
+        charts=charts.draw(metrics),
+        names=METRICS[metrics["task"]],
+        titles=TITLES,
+        lower=LOWER_IS_BETTER,
+        results={split: metrics[split] for split in ("test", "valid") if split in metrics},
+    )
+
+
+def _fact(value: Any) -> str:
+    match value:
+        case None | [] | "":
+            return "none"
+        case bool():
+            return "yes" if value else "no"
+        case int():
+            return f"{value:,}"
+        case float():
+            return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
+        case list():
+            return ", ".join(map(_fact, value))
+        case dict():
+            return "; ".join(f"{key}: {_fact(item)}" for key, item in value.items()) or "none"
+    return str(value)

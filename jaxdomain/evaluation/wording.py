@@ -1,0 +1,75 @@
+"""Results in words: the verdict, the warnings, and how figures are written."""
+
+import math
+from typing import Any
+
+from jaxdomain.evaluation.metrics import LOWER_IS_BETTER, TITLES
+
+MAX_LEAKS_NAMED = 5
+
+
+def figure(value: float | None, sign: str = "") -> str:
+    """Four decimals near 1, fewer for large values and more for tiny ones. `sign="+"` always shows the sign."""
+    if value is None:
+        return "n/a"
+    if value and not 5e-5 <= abs(value) < 1e12:
+        return f"{value:{sign}.2e}"
+    digits = math.floor(math.log10(abs(value))) if value else 0
+    return f"{value:{sign},.{min(4, max(0, 3 - digits))}f}"
+
+
+def verdict(result: dict[str, Any]) -> tuple[str, str]:
+    """The outcome (`win`, `loss`, `tie` or `unknown`) and a sentence that states it."""
+    name, split = result["metric"], result["split"]
+    scores, title = result[split], TITLES[name]
+    if scores["difference"] is None:
+        return "unknown", f"No verdict: {title} is undefined, since the {split} examples all have the same label."
+
+    rival = "the boosted trees" if result["baseline"]["models"] else "a constant guess"
+    ours, theirs = figure(scores[name]), figure(scores["baseline"][name])
+    figures = f"{split} {title} is {ours} for the model and {theirs} for {rival}"
+    caveat = "" if split == "test" else ", on examples that also chose both models"
+    sign = -1 if name in LOWER_IS_BETTER else 1
+    if scores["interval"] is None:
+        start = f"{rival.capitalize()} came out ahead, but there" if sign * scores["difference"] < 0 else "There"
+        return "unknown", f"{start} is too little data for a verdict: {figures}{caveat}."
+
+    low, high = scores["interval"]
+    detail = f"difference {figure(scores['difference'], '+')}, 95% interval {figure(low, '+')} to {figure(high, '+')}"
+    if min(sign * low, sign * high) > 0:
+        outcome, start = "win", f"The model beat {rival}"
+    elif max(sign * low, sign * high) < 0:
+        outcome, start = "loss", f"{rival.capitalize()} beat the model"
+    else:
+        outcome, start = (
+            "tie",
+            "Too close to call" + (f", with {rival} ahead" if sign * scores["difference"] < 0 else ""),
+        )
+    return outcome, f"{start}: {figures} ({detail}){caveat}."
+
+
+def warnings(result: dict[str, Any]) -> list[str]:
+    found = [_leak_warning(result["leaks"])] if result["leaks"] else []
+    if result["split"] == "valid":
+        found.append(
+            "There are no test examples. The valid ones also chose when each model stopped training, so these figures "
+            "are optimistic: keep a test split for a fair estimate."
+        )
+    if not result["baseline"]["models"]:
+        found.append("The trees had nothing to learn from, such as a feature that varies: the baseline is a constant.")
+    scores = result[result["split"]]
+    if scores.get("auc_interval") and scores["auc_interval"][0] <= 0.5:
+        found.append(f"The model is not clearly better than chance: its AUC is {figure(scores['auc'])}.")
+    if scores.get("r2") is not None and scores["r2"] <= 0:
+        found.append(f"The model is no better than the mean label: its R² is {figure(scores['r2'])}.")
+    return found
+
+
+def _leak_warning(leaks: list[dict[str, Any]]) -> str:
+    name = "auc" if "auc" in leaks[0] else "r2"
+    named = ", ".join(f"{leak['feature']!r} ({TITLES[name]} {leak[name]:.3f})" for leak in leaks[:MAX_LEAKS_NAMED])
+    more = f" and {len(leaks) - MAX_LEAKS_NAMED} more" if len(leaks) > MAX_LEAKS_NAMED else ""
+    return (
+        f"One feature alone nearly gives the label away: {named}{more}. If it is not really known before the cutoff, "
+        "it is a leak and these results will not hold in use: remove it and run again."
+    )

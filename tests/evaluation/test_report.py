@@ -1,0 +1,216 @@
+import dataclasses
+import html.parser
+import json
+
+import numpy as np
+import polars as pl
+import pytest
+
+from jaxdomain.errors import InputError, RunError
+from jaxdomain.evaluation import Evidence, assess, baseline, render_report
+from jaxdomain.evaluation.breakdown import Scored, by_history, by_period, calibration, lift
+from jaxdomain.evaluation.importance import MAX_SHUFFLES
+
+TASKS = ["binary", "multiclass", "regression"]
+ODD = "_$\\frac{$ <script>alert(1)</script> {{ 7 * 7 }} 店舗 🛒"
+METRIC = {"binary": "auc", "multiclass": "accuracy", "regression": "rmse"}
+
+
+@pytest.fixture(autouse=True)
+def quick_trees(monkeypatch):
+    monkeypatch.setattr(baseline, "LEARNING_RATE", 0.4)
+    monkeypatch.setattr(baseline, "MAX_ROUNDS", 12)
+
+
+def make(task, size=900, *, sees=("signal", "hidden"), extra=None, **changes):
+    """The label follows the feature `signal` and a field `hidden`; the model is ideal for those that it `sees`."""
+    rng = np.random.default_rng(0)
+    causes = {"signal": 1.5 * rng.normal(size=size), "hidden": 1.5 * rng.normal(size=size)}
+
+    def outputs(values):
+        total = sum((values[name] for name in sees), np.zeros(len(values["signal"])))[:, None]
+        odds = np.exp(total * [-1, 0, 1])
+        return {"binary": 1 / (1 + np.exp(-total)), "multiclass": odds / odds.sum(1, keepdims=True)}.get(task, total)
+
+    total = causes["signal"] + causes["hidden"]
+    labels = {
+        "binary": (total + rng.logistic(size=size) > 0).astype(int),
+        "multiclass": (total[:, None] * [-1, 0, 1] + rng.gumbel(size=(size, 3))).argmax(1),
+        "regression": total + rng.normal(size=size),
+    }[task]
+    groups = np.arange(size) // 3
+    splits = np.array(["train", "train", "valid", "test", "test"])[groups % 5]
+    sample = np.flatnonzero(splits == "valid")
+
+    def shuffled(names):
+        return outputs({name: np.roll(values[sample], name in names) for name, values in causes.items()})
+
+    features = {
+        "signal": causes["signal"],
+        ODD: rng.choice(["a", "b", None], size).tolist(),
+        "^id.*$": [f"id {number}" for number in range(size)],
+        "empty": pl.Series([None] * size, dtype=pl.Float64),
+        "no text": pl.Series([None] * size, dtype=pl.String),
+        "wild": rng.choice([np.inf, -np.inf, np.nan, 1e300, 0.0], size),
+    }
+    history = [{"stage": "pretrain", "step": step, "loss": 9 / step} for step in (1, 2, 3)]
+    history += [{"stage": "pretrain", "step": step, "eval_loss": 3, f"eval_loss/{ODD}": 6 / step} for step in (2, 3)]
+    history += [{"stage": "finetune", "step": 1, "loss": float("nan"), f"eval_{METRIC[task]}": 0.7}]
+    evidence = Evidence(
+        task=task,
+        classes={"binary": ["no", ODD], "multiclass": ["low", ODD, "high"], "regression": []}[task],
+        labels=labels,
+        outputs=np.where(splits[:, None] == "train", np.nan, outputs(causes)),
+        splits=splits,
+        groups=groups,
+        weights=np.ones(size),
+        cutoffs=np.datetime64("2024-01-01", "us") + np.arange(size) % 3 * np.timedelta64(31, "D"),
+        history_lengths=rng.integers(0, 30, size),
+        features=pl.DataFrame(features | (extra(labels) if extra else {})),
+        history=history,
+        facts={ODD: {ODD: ODD, "items": np.int64(12345), "when": np.datetime64("2024-01-01", "ns")}},
+        warnings=[ODD],
+        title=ODD,
+        sample=sample,
+        fields=[ODD, "hidden"],
+        outputs_with_field_shuffled=lambda field: shuffled([field]),
+        outputs_with_features_shuffled=shuffled,
+    )
+    return dataclasses.replace(evidence, **changes)
+
+
+class Page(html.parser.HTMLParser):
+    def __init__(self, metrics):
+        super().__init__()
+        self.tags, self.links, self.text = set(), [], ""
+        self.feed(render_report(json.loads(json.dumps(metrics, allow_nan=False))))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.links += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_a_model_that_knows_more_wins_and_its_page_is_safe(task):
+    metrics = assess(make(task))
+    test, name = metrics["test"], METRIC[task]
+    assert metrics["outcome"] == "win" and metrics["verdict"].startswith("The model beat")
+    assert test["difference"] == pytest.approx(test[name] - test["baseline"][name])
+    assert test["interval"][0] < test["difference"] < test["interval"][1]
+    assert metrics["warnings"] == [ODD]
+    assert [metrics["importance"][kind][0]["name"] for kind in ("fields", "features")] == ["hidden", "signal"]
+    assert metrics["importance"]["fields"][1]["harm"] == 0
+    assert metrics["field_loss"] == [{"name": ODD, "first": 3, "last": 2}]
+
+    page = Page(metrics)
+    assert "script" not in page.tags and page.text.count(ODD) >= 9
+    assert page.links and all(link.startswith("data:image/svg+xml") for link in page.links)
+    assert metrics["verdict"] in page.text and "12,345" in page.text
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_when_the_trees_win_the_verdict_says_so_first(task):
+    metrics = assess(make(task, sees=()))
+    assert metrics["outcome"] == "loss" and metrics["verdict"].startswith("The boosted trees beat the model")
+
+
+def test_an_equal_model_is_too_close_to_call():
+    evidence = make("binary", sees=["signal"])
+    evidence = dataclasses.replace(evidence, features=pl.DataFrame([evidence.features["signal"]]))
+    assert assess(evidence)["verdict"].startswith("Too close to call")
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_a_feature_that_gives_the_label_away_is_named(task):
+    def leaks(labels):
+        return {"outcome": np.exp(3.0 * labels), "status": [f"code {round(2 * label)}" for label in labels]}
+
+    metrics = assess(make(task, extra=leaks))
+    assert {leak["feature"] for leak in metrics["leaks"]} == {"outcome", "status"}
+    assert "'outcome'" in metrics["warnings"][1]
+
+
+def test_the_trees_learn_from_more_categories_than_they_have_codes():
+    def shops(labels):
+        return {"shop": [f"{label} {number % 101}" for number, label in enumerate(labels)]}
+
+    assert assess(make("binary", 3000, extra=shops))["test"]["baseline"]["auc"] > 0.97
+
+
+def test_the_trees_follow_the_weights_and_never_see_test_labels():
+    evidence = make("binary")
+    flipped = (evidence.groups % 2 == 0) & (evidence.splits == "train")
+    labels = np.where(flipped | (evidence.splits == "test"), 1 - evidence.labels, evidence.labels)
+    weights = np.where(flipped, 1e-9, 1e-3)
+    metrics = assess(dataclasses.replace(evidence, labels=labels, weights=weights))
+    assert metrics["valid"]["baseline"]["auc"] > 0.68 and metrics["test"]["baseline"]["auc"] < 0.32
+
+
+def test_many_features_cost_few_shuffles_and_copies_do_not_crowd_others_out():
+    evidence, calls = make("regression"), []
+    rng, signal = np.random.default_rng(1), evidence.features["signal"].to_numpy()
+    columns = {f"copy {number}": signal for number in range(60)} | {"weak": evidence.labels + rng.normal(0, 6, 900)}
+
+    def shuffle(names):
+        calls.append(names)
+        return evidence.outputs[evidence.sample]
+
+    metrics = assess(
+        dataclasses.replace(evidence, features=pl.DataFrame(columns), outputs_with_features_shuffled=shuffle)
+    )
+    assert len(calls) == MAX_SHUFFLES and calls[1] == ["weak"]
+    assert len(metrics["importance"]["features"]) + metrics["importance"]["other_features"]["count"] == 61
+
+
+def test_a_bare_run_reports_on_valid_and_says_what_is_lacking():
+    evidence = make("binary")
+    metrics = assess(
+        dataclasses.replace(
+            evidence,
+            splits=np.where(evidence.splits == "test", "valid", evidence.splits),
+            cutoffs=np.full_like(evidence.cutoffs, "NaT"),
+            history_lengths=0 * evidence.history_lengths,
+            features=pl.DataFrame(),
+            history=[],
+            facts={},
+            synthetic=True,
+        )
+    )
+    assert "test" not in metrics and metrics["valid"]["baseline"]["auc"] == 0.5
+    assert "a constant guess" in metrics["verdict"] and "also chose" in metrics["verdict"]
+    assert "synthetic" in Page(metrics).text
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_a_handful_of_examples_gets_no_verdict(task):
+    evidence = make(task, 15)
+    labels = np.where(evidence.splits == "test", 0, evidence.labels)
+    labels = np.where(evidence.splits == "train", np.arange(15) % 2, labels)  # a class is absent from training
+    metrics = assess(dataclasses.replace(evidence, labels=labels, history=[], cutoffs=evidence.cutoffs[[0] * 15]))
+    assert metrics["outcome"] == "unknown" and metrics["verdict"] in Page(metrics).text
+
+
+def test_evidence_that_cannot_be_judged_is_refused():
+    with pytest.raises(InputError, match="valid examples"):
+        assess(make("binary", splits=np.full(900, "train")))
+    with pytest.raises(RunError, match="not finite"):
+        assess(make("binary", outputs=np.full((900, 1), np.nan)))
+
+
+def test_breakdowns_of_a_perfect_and_a_constant_model():
+    labels = (np.arange(200) % 5 == 0).astype(float)
+    scored = Scored("binary", labels, labels[:, None], np.full((200, 1), 0.2), np.ones(200))
+    rows = {row["top"]: (row["model"], row["baseline"]) for row in lift(scored)}
+    assert rows[0.1] == pytest.approx((5, 1)) and rows[0.5] == pytest.approx((2, 1))
+    assert calibration(scored)["baseline"] == [pytest.approx({"examples": 200, "predicted": 0.2, "observed": 0.2})]
+
+    periods = by_period(scored, np.datetime64("2023-01-01") + 3 * np.arange(200))
+    assert [row["name"] for row in periods[:2]] == ["2023 Q1", "2023 Q2"]
+    lengths = by_history(scored, np.arange(200) // 10)
+    assert [row["name"] for row in lengths[:2]] == ["0", "1 to 4"]
+    for rows in (periods, lengths):
+        assert sum(row["examples"] for row in rows) == 200
+        assert {(row["model"], row["baseline"]) for row in rows} == {(1, 0.5)}
