@@ -168,7 +168,7 @@ class _Runs:
         owners = index_in(events["user"], users["user"])
         events = events.drop("user", "id")
         if (np.diff(owners) < 0).any():
-            events = events[np.argsort(owners, kind="stable")]
+            events = events.rechunk()[np.argsort(owners, kind="stable")]
         self._runs.append(_Run(events, users))
         if self.num_events > self.shard_events:
             self._spill()
@@ -224,6 +224,6 @@ class _Runs:
         fields = events.drop("time")
         if ((step < 0) | ((step == 0) & (np.diff(times) < 0))).any():
             order = np.lexsort((times, owners))  # stable, so equal times stay in the order of files and rows
-            times, fields = times[order], fields[order]
+            times, fields = times[order], fields.rechunk()[order]
         fields.columns = names
         return Shard(first, self._offsets[first : last + 1] - self._offsets[first], times, fields)

@@ -215,7 +215,7 @@ def _match(keyed: Keyed, log: EventLog, delay: str | datetime.timedelta | None, 
         if microseconds(delay):
             raise InputError(f"labels.delay counts back from a cutoff, and {keyed.name} has none. Set labels.cutoff.")
         if log.listed is None:
-            notes.append(f"{keyed.name} has no cutoff column, so each example sees its user's whole history.")
+            notes.append(f"There is no cutoff column in {keyed.name}, so each example sees its user's whole history.")
 
     times = pl.Series(cutoffs if timed else [None] * len(ids), dtype=pl.Int64).cast(pl.Datetime("us"))
     given = keyed.cutoff_type

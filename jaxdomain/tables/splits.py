@@ -32,7 +32,7 @@ def with_splits(examples: Examples, given: np.ndarray | None, config: LabelsConf
         if train.any() and "valid" not in splits and config.valid_share:
             splits[train] = _by_user(ids.filter(train), config.valid_share, 0)
             notes.append(
-                f"{name} has no valid examples, so {(splits == 'valid').sum():,} of train, by user, are valid."
+                f"There are no valid examples in {name}, so {(splits == 'valid').sum():,} of train, by user, are valid."
             )
     elif config.split_by == "time":
         splits = _by_time(examples.cutoffs, config, name)

@@ -112,8 +112,9 @@ def _find_layout(file: File, head: list[str], wanted: Sequence[str]) -> _Layout:
         logger.info("%s: the header is in row %d; passed over %d rows above it.", file.name, lines[header] + 1, above)
     # The header or the rows may end in separators that the other lacks.
     cells, body = rows[header], rows[header + 1 :]
-    width, shared = usual_width(body), min(usual_width(body), len(cells))
-    if not width or any(filled(row[shared:]) for row in [cells, *(row for row in body if len(row) == width)]):
+    width = usual_width(body)
+    usual, fitting = ([row for row in body if len(row) == each] for each in (width, len(cells)))
+    if 2 * len(fitting) >= len(usual) or any(filled(row[min(width, len(cells)) :]) for row in [cells, *usual]):
         width = len(cells)
     return _Layout(separator, name_columns(cells, width), lines[header + 1])
 
