@@ -23,6 +23,9 @@ class Features(NamedTuple):
     numeric: Any  # float [..., F], scaled; NaN where missing
     categorical: Any  # int [..., C]
 
+    def take(self, indices: Any) -> "Features":
+        return Features(self.numeric[indices], self.categorical[indices])
+
 
 class PretrainBatch(NamedTuple):
     """Rows, and what follows each of their positions."""
@@ -39,3 +42,12 @@ class FinetuneBatch(NamedTuple):
     features: Features  # [B, E, ...]
     labels: Any  # [B, E]: a class number or a standardised value
     weights: Any  # float [B, E]
+
+
+class Part(NamedTuple):
+    """A range of the vocabulary, `start` to `stop`, that fills some slots of a position. An amount has two parts."""
+
+    field: str
+    start: int
+    stop: int
+    slots: int

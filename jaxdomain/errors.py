@@ -9,6 +9,15 @@ class DamagedError(InputError):
     """Something that was stored is incomplete, or no longer matches its checksum."""
 
 
+class ChangedError(InputError):
+    """What is stored belongs to other data or settings, so a run cannot go on from it."""
+
+    @property
+    def changes(self) -> str:
+        """What the message says has changed, without the way out."""
+        return str(self).partition("has changed: ")[2].partition(". Undo")[0]
+
+
 class RunError(RuntimeError):
     """A run cannot go on, as when a save fails or the loss is no longer finite. What was saved before is intact."""
 

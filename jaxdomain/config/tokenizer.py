@@ -1,0 +1,30 @@
+"""How fields become tokens."""
+
+from typing import Literal
+
+import pydantic
+from pydantic import PositiveInt
+
+from jaxdomain.schema import Record
+
+Layout = Literal["event", "flat"]
+CalendarPart = Literal["month", "day", "weekday", "hour"]
+
+
+class TokenizerConfig(Record):
+    """The sizes of the vocabulary, and what is taken from the time column."""
+
+    num_bins: PositiveInt = 21
+    """Quantile bins of an amount's magnitude or of a number."""
+    max_categories: PositiveInt = 256
+    """The most values that a category keeps; the others become its `unseen` token."""
+    min_users: PositiveInt = 3
+    """Distinct users who must have a value for it to get a token, or half of all users if that is fewer."""
+    text_vocab_size: int = pydantic.Field(1024, ge=256)
+    """BPE pieces of a text field, the 256 bytes included."""
+    text_slots: PositiveInt = 8
+    """Pieces of a text that the event layout keeps."""
+    gap: bool = True
+    """Whether an event has a token for the time since the one before."""
+    calendar: tuple[CalendarPart, ...] | None = None
+    """The calendar parts that get tokens. By default, those that vary in the log."""

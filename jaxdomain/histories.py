@@ -1,0 +1,94 @@
+"""Tokenized histories, and plans that lay pieces of them out in rows."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+
+from jaxdomain.batch import Tokens
+
+
+@dataclasses.dataclass(frozen=True)
+class Histories:
+    """Users' histories, one after another. Each is a BOS position and then its events; EOS is only ever a target.
+
+    Attributes:
+        tokens: int [P, S], for P positions of S slots.
+        starts: int [U + 1], the position of each user's BOS.
+        offsets: int [U + 1], the number of each user's first event.
+        times: int [N], of each event, in microseconds.
+        ends: int [N], the position after each event's last.
+    """
+
+    tokens: np.ndarray
+    starts: np.ndarray
+    offsets: np.ndarray
+    times: np.ndarray
+    ends: np.ndarray
+
+    @property
+    def num_users(self) -> int:
+        return len(self.starts) - 1
+
+    def count_before(self, users: np.ndarray, limits: np.ndarray) -> np.ndarray:
+        """How many of each user's events lie strictly before its limit. A user of -1 has none."""
+        known = np.maximum(users, 0)
+        firsts = self.offsets[known]
+        return np.where(users < 0, 0, search_sorted_runs(self.times, firsts, self.offsets[known + 1], limits) - firsts)
+
+    def stop_after(self, users: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        """The position after each user's first `counts` events."""
+        stops = self.starts[users] + 1
+        stops[counts > 0] = self.ends[(self.offsets[users] + counts - 1)[counts > 0]]
+        return stops
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """Row r holds the pieces `offsets[r]` to `offsets[r + 1]`; piece i is `lengths[i]` positions from `starts[i]`."""
+
+    starts: np.ndarray
+    lengths: np.ndarray
+    offsets: np.ndarray
+    row_length: int
+
+    @classmethod
+    def of(cls, rows: Sequence[Sequence[tuple[int, int]]], row_length: int) -> Self:
+        """From each row's (start, length) pairs."""
+        starts, lengths = np.array([piece for row in rows for piece in row], np.int64).reshape(-1, 2).T
+        return cls(starts, lengths, np.cumsum([0, *map(len, rows)]), row_length)
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    @property
+    def fill(self) -> float:
+        """The share of positions that are not padding."""
+        return float(self.lengths.sum() / max(len(self) * self.row_length, 1))
+
+    def sources(self, row: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For each filled position of a row: where in the histories it comes from, its segment and its place there."""
+        pieces = slice(self.offsets[row], self.offsets[row + 1])
+        lengths = self.lengths[pieces]
+        segments = np.repeat(np.arange(len(lengths)), lengths)
+        positions = np.arange(len(segments)) - (np.cumsum(lengths) - lengths)[segments]
+        return self.starts[pieces][segments] + positions, segments + 1, positions
+
+    def tokens(self, histories: Histories, row: int) -> Tokens:
+        sources, segment_ids, positions = self.sources(row)
+        return Tokens(*map(self.pad, (histories.tokens.take(sources, axis=0), segment_ids, positions)))
+
+    def pad(self, values: np.ndarray) -> np.ndarray:
+        padded = np.zeros((self.row_length, *values.shape[1:]), np.int32)
+        padded[: len(values)] = values
+        return padded
+
+
+def search_sorted_runs(values: np.ndarray, low: np.ndarray, high: np.ndarray, limits: np.ndarray) -> np.ndarray:
+    """For each sorted run `values[low:high]`, the index of its first value that is not below the limit."""
+    while (searching := low < high).any():  # one binary search for each run, all at once
+        middle = (low + high) // 2
+        before = searching & (values[np.minimum(middle, len(values) - 1)] < limits)
+        low, high = np.where(before, middle + 1, low), np.where(before, high, middle)
+    return low

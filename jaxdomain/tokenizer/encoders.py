@@ -1,0 +1,197 @@
+"""Encoders: each turns one aspect of every event into ids in a range of its own.
+
+An encoder is plain data. It numbers its tokens from 0, and `names` spells them in that order.
+"""
+
+import functools
+import itertools
+import json
+import re
+from typing import Annotated, Any, Literal, NamedTuple
+
+import numpy as np
+import polars as pl
+import pydantic
+import tokenizers
+
+from jaxdomain.config.tokenizer import CalendarPart
+from jaxdomain.schema import Record
+from jaxdomain.tables import Shard
+
+MISSING, UNSEEN, FIRST_VALUE = range(3)
+
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_GAPS = (
+    "1s 3s 10s 30s 1m 2m 5m 10m 20m 40m 1h 2h 4h 8h 16h 1d 2d 3d 4d 5d 7d 10d 14d 21d 28d 42d 56d 91d 182d 365d 730d"
+)
+_WEEKDAYS = "Mon Tue Wed Thu Fri Sat Sun"
+_MONTHS = "Jan Feb Mar Apr May Jun Jul Aug Sep Oct Nov Dec"
+
+
+class Pieces(NamedTuple):
+    """The ids of a text field: event i has `ids[offsets[c]:offsets[c + 1]]`, where `c = codes[i]`."""
+
+    ids: np.ndarray
+    offsets: np.ndarray
+    codes: np.ndarray
+
+
+class _FieldEncoder(Record):
+    field: str
+
+    def names(self) -> list[str]:
+        field = _quote(self.field)
+        return [f"[{field}:missing]", f"[{field}:unseen]", *(f"[{field}={value}]" for value in self._values())]
+
+    def _values(self) -> list[str]:
+        raise NotImplementedError
+
+
+class Gap(Record):
+    """The time since the user's previous event, in buckets that grow roughly geometrically."""
+
+    kind: Literal["gap"] = "gap"
+
+    def names(self) -> list[str]:
+        edges = ["0s", *_GAPS.split(), ""]
+        return ["[@gap:first]", "[@gap=0]", *(f"[@gap={low}..{high}]" for low, high in itertools.pairwise(edges))]
+
+    def encode(self, shard: Shard) -> np.ndarray:
+        edges = [1, *(int(gap[:-1]) * _SECONDS[gap[-1]] * 10**6 for gap in _GAPS.split())]
+        ids = 1 + np.searchsorted(edges, np.diff(shard.times, prepend=shard.times[:1]), side="right")
+        ids[shard.offsets[:-1][np.diff(shard.offsets) > 0]] = 0
+        return ids
+
+
+class Calendar(Record):
+    """The month, day of the month, weekday or hour."""
+
+    kind: Literal["calendar"] = "calendar"
+    part: CalendarPart
+
+    def names(self) -> list[str]:
+        values: dict[str, Any] = dict(
+            month=_MONTHS.split(), day=range(1, 32), weekday=_WEEKDAYS.split(), hour=range(24)
+        )
+        return [f"[@{self.part}={value}]" for value in values[self.part]]
+
+    def encode(self, shard: Shard) -> np.ndarray:
+        values = getattr(pl.Series(shard.times).cast(pl.Datetime("us")).dt, self.part)().to_numpy()
+        return values if self.part == "hour" else values - 1
+
+
+class Sign(_FieldEncoder):
+    """Whether an amount is negative, zero or positive."""
+
+    kind: Literal["sign"] = "sign"
+
+    def names(self) -> list[str]:
+        return [f"[{_quote(self.field)}:sign={sign}]" for sign in ("missing", "unseen", "-", "0", "+")]
+
+    def encode(self, shard: Shard) -> np.ndarray:
+        return np.nan_to_num(FIRST_VALUE + 1 + np.sign(shard.fields[self.field].to_numpy()), nan=MISSING).astype(int)
+
+
+class Bins(_FieldEncoder):
+    """The quantile bin of a number, or of an amount's magnitude. A bin includes its lower edge."""
+
+    kind: Literal["bins"] = "bins"
+    magnitude: bool
+    edges: tuple[float, ...]
+
+    def _values(self) -> list[str]:
+        return _ranges(self.edges)
+
+    def encode(self, shard: Shard) -> np.ndarray:
+        values = rounded(shard.fields[self.field], self.magnitude).to_numpy()
+        return np.where(np.isnan(values), MISSING, FIRST_VALUE + np.searchsorted(self.edges, values, side="right"))
+
+
+class BinsPer(_FieldEncoder):
+    """The quantile bin of a number among those of the same category. Any other category's numbers are unseen."""
+
+    kind: Literal["bins_per"] = "bins_per"
+    per: str
+    edges: dict[str, tuple[float, ...]]
+
+    def _values(self) -> list[str]:
+        return [f"{_quote(category)}:{span}" for category, edges in self.edges.items() for span in _ranges(edges)]
+
+    def encode(self, shard: Shard) -> np.ndarray:
+        values = rounded(shard.fields[self.field]).to_numpy()
+        codes = _look_up(shard.fields[self.per], list(self.edges)).fill_null(-1).to_numpy()
+        firsts = np.cumsum([FIRST_VALUE, *(len(edges) + 1 for edges in self.edges.values())])
+        ids = np.append(firsts[:-1], UNSEEN)[codes]
+        for nth_edges in itertools.zip_longest(*self.edges.values(), (), fillvalue=np.inf):
+            ids += values >= np.array(nth_edges)[codes]
+        return np.where(np.isnan(values), MISSING, ids)
+
+
+class Category(_FieldEncoder):
+    """One of the frequent values."""
+
+    kind: Literal["category"] = "category"
+    values: tuple[str, ...]
+
+    def _values(self) -> list[str]:
+        return [_quote(value) for value in self.values]
+
+    def encode(self, shard: Shard) -> np.ndarray:
+        column = shard.fields[self.field]
+        ids = (_look_up(column, list(self.values)) + FIRST_VALUE).fill_null(UNSEEN).to_numpy()
+        return np.where(column.is_null().to_numpy(), MISSING, ids)
+
+
+class Text(_FieldEncoder):
+    """Byte-level BPE pieces. The BPE knows no special tokens, so no text can spell one."""
+
+    kind: Literal["text"] = "text"
+    pieces: tuple[str, ...]
+    merges: tuple[tuple[str, str], ...]
+
+    @functools.cached_property
+    def _bpe(self) -> tokenizers.Tokenizer:
+        vocabulary = {piece: FIRST_VALUE + index for index, piece in enumerate(self.pieces)}
+        return byte_level(tokenizers.models.BPE(vocabulary, list(self.merges)))
+
+    def _values(self) -> list[str]:
+        return [_quote(piece.replace("Ġ", "▁")) for piece in self.pieces]
+
+    def encode(self, shard: Shard) -> Pieces:
+        column = shard.fields[self.field]
+        texts = column.drop_nulls().unique().to_list()
+        ids = pl.Series([[MISSING]], dtype=pl.List(pl.Int32))
+        for start in range(0, len(texts), 50_000):  # an Encoding is large, so few live at once
+            encodings = self._bpe.encode_batch_fast(texts[start : start + 50_000])
+            ids.append(pl.Series([encoding.ids for encoding in encodings], dtype=ids.dtype))
+        codes = (_look_up(column, texts) + 1).fill_null(0).to_numpy()
+        offsets = np.append(0, np.cumsum(ids.list.len().to_numpy(), dtype=np.int64))
+        return Pieces(ids.explode().to_numpy(), offsets, codes)
+
+
+Encoder = Annotated[Gap | Calendar | Sign | Bins | BinsPer | Category | Text, pydantic.Field(discriminator="kind")]
+
+
+def byte_level(model: tokenizers.models.BPE) -> tokenizers.Tokenizer:
+    tokenizer = tokenizers.Tokenizer(model)
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=True)
+    return tokenizer
+
+
+def rounded(values: pl.Series, magnitude: bool = False) -> pl.Series:
+    """Six digits, so that a value falls in the same bin whether its file held it in 32 bits, 64 or as text."""
+    return (values.abs() if magnitude else values).round_sig_figs(6)
+
+
+def _look_up(column: pl.Series, values: list[str]) -> pl.Series:
+    """Each value's index among `values`, or null."""
+    return column.cast(pl.Enum(values), strict=False).to_physical().cast(pl.Int32)
+
+
+def _ranges(edges: tuple[float, ...]) -> list[str]:
+    return [f"{low}..{high}" for low, high in itertools.pairwise(["", *(f"{edge:g}" for edge in edges), ""])]
+
+
+def _quote(text: str) -> str:
+    """Quotes text that could be mistaken for a token's punctuation, so that no two tokens are spelled alike."""
+    return json.dumps(text, ensure_ascii=False) if re.search(r'^@|[\[\]=:"\x00-\x1f]', text) else text

@@ -1,0 +1,112 @@
+"""Fits encoders in one pass over a log. Only counts are kept, so the result does not depend on the shards."""
+
+import json
+import logging
+import math
+import typing
+from collections.abc import Iterable
+
+import numpy as np
+import polars as pl
+import tokenizers
+
+from jaxdomain.config.tokenizer import CalendarPart, TokenizerConfig
+from jaxdomain.errors import InputError
+from jaxdomain.schema import Field, Schema
+from jaxdomain.tables import Shard
+from jaxdomain.tokenizer import encoders
+from jaxdomain.tokenizer.encoders import Encoder
+
+log = logging.getLogger(__name__)
+
+_MAX_BPE_TEXTS = 100_000  # the most widely shared texts; rarer ones would add no merge
+_MAX_BPE_REPEATS = 32
+
+
+def fit_encoders(shards: Iterable[Shard], schema: Schema, config: TokenizerConfig) -> list[Encoder]:
+    """The encoders of the time column, then those of the fields in the schema's order."""
+    counts: dict[str, pl.DataFrame] = {}
+    calendar: dict[CalendarPart, set[int]] = {part: set() for part in typing.get_args(CalendarPart)}
+    num_users = 0
+    for shard in shards:
+        num_users += np.count_nonzero(np.diff(shard.offsets))
+        for part, seen in calendar.items():
+            seen.update(np.flatnonzero(np.bincount(encoders.Calendar(part=part).encode(shard))))
+        for name, field in schema.fields.items():
+            new = _count(shard, name, field)
+            counts[name] = pl.concat([counts.get(name, new.clear()), new]).group_by("per", "value").sum()
+    if num_users == 0:
+        raise InputError(
+            "No event is left to fit on: all lie at or after the cutoffs of valid and test examples. "
+            "Check the cutoffs and the split."
+        )
+
+    min_users = min(config.min_users, math.ceil(num_users / 2))
+    parts = [part for part, seen in calendar.items() if len(seen) > 1] if config.calendar is None else config.calendar
+    fitted: list[Encoder] = [encoders.Gap()] if config.gap else []
+    fitted += [encoders.Calendar(part=part) for part in dict.fromkeys(parts)]
+    for name, field in schema.fields.items():
+        if counts[name].is_empty():
+            log.warning("Field '%s' has no value to learn from in the events that may be fitted on.", name)
+        if field.type == "category":
+            fitted.append(encoders.Category(field=name, values=_frequent(counts[name], min_users, config)))
+        elif field.type == "text":
+            fitted.append(_fit_text(name, counts[name], min_users, config.text_vocab_size))
+        elif field.per is not None:
+            groups = counts[name].partition_by("per", as_dict=True)
+            kept = [value for value in _frequent(counts[field.per], min_users, config) if (value,) in groups]
+            edges = {value: _quantile_edges(groups[value,], config.num_bins) for value in kept}
+            fitted.append(encoders.BinsPer(field=name, per=field.per, edges=edges))
+        else:
+            is_amount = field.type == "amount"
+            fitted += [encoders.Sign(field=name)] if is_amount else []
+            bins = _quantile_edges(counts[name], config.num_bins)
+            fitted.append(encoders.Bins(field=name, magnitude=is_amount, edges=bins))
+    return fitted
+
+
+def _count(shard: Shard, name: str, field: Field) -> pl.DataFrame:
+    """How many events have each number, or how many users have each category or text."""
+    values = shard.fields[name]
+    if field.is_numeric:
+        frame = pl.DataFrame({"value": encoders.rounded(values, magnitude=field.type == "amount")})
+    else:
+        frame = pl.DataFrame({"value": values, "user": shard.owners}).unique().drop("user")
+    frame = frame.with_columns(per=shard.fields[field.per] if field.per else pl.lit(False)).drop_nulls()
+    if field.type == "amount":  # the sign already tells a zero, so it needs no bin
+        frame = frame.filter(pl.col("value") != 0)
+    return frame.group_by("per", "value").agg(count=pl.len().cast(pl.Int64))
+
+
+def _most_common(counts: pl.DataFrame, limit: int) -> pl.DataFrame:
+    return counts.sort("count", "value", descending=[True, False]).head(limit)
+
+
+def _frequent(counts: pl.DataFrame, min_users: int, config: TokenizerConfig) -> tuple[str, ...]:
+    return tuple(_most_common(counts.filter(pl.col("count") >= min_users), config.max_categories)["value"])
+
+
+def _quantile_edges(counts: pl.DataFrame, num_bins: int) -> tuple[float, ...]:
+    """A value goes to the bin of its middle rank, so a very common value gets a bin to itself."""
+    counts = counts.sort("value")
+    values, weights = counts["value"].to_numpy(), counts["count"].to_numpy()
+    bins = (2 * np.cumsum(weights) - weights) * num_bins // max(2 * weights.sum(), 1)
+    return tuple((values[1:][np.diff(bins) > 0] + 0.0).tolist())  # adding 0.0 turns -0.0 into 0.0
+
+
+def _fit_text(name: str, counts: pl.DataFrame, min_users: int, vocab_size: int) -> encoders.Text:
+    """A text counts once for each user who has it, so that one busy user's words do not become pieces."""
+    common = _most_common(counts, _MAX_BPE_TEXTS).select("value", "count")
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=vocab_size,
+        min_frequency=min_users,
+        initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    bpe = encoders.byte_level(tokenizers.models.BPE())
+    texts = (text for text, users in common.iter_rows() for _ in range(min(users, _MAX_BPE_REPEATS)))
+    bpe.train_from_iterator(texts, trainer)
+    model = json.loads(bpe.to_str())["model"]
+    return encoders.Text(
+        field=name, pieces=tuple(sorted(model["vocab"], key=model["vocab"].get)), merges=model["merges"]
+    )

@@ -1,0 +1,168 @@
+"""The tokenizer: one vocabulary for all of a schema's fields."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jaxdomain import storage
+from jaxdomain.batch import PAD, SEP, Part
+from jaxdomain.config.tokenizer import Layout, TokenizerConfig
+from jaxdomain.histories import Histories
+from jaxdomain.schema import Record, Schema
+from jaxdomain.tables import Holdout, Shard, read_events
+from jaxdomain.tokenizer import layouts
+from jaxdomain.tokenizer.encoders import Calendar, Encoder, Gap, Pieces, Text
+from jaxdomain.tokenizer.fitting import fit_encoders
+
+SPECIAL_TOKENS = ("[PAD]", "[BOS]", "[EOS]", "[SEP]")
+TOKENIZER_FILE = "domain_tokenizer.json"
+
+
+class _Stored(Record):
+    events: Schema
+    layout: Layout
+    text_slots: int
+    encoders: tuple[Encoder, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class DomainTokenizer:
+    """Turns events into token ids. Each field has its own range of ids, with tokens for missing and unseen values.
+
+    >>> schema = Schema(user="card", time="date", fields={"shop": "category"})
+    >>> history = [{"date": "2024-03-01", "shop": "bakery"}, {"date": "2024-03-03", "shop": "garage"}]
+    >>> tokenizer = DomainTokenizer.fit([history], schema, config=TokenizerConfig(calendar=()))
+    >>> tokenizer.decode(tokenizer.encode([history])[0])
+    ['[BOS]', '[@gap:first]', '[shop=bakery]', '[@gap=2d..3d]', '[shop=garage]']
+    """
+
+    schema: Schema
+    layout: Layout
+    text_slots: int
+    encoders: tuple[Encoder, ...] = dataclasses.field(repr=False)
+
+    @classmethod
+    def fit(
+        cls,
+        events: Any,
+        schema: Schema,
+        *,
+        holdout: Any = None,
+        layout: Layout = "event",
+        config: TokenizerConfig = TokenizerConfig(),  # noqa: B008 (frozen)
+    ) -> Self:
+        """Learns bins, frequent categories and BPE pieces.
+
+        Args:
+            events: A path, a data frame, or a list of event dicts for each user.
+            schema: What the columns mean.
+            holdout: A label table. Nothing is learned from events that its valid and test examples may not see.
+            layout: `event` gives an event one position; `flat` gives it one for each token, and a separator.
+            config: The sizes of the vocabulary.
+        """
+        _Stored(events=schema, layout=layout, text_slots=config.text_slots, encoders=())  # refuses bad arguments early
+        log = read_events(events, schema)
+        shards = map(Holdout.of(log, holdout).apply, log.shards())
+        return cls(schema, layout, config.text_slots, tuple(fit_encoders(shards, schema, config)))
+
+    @functools.cached_property
+    def tokens(self) -> tuple[str, ...]:
+        """The readable spelling of each id."""
+        return (*SPECIAL_TOKENS, *(name for encoder in self.encoders for name in encoder.names()))
+
+    @property
+    def vocab_size(self) -> int:
+        return len(self.tokens)
+
+    @functools.cached_property
+    def encoder_parts(self) -> tuple[Part, ...]:
+        """The ids and slots of each encoder."""
+        parts, start = [], len(SPECIAL_TOKENS)
+        for encoder in self.encoders:
+            stop = start + len(encoder.names())
+            parts.append(Part(_field_of(encoder), start, stop, self.text_slots if isinstance(encoder, Text) else 1))
+            start = stop
+        return tuple(parts)
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        """What the loss predicts. The first part has BOS, EOS and the separator, and the gap if there is one."""
+        first, *others = self.encoder_parts
+        if isinstance(self.encoders[0], Gap):
+            return first._replace(start=PAD + 1), *others
+        return Part("@end", PAD + 1, first.start, 1), first, *others
+
+    @property
+    def field_slots(self) -> tuple[int, ...]:
+        """How a position's slots divide into parts."""
+        return tuple(part.slots for part in self.parts) if self.layout == "event" else (1,)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(np.uint16 if self.vocab_size < 2**16 else np.int32)
+
+    def encode(self, events: Any) -> list[np.ndarray]:
+        """Each user's ids, of shape [positions, slots], from BOS on. The users are in the order of their ids."""
+        return [
+            history.astype(np.int32)
+            for histories in map(self.encode_shard, read_events(events, self.schema).shards())
+            for history in np.split(histories.tokens, histories.starts[1:-1])
+        ]
+
+    def decode(self, ids: ArrayLike) -> list[str]:
+        """The spelling of each id, in order, without the padding."""
+        return [self.tokens[token] for token in np.ravel(ids) if token != PAD]
+
+    def encode_shard(self, shard: Shard, overflow: collections.Counter[str] | None = None) -> Histories:
+        """Tokenizes whole users. `overflow` counts, by field, the texts with more pieces than slots."""
+        if self.layout == "flat":
+            return layouts.flat_layout(shard, list(self.columns(shard)), self.dtype)
+
+        def columns() -> Iterator[tuple[Part, np.ndarray | Pieces]]:
+            if not isinstance(self.encoders[0], Gap):  # the first slot still has to tell an event from EOS
+                yield self.parts[0], np.full(len(shard.times), SEP - self.parts[0].start)
+            for part, ids in self.columns(shard):
+                if isinstance(ids, Pieces) and overflow is not None:
+                    overflow[part.field] += int((np.diff(ids.offsets) > part.slots)[ids.codes].sum())
+                yield part, ids
+
+        return layouts.event_layout(shard, columns(), sum(self.field_slots), self.dtype)
+
+    def columns(self, shard: Shard) -> Iterator[tuple[Part, np.ndarray | Pieces]]:
+        """Each encoder's part, and its ids for every event, counted from the part's start."""
+        for part, encoder in zip(self.encoder_parts, self.encoders, strict=True):
+            yield part, encoder.encode(shard)
+
+    def to_json(self) -> str:
+        stored = _Stored(events=self.schema, layout=self.layout, text_slots=self.text_slots, encoders=self.encoders)
+        return stored.model_dump_json()
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Self:
+        stored = _Stored.model_validate_json(text)
+        return cls(stored.events, stored.layout, stored.text_slots, stored.encoders)
+
+    def fingerprint(self) -> str:
+        return storage.digest(self.to_json())
+
+    def save(self, path: storage.PathLike) -> None:
+        """Writes a folder that `load` reads."""
+        with storage.write_folder(path, "tokenizer") as folder:
+            (folder / TOKENIZER_FILE).write_text(self.to_json(), encoding="utf-8")
+
+    @classmethod
+    def load(cls, path: storage.PathLike) -> Self:
+        """From a folder that `save` wrote, or from a saved model, an export or a token store."""
+        storage.verify(path, "tokenizer", "saved model", "PyTorch export", "token store")
+        return cls.from_json((storage.as_path(path) / TOKENIZER_FILE).read_bytes())
+
+
+def _field_of(encoder: Encoder) -> str:
+    if isinstance(encoder, Gap):
+        return "@gap"
+    return f"@{encoder.part}" if isinstance(encoder, Calendar) else encoder.field
