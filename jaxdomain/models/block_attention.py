@@ -1,0 +1,84 @@
+"""Attention for CPUs, in pieces that stay in the cache.
+
+A few heads of one row are taken at a time. Their queries go in blocks, each against only the keys up to its end, which
+skips most of what the causal mask would discard. The backward pass recomputes the probabilities from their
+log-normaliser, as FlashAttention does (Dao et al., 2022), so no [T, T] array is ever kept.
+"""
+
+import math
+import os
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+Group = Float[Array, "G T K"]
+
+_BLOCK = int(os.environ.get("BLK", 128))
+_HEADS = int(os.environ.get("HDS", 4))
+
+
+def block_attention(
+    q: Float[Array, "B T H K"], k: Float[Array, "B T H K"], v: Float[Array, "B T H K"], segment_ids: Int[Array, "B T"]
+) -> Float[Array, "B T H K"]:
+    """Causal attention within segments, computed in fp32."""
+    num_rows, length, num_heads, head_size = q.shape
+    group = math.gcd(num_heads, _HEADS)
+    inputs = (
+        x.astype(jnp.float32).swapaxes(1, 2).reshape(-1, group, length, head_size) for x in (q * head_size**-0.5, k, v)
+    )
+    out = _attend(*inputs, jnp.repeat(segment_ids, num_heads // group, axis=0))
+    return out.reshape(num_rows, num_heads, length, head_size).swapaxes(1, 2).astype(q.dtype)
+
+
+@jax.custom_vjp
+def _attend(q: Array, k: Array, v: Array, segment_ids: Array) -> Array:
+    return _attend_forward(q, k, v, segment_ids)[0]
+
+
+def _attend_forward(*inputs: Array) -> tuple[Array, tuple[Array, ...]]:
+    out, log_norm = jax.lax.map(lambda group: _forward(*group), inputs)
+    return out, (*inputs, out, log_norm)
+
+
+def _attend_backward(saved: tuple[Array, ...], d_out: Array) -> tuple[Array | None, ...]:
+    return *jax.lax.map(lambda group: _backward(*group), (*saved, d_out)), None
+
+
+_attend.defvjp(_attend_forward, _attend_backward)
+
+
+def _scores(q: Group, k: Group, segment_ids: Int[Array, " T"]) -> Iterator[tuple[slice, slice, Array]]:
+    """Each block's queries, the keys that they may see, and their masked scores."""
+    index = jnp.arange(len(segment_ids))
+    for start in range(0, len(index), _BLOCK):
+        queries, keys = slice(start, start + _BLOCK), slice(start + _BLOCK)
+        allowed = (segment_ids[queries, None] == segment_ids[None, keys]) & (index[queries, None] >= index[None, keys])
+        yield queries, keys, jnp.where(allowed[None], q[:, queries] @ k[:, keys].mT, -1e30)
+
+
+def _forward(q: Group, k: Group, v: Group, segment_ids: Int[Array, " T"]) -> tuple[Group, Float[Array, "G T 1"]]:
+    outs, log_norms = [], []
+    for _, keys, scores in _scores(q, k, segment_ids):
+        peak = scores.max(axis=-1, keepdims=True)
+        weights = jnp.exp(scores - peak)
+        norm = weights.sum(axis=-1, keepdims=True)
+        outs.append(weights @ v[:, keys] / norm)
+        log_norms.append(peak + jnp.log(norm))
+    return jnp.concatenate(outs, axis=1), jnp.concatenate(log_norms, axis=1)
+
+
+def _backward(
+    q: Group, k: Group, v: Group, segment_ids: Int[Array, " T"], out: Group, log_norm: Array, d_out: Group
+) -> tuple[Group, Group, Group]:
+    expected = (d_out * out).sum(axis=-1, keepdims=True)
+    d_q, d_k, d_v = [], jnp.zeros_like(k.mT), jnp.zeros_like(v.mT)
+    for queries, keys, scores in _scores(q, k, segment_ids):
+        probabilities = jnp.exp(scores - log_norm[:, queries])
+        d_scores = probabilities * (d_out[:, queries] @ v[:, keys].mT - expected[:, queries])
+        d_q.append(d_scores @ k[:, keys])
+        # Transposed, so that the large operand of each product is read as it lies.
+        d_k = d_k.at[..., keys].add(q[:, queries].mT @ d_scores)
+        d_v = d_v.at[..., keys].add(d_out[:, queries].mT @ probabilities)
+    return jnp.concatenate(d_q, axis=1), d_k.mT, d_v.mT

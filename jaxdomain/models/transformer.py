@@ -1,0 +1,139 @@
+"""The causal Transformer, laid out as a Llama: pre-RMSNorm, SwiGLU, no biases, tied embeddings."""
+
+import functools
+from typing import Any
+
+import flax.linen as nn
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jaxdomain.batch import PAD
+from jaxdomain.config.model import NORM_EPSILON, ROPE_THETA, DomainTransformerConfig
+from jaxdomain.errors import InputError
+from jaxdomain.models.attention import attend
+
+_INIT = nn.initializers.normal(0.02)
+_UNROLLED_LAYERS = 4  # a loop over so few costs more at each step than it saves in compiling
+
+
+def rotate(x: Float[Array, "B T H K"], positions: Int[Array, "B T"]) -> Float[Array, "B T H K"]:
+    """Rotary position embedding (Su et al., 2021), pairing the two halves of a head as Llama does."""
+    half = x.shape[-1] // 2
+    frequencies = (ROPE_THETA ** (-np.arange(half) / half)).astype(np.float32)
+    angles = np.arange(x.shape[1], dtype=np.float32)[:, None, None] * frequencies
+    cos, sin = (jnp.asarray(table)[positions] for table in (np.cos(angles), np.sin(angles)))
+    first, second = x[..., :half], x[..., half:]
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
+
+
+class FieldEmbedding(nn.Module):
+    """The input of a position: the sum over its fields, where a field with several slots gives their average."""
+
+    config: DomainTransformerConfig
+
+    def setup(self) -> None:
+        self.embedding = self.param("embedding", _INIT, (self.config.vocab_size, self.config.hidden_size))
+
+    def __call__(self, input_ids: Int[Array, "B T S"]) -> Float[Array, "B T D"]:
+        slots = self.config.field_slots
+        if input_ids.shape[-1] != sum(slots):
+            raise InputError(
+                f"A position has {input_ids.shape[-1]} slots, but the model was built for {sum(slots)}. "
+                "Build its config with field_slots=tokenizer.field_slots."
+            )
+        used = (input_ids != PAD).astype(jnp.float32)
+        fields = jnp.split(used, np.cumsum(slots)[:-1], axis=-1)
+        weights = jnp.concatenate([field / field.sum(-1, keepdims=True).clip(1) for field in fields], axis=-1)
+        return (jnp.asarray(self.embedding)[input_ids] * weights[..., None]).sum(axis=-2)
+
+
+class Layer(nn.Module):
+    """Attention, then a gated MLP, each added to the residual stream."""
+
+    config: DomainTransformerConfig
+    dtype: Any
+    train: bool
+
+    @nn.compact
+    def __call__(
+        self, x: Float[Array, "B T D"], segment_ids: Int[Array, "B T"], positions: Int[Array, "B T"]
+    ) -> tuple[Float[Array, "B T D"], None]:
+        config = self.config
+        dense = functools.partial(nn.Dense, use_bias=False, kernel_init=_INIT, dtype=self.dtype)
+        norm = functools.partial(nn.RMSNorm, epsilon=NORM_EPSILON, dtype=self.dtype)
+        dropout = nn.Dropout(config.dropout, deterministic=not self.train)
+
+        h = norm(name="attention_norm")(x)
+        heads = (*x.shape[:2], config.num_heads, config.head_size)
+        q, k, v = (dense(config.hidden_size, name=name)(h).reshape(heads) for name in ("query", "key", "value"))
+        if config.positions == "rope":
+            q, k = rotate(q, positions), rotate(k, positions)
+        h = attend(q, k, v, segment_ids, config.attention).reshape(x.shape)
+        x += dropout(dense(config.hidden_size, name="out")(h))
+
+        h = norm(name="mlp_norm")(x)
+        h = nn.silu(dense(config.mlp_size, name="gate")(h)) * dense(config.mlp_size, name="up")(h)
+        return x + dropout(dense(config.hidden_size, name="down")(h)), None
+
+
+class DomainTransformer(nn.Module):
+    """Token ids to one hidden state a position. The layers' weights are stacked along a leading axis."""
+
+    config: DomainTransformerConfig
+    dtype: Any = jnp.float32
+    remat: bool = False
+
+    def setup(self) -> None:
+        self.embed = FieldEmbedding(self.config)
+
+    @nn.compact
+    def __call__(
+        self,
+        input_ids: Int[Array, "B T S"] | Int[Array, "B T"],
+        segment_ids: Int[Array, "B T"] | None = None,
+        positions: Int[Array, "B T"] | None = None,
+        *,
+        train: bool = False,
+    ) -> Float[Array, "B T D"]:
+        """Without `segment_ids` and `positions`, each row is one history, padded at its end."""
+        shape = input_ids.shape[:2]
+        segment_ids = jnp.ones(shape, jnp.int32) if segment_ids is None else segment_ids
+        positions = jnp.broadcast_to(jnp.arange(shape[1]), shape) if positions is None else positions
+        layers = nn.scan(
+            nn.remat(Layer) if self.remat else Layer,
+            variable_axes={"params": 0},
+            split_rngs={"params": True, "dropout": True},
+            in_axes=nn.broadcast,
+            length=self.config.num_layers,
+            unroll=self.config.num_layers if self.config.num_layers <= _UNROLLED_LAYERS else 1,
+        )
+        x = self.embed(input_ids.reshape(*shape, -1)).astype(self.dtype)
+        x, _ = layers(self.config, self.dtype, train, name="layers")(x, segment_ids, positions)
+        return nn.RMSNorm(epsilon=NORM_EPSILON, dtype=self.dtype, name="norm")(x)
+
+
+class DomainTransformerForCausalLM(nn.Module):
+    """The Transformer, with its embeddings as the output layer.
+
+    Attributes:
+        config: The shape, usually `DomainTransformerConfig.from_preset(...)`.
+        dtype: Of activations. Weights are always fp32.
+        remat: Whether the backward pass recomputes each layer.
+    """
+
+    config: DomainTransformerConfig
+    dtype: Any = jnp.float32
+    remat: bool = False
+
+    def setup(self) -> None:
+        self.transformer = DomainTransformer(self.config, self.dtype, self.remat)
+
+    def __call__(self, *tokens: Array, train: bool = False) -> Float[Array, "B T V"]:
+        """Logits of what follows each position, from `input_ids` and optionally `segment_ids` and `positions`."""
+        hidden, embedding = self.factored_logits(*tokens, train=train)
+        return jnp.matmul(hidden, embedding.T, preferred_element_type=jnp.float32)
+
+    def factored_logits(self, *tokens: Array, train: bool = False) -> tuple[Float[Array, "B T D"], Float[Array, "V D"]]:
+        """The two factors of the logits, for a loss that never forms all of their product."""
+        return self.transformer(*tokens, train=train), self.transformer.embed.embedding.astype(self.dtype)
