@@ -1,0 +1,7 @@
+"""The token store, the packing plan, and Grain datasets over them."""
+
+from jaxdomain.data.finetuning import FinetuneDataset, FinetuneRows
+from jaxdomain.data.pretraining import PackedDataset
+from jaxdomain.data.store import encode_log, open_store, write_store
+
+__all__ = ["FinetuneDataset", "FinetuneRows", "PackedDataset", "encode_log", "open_store", "write_store"]

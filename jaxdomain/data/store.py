@@ -1,0 +1,67 @@
+"""The token store: a whole log's histories, written shard by shard and read through memory maps."""
+
+import collections
+import contextlib
+import dataclasses
+import json
+import logging
+import pathlib
+from collections.abc import Iterator
+
+import numpy as np
+
+from jaxdomain.histories import Histories
+from jaxdomain.tables import EventLog
+from jaxdomain.tokenizer import DomainTokenizer
+
+logger = logging.getLogger(__name__)
+
+_ARRAYS = [field.name for field in dataclasses.fields(Histories)]
+
+
+def encode_log(log: EventLog, tokenizer: DomainTokenizer) -> Histories:
+    """A log's histories, in memory."""
+    chunks = list(_chunks(log, tokenizer))
+    return Histories(**{name: np.concatenate([chunk[name] for chunk in chunks]) for name in _ARRAYS})
+
+
+def write_store(folder: pathlib.Path, log: EventLog, tokenizer: DomainTokenizer) -> None:
+    """Writes each array of the histories as little-endian numbers, and their types and shapes as store.json."""
+    layout = {}
+    with contextlib.ExitStack() as stack:
+        files = {name: stack.enter_context((folder / f"{name}.bin").open("wb")) for name in _ARRAYS}
+        for chunk in _chunks(log, tokenizer):
+            for name, values in chunk.items():
+                dtype = values.dtype.newbyteorder("<")
+                files[name].write(np.ascontiguousarray(values, dtype).data)
+                layout[name] = {"dtype": dtype.str, "shape": [-1, *values.shape[1:]]}
+    (folder / "store.json").write_text(json.dumps(layout), encoding="utf-8")
+
+
+def open_store(folder: pathlib.Path) -> Histories:
+    """The histories that `write_store` wrote. Only the parts in use are ever in memory."""
+    layout = json.loads((folder / "store.json").read_bytes())
+    maps = {name: np.memmap(folder / f"{name}.bin", layout[name]["dtype"], mode="r") for name in _ARRAYS}
+    return Histories(**{name: np.asarray(maps[name]).reshape(layout[name]["shape"]) for name in _ARRAYS})
+
+
+def _chunks(log: EventLog, tokenizer: DomainTokenizer) -> Iterator[dict[str, np.ndarray]]:
+    """Each shard's arrays, renumbered so that they concatenate into those of the whole log."""
+    overflow: collections.Counter[str] = collections.Counter()
+    position = event = 0
+    for shard in log.shards():
+        histories = tokenizer.encode_shard(shard, overflow)
+        skip = int(shard.first_user > 0)  # the first boundary is the previous shard's last
+        yield {
+            "tokens": histories.tokens,
+            "starts": histories.starts[skip:] + position,
+            "offsets": histories.offsets[skip:] + event,
+            "times": histories.times,
+            "ends": histories.ends + position,
+        }
+        position, event = position + len(histories.tokens), event + len(histories.times)
+    for field, count in (+overflow).items():
+        logger.info(
+            "'%s' has more than %d pieces in %s of %s events (%.1f%%); the first are kept. See tokenizer.text_slots.",
+            *(field, tokenizer.text_slots, f"{count:,}", f"{event:,}", 100 * count / event),
+        )
