@@ -1,0 +1,182 @@
+"""The commands. A function's signature is its flags, and its docstring their help."""
+
+import contextlib
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any
+
+import pydantic
+import tyro
+
+from jaxdomain.cli import process
+from jaxdomain.cli.flags import flags_of
+from jaxdomain.config.run import RunConfig, explain
+from jaxdomain.config.tables import Parsing
+from jaxdomain.errors import InputError
+
+if TYPE_CHECKING:
+    RunFlags = ParsingFlags = dict[str, Any]
+else:
+    RunFlags, ParsingFlags = (Annotated[flags_of(keys), tyro.conf.arg(name="")] for keys in (RunConfig, Parsing))
+
+Config = Annotated[str, tyro.conf.arg(metavar="CONFIG", help="A YAML file. Flags override its keys.")]
+Model = Annotated[str, tyro.conf.arg(metavar="MODEL", help="The folder of a saved model or of an export.")]
+
+
+def dispatch(name: str, flags: list[str], summary: str) -> None:
+    def stage(config: Config, /, keys: RunFlags) -> None:
+        _run(RunConfig.read(config, keys), None if name == "run" else name)
+
+    commands: list[Callable[..., None]] = [demo, init, tokenize, predict, embed, export, plan]
+    command = next((command for command in commands if command.__name__ == name), stage)
+    tyro.cli(command, args=flags, prog=f"jaxdomain {name}", description=summary)
+
+
+def demo(output: str = "runs/demo") -> None:
+    """Runs the demo.
+
+    Args:
+        output: The folder for the data and the run.
+    """
+    from jaxdomain.workflows.demo import set_up
+
+    print("This log is synthetic. Its label depends on the order of two events and on a tabular feature.", flush=True)
+    _run(set_up(output), synthetic=True)
+
+
+def init(
+    events: str,
+    /,
+    parsing: ParsingFlags,
+    labels: str | None = None,
+    features: str | None = None,
+    user: str | None = None,
+    time: str | None = None,
+    output: str | None = None,
+) -> None:
+    """Prints a config.
+
+    Args:
+        events: The log: a file, folder or glob.
+        labels: A label table.
+        features: A table of more features.
+        user: The user column, if the proposed one is wrong.
+        time: The time column, if the proposed one is wrong.
+        output: The run's folder. By default it is named for the log, under runs/.
+    """
+    from jaxdomain.workflows.init import propose_config
+
+    options = dict(labels=labels, features=features, user=user, time=time, output=output)
+    print(propose_config(events, parsing=_parsing(parsing), **options), end="")
+
+
+def tokenize(config: Config, /, keys: RunFlags, num_users: int = 3, num_events: int = 10) -> None:
+    """Prints events and their tokens.
+
+    Args:
+        num_users: How many users to show.
+        num_events: How many events of each.
+    """
+    from jaxdomain.workflows.preview import preview
+
+    for line in preview(RunConfig.read(config, keys), num_users, num_events):
+        print(line)
+
+
+def predict(
+    model: Model,
+    /,
+    events: str,
+    output: str,
+    parsing: ParsingFlags,
+    examples: str | None = None,
+    features: str | None = None,
+    cutoff: str | None = None,
+    strict: bool = False,
+) -> None:
+    """Writes scores.
+
+    Args:
+        events: The log: a file, folder or glob.
+        output: A .parquet or .csv file. The drift report goes beside it.
+        examples: A table with the user column, cutoff and any features.
+        features: A table of more features.
+        cutoff: In place of examples: score every user as of this date or time.
+        strict: Fail if the input differs much from that of training.
+    """
+    _score(model, events, output, parsing, examples=examples, features=features, cutoff=cutoff, strict=strict)
+
+
+def embed(
+    model: Model,
+    /,
+    events: str,
+    output: str,
+    parsing: ParsingFlags,
+    examples: str | None = None,
+    cutoff: str | None = None,
+    strict: bool = False,
+) -> None:
+    """Writes embeddings.
+
+    Args:
+        events: The log: a file, folder or glob.
+        output: A .parquet or .csv file. The drift report goes beside it.
+        examples: A table with the user column and cutoff. By default, every user's whole history.
+        cutoff: In place of examples: embed every user as of this date or time.
+        strict: Fail if the input differs much from that of training.
+    """
+    _score(model, events, output, parsing, examples=examples, cutoff=cutoff, strict=strict, embed=True)
+
+
+def export(model: str, /, output: str, hub_model_id: str | None = None, hub_private: bool = True) -> None:
+    """Writes a PyTorch export.
+
+    Args:
+        model: The folder of a saved model or of a checkpoint.
+        output: The folder to write.
+        hub_model_id: Also upload it to this repository on the Hugging Face Hub.
+        hub_private: A vocabulary holds values from your data, so the repository is private unless you say otherwise.
+    """
+    from jaxdomain.workflows.export import export
+
+    print(export(model, output, hub_model_id=hub_model_id, hub_private=hub_private))
+
+
+def plan(config: Config, /, topology: str, keys: RunFlags) -> None:
+    """Prints the memory that each stage needs.
+
+    Args:
+        topology: A TPU slice, such as v5e:2x4.
+    """
+    from jaxdomain.workflows.plan import plan
+
+    print(plan(RunConfig.read(config, keys), topology))
+
+
+def _run(config: RunConfig, until: Any = None, synthetic: bool = False) -> None:
+    from jaxdomain.training import enable_compilation_cache
+    from jaxdomain.workflows.pipeline import run
+
+    if until != "prepare":
+        process.keep_freed_memory()
+        with contextlib.suppress(OSError):  # a home folder that cannot be written costs only the cache
+            enable_compilation_cache(process.cache_folder())
+    metrics = run(config, until, synthetic=synthetic)
+    if metrics is None:
+        print(f"The results are in {config.output}.")
+        return
+    print("\n".join([metrics["verdict"], *(f"warning: {warning}" for warning in metrics["warnings"])]))
+    print(f"The model is {config.output}/model, and the report is {config.output}/report.html.")
+
+
+def _score(model: str, events: str, output: str, parsing: dict[str, Any], **options: Any) -> None:
+    from jaxdomain.workflows.predict import score_files
+
+    score_files(model, events, output, parsing=_parsing(parsing), **options)
+
+
+def _parsing(keys: dict[str, Any]) -> Parsing:
+    try:
+        return Parsing(**keys)
+    except pydantic.ValidationError as error:
+        raise InputError(explain(error, Parsing, "flags")) from None

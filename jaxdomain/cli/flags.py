@@ -1,0 +1,31 @@
+"""A flag for each config key. Only the flags that are given come back, so the file's other keys stay as they are."""
+
+import types
+import typing
+from typing import Annotated, Any, TypedDict
+
+import tyro
+
+from jaxdomain.config.run import section_of
+from jaxdomain.schema import Record
+
+
+def flags_of(record: type[Record]) -> Any:
+    """A type that tyro parses into a nested dict of the keys given. Keys that hold mappings are for the file alone."""
+    keys = {}
+    for name, field in record.model_fields.items():
+        if section := section_of(field.annotation):
+            keys[name] = flags_of(section)
+        elif typing.get_origin(field.annotation) is not dict and name != "output_dir":
+            hint = "" if field.is_required() or field.default is None else f"(default: {field.default})"
+            option = tyro.conf.arg(help=field.description, help_behavior_hint=hint)
+            keys[name] = Annotated[_plain(field.annotation), option]
+    return TypedDict(record.__name__, keys, total=False)  # type: ignore[operator]
+
+
+def _plain(annotation: Any) -> Any:
+    """Without pydantic's constraints, which the config checks afterwards, or None, which a flag left out stands for."""
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin in (Annotated, typing.Union, types.UnionType):
+        return _plain(arguments[0])
+    return tuple[_plain(arguments[0]), ...] if origin is tuple else annotation  # type: ignore[misc]

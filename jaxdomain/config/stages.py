@@ -1,0 +1,121 @@
+"""The settings of pre-training and fine-tuning, and the defaults that suit each preset."""
+
+import math
+from typing import Any, Literal, Self
+
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from jaxdomain.config.model import HeadConfig, Preset, Rate
+from jaxdomain.config.training import TrainConfig
+
+SIDE_EFFECTS = {
+    "output_dir",
+    "logging_steps",
+    "save_steps",
+    "save_total_limit",
+    "resume_from_checkpoint",
+    "dataloader_num_workers",
+    "report_to",
+    "profile",
+    "run_name",
+    "hub_model_id",
+    "hub_private",
+    "parallelism",
+    "gradient_checkpointing",
+}
+"""Keys that leave the result as it is, so that a finished stage stays finished when they change."""
+
+HEAD_BATCH_SIZE = 128
+"""Examples in a step, over all devices, while only the head is trained."""
+
+
+class PretrainConfig(TrainConfig):
+    """Pre-training."""
+
+    eval_share: Rate = 0.05
+    """The share of users whose events are kept for evaluation, up to 256 rows of them."""
+    hub_model_id: str | None = None
+    """Export the pre-trained model and upload it to this repository on the Hugging Face Hub."""
+    hub_private: bool = True
+    """A vocabulary holds values from your data, so the repository is private unless this is false."""
+
+    def sized(self, preset: Preset, num_rows: int | None = None) -> Self:
+        """With the preset's values for the keys that were not set. Its limit on steps needs the number of rows."""
+        if preset == "tiny":
+            config = self.with_defaults(gradient_accumulation_steps=1, per_device_batch_size=16, learning_rate=4e-3)
+            return _limited(config.with_defaults(eval_steps=250), num_rows, 1000)
+        if preset == "small":
+            return _limited(self.with_defaults(gradient_accumulation_steps=1, learning_rate=1e-3), num_rows, 20_000)
+        return self
+
+
+class FinetuneConfig(TrainConfig):
+    """Fine-tuning. The head is first trained on the frozen Transformer, and then both are trained together."""
+
+    mode: Literal["full", "lora", "frozen"] = "full"
+    """What is trained beside the head: the whole Transformer, low-rank adapters on it, or nothing."""
+    pretrained: str | None = None
+    """A pre-trained model to start from. The run then uses its tokenizer and shape, and does not pre-train."""
+    num_epochs: PositiveInt = 3
+    """Passes over the rows."""
+    gradient_accumulation_steps: PositiveInt = 1
+    """Micro-batches in one step."""
+    learning_rate: PositiveFloat = 1e-4
+    """The Transformer's peak learning rate."""
+    head_learning_rate: PositiveFloat = 1.5e-4
+    """The head's peak learning rate."""
+    head_first_steps: NonNegativeInt | None = None
+    """Steps of the head alone, before the joint ones. By default they follow from the examples and features."""
+    head_first_learning_rate: PositiveFloat = 3e-3
+    """The peak learning rate of those steps."""
+    head: HeadConfig = HeadConfig()
+    """The head's shape."""
+    cross_l2: NonNegativeFloat = 0.0
+    """The weight of an L2 penalty on DCNv2's cross layers."""
+    lora_rank: PositiveInt = 64
+    """The rank of the adapters."""
+    lora_dropout: Rate = 0.1
+    """On the adapters' inputs."""
+    summaries: bool = True
+    """Whether to derive features from each example's whole history."""
+    share_rows: bool = True
+    """Let examples of one user share a pass of the Transformer, for which long histories give up some context."""
+
+    def sized(self, preset: Preset, num_rows: int, num_examples: int) -> Self:
+        """With the preset's values for the keys that were not set."""
+        if self.mode == "frozen" or preset not in ("tiny", "small"):
+            return self
+        rows = min(max(round(HEAD_BATCH_SIZE * num_rows / num_examples), 4), 32)
+        config = self.with_defaults(per_device_batch_size=rows, learning_rate=3e-4, head_learning_rate=3e-4)
+        return _limited(config.with_defaults(eval_steps=50), num_rows, 200 if preset == "tiny" else 2000)
+
+    def for_head_alone(self, num_examples: int, num_features: int, num_devices: int) -> Self | None:
+        """The settings for training the head on a frozen Transformer, where a row is one example, or None for no steps.
+
+        In `frozen` mode that is all there is, so the keys that were set apply to it.
+        """
+        steps = head_steps(num_examples, num_features) if self.head_first_steps is None else self.head_first_steps
+        settings: dict[str, Any] = dict(
+            per_device_batch_size=max(HEAD_BATCH_SIZE // num_devices, 1), eval_steps=max(steps // 8, 1)
+        )
+        if self.mode == "frozen":
+            config = self.with_defaults(head_learning_rate=self.head_first_learning_rate, **settings)
+            config = config if "num_epochs" in self.model_fields_set else config.with_defaults(max_steps=steps or 1)
+            return config.replace(learning_rate=config.head_learning_rate)
+        if not steps:
+            return None
+        kept = {key: getattr(self, key) for key in (*SIDE_EFFECTS, "seed") if key in self.model_fields_set}
+        settings |= dict(max_steps=steps, learning_rate=self.head_first_learning_rate, resume_from_checkpoint=None)
+        return type(self)(**kept | settings)
+
+
+def head_steps(num_examples: int, num_features: int) -> int:
+    """Steps for the head alone."""
+    return min(max(math.ceil(6 * num_examples / HEAD_BATCH_SIZE), 100), 20_000)
+
+
+def _limited(config: Any, num_rows: int | None, limit: int) -> Any:
+    """Stops the default number of epochs at `limit` steps. Devices play no part, so a run can move between them."""
+    if num_rows is None or {"num_epochs", "max_steps"} & config.model_fields_set:
+        return config
+    return config.replace(max_steps=limit) if config.steps_for(num_rows, config.rows_per_device) > limit else config

@@ -1,0 +1,161 @@
+"""The saved model: a sealed folder of data, with no code and no paths.
+
+manifest.json           the format version, and a checksum of each other file
+model.json              the shapes, the windows, the task and how the input files were spelled
+domain_tokenizer.json
+features.json           the feature transforms, for a fine-tuned model
+statistics.json         what the input looked like in training, and how well the model did on valid
+seen.safetensors        for each user's hashed id, the time of the last event that pre-training saw
+weights.safetensors
+"""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import safetensors.numpy
+
+from jaxdomain import storage
+from jaxdomain.config.model import DomainTransformerConfig, HeadConfig
+from jaxdomain.config.tables import LabelsConfig, Parsing
+from jaxdomain.errors import DamagedError, InputError
+from jaxdomain.features import Featurizer, Target
+from jaxdomain.schema import Record
+from jaxdomain.tokenizer import TOKENIZER_FILE, DomainTokenizer
+from jaxdomain.windows import Windowing
+
+KIND = "saved model"
+WEIGHTS_FILE = "weights.safetensors"
+
+Params = dict[str, Any]
+
+
+class Seen(NamedTuple):
+    """How far into each user's history pre-training looked."""
+
+    users: np.ndarray
+    """uint64: `hash_ids` of the users."""
+    times: np.ndarray
+    """int64: of the last event, in microseconds."""
+
+    def last_time(self, ids: Iterable[str]) -> np.ndarray:
+        """For each id, the time of the last event seen, or the least int64 if none was."""
+        times = dict(zip(self.users.tolist(), self.times.tolist(), strict=True))
+        return np.array([times.get(user, np.iinfo(np.int64).min) for user in hash_ids(ids).tolist()], np.int64)
+
+
+def hash_ids(ids: Iterable[str]) -> np.ndarray:
+    """A stable number for each id. Leading zeros do not count, since other tools drop them."""
+    digests = (hashlib.blake2b(user.lstrip("0").encode(), digest_size=8).digest() for user in ids)
+    return np.frombuffer(b"".join(digests), "<u8")
+
+
+class SavedConfig(Record):
+    """The content of model.json. The last three keys are those of a fine-tuned model."""
+
+    transformer: DomainTransformerConfig
+    windowing: Windowing
+    parsing: Parsing = Parsing()
+    labels: LabelsConfig = LabelsConfig()
+    """Only the keys that say how to read a table of examples."""
+    head: HeadConfig | None = None
+    target: Target | None = None
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class SavedModel:
+    """A pre-trained or fine-tuned model in memory. `params` has `transformer` and, if fine-tuned, `head`."""
+
+    config: SavedConfig
+    tokenizer: DomainTokenizer
+    params: Params = dataclasses.field(default_factory=dict)
+    featurizer: Featurizer | None = None
+    statistics: dict[str, Any] = dataclasses.field(default_factory=dict)
+    seen: Seen | None = None
+
+    def trained(self, params: Params, history: Sequence[Mapping[str, Any]], step: int | None = None) -> Self:
+        """With these weights, and the evaluation of the step that they are from, by default the last."""
+        record = next(record for record in reversed(history) if step in (None, record["step"]))
+        metrics = {name: value for name, value in record.items() if name == "step" or name.startswith("eval_")}
+        return dataclasses.replace(self, params=params, statistics=self.statistics | {"metrics": metrics})
+
+    def files(self) -> dict[str, bytes]:
+        """Every file but the weights. A checkpoint and an export keep these too."""
+        files = {
+            "model.json": self.config.model_dump_json(indent=1).encode(),
+            TOKENIZER_FILE: self.tokenizer.to_json().encode(),
+            "statistics.json": json.dumps(self.statistics).encode(),
+        }
+        if self.featurizer is not None:
+            files["features.json"] = self.featurizer.model_dump_json().encode()
+        if self.seen is not None:
+            files["seen.safetensors"] = safetensors.numpy.save(self.seen._asdict())
+        return files
+
+    @classmethod
+    def from_files(cls, files: Mapping[str, bytes], params: Params) -> Self:
+        features, seen = files.get("features.json"), files.get("seen.safetensors")
+        return cls(
+            SavedConfig.model_validate_json(files["model.json"]),
+            DomainTokenizer.from_json(files[TOKENIZER_FILE]),
+            params,
+            None if features is None else Featurizer.model_validate_json(features),
+            json.loads(files["statistics.json"]),
+            None if seen is None else Seen(**safetensors.numpy.load(seen)),
+        )
+
+    def digest(self) -> str:
+        """A fingerprint of all that `save` writes."""
+        files = {name: hashlib.sha256(data).hexdigest() for name, data in self.files().items()}
+        return storage.digest([files, weights_digest(self.params)])
+
+    def save(self, path: storage.PathLike, **facts: Any) -> None:
+        """Writes the folder whole or not at all. `facts` go into its manifest."""
+        with storage.write_folder(path, KIND, content=self.digest(), **facts) as folder:
+            for name, data in self.files().items():
+                (folder / name).write_bytes(data)
+            (folder / WEIGHTS_FILE).write_bytes(safetensors.numpy.save(flatten(self.params)))
+
+    @classmethod
+    def load(cls, path: storage.PathLike) -> Self:
+        """Reads a folder, after checking each of its files against the manifest."""
+        folder = storage.as_path(path)
+        files = {name: (folder / name).read_bytes() for name in storage.verify(folder, KIND)["checksums"]}
+        try:
+            return cls.from_files(files, unflatten(safetensors.numpy.load(files[WEIGHTS_FILE])))
+        except (KeyError, ValueError, safetensors.SafetensorError) as error:
+            raise DamagedError(f"{folder} cannot be read as a saved model: {error}") from error
+
+
+def load_pretrained(path: storage.PathLike) -> SavedModel:
+    saved = SavedModel.load(path)
+    if saved.config.head is not None:
+        raise InputError(f"{path} is fine-tuned already. Start from its run's `pretrained` folder.")
+    return saved
+
+
+def weights_digest(params: Params) -> str:
+    return storage.digest({name: hashlib.sha256(x.data).hexdigest() for name, x in flatten(params).items()})
+
+
+def flatten(params: Params, prefix: str = "") -> dict[str, np.ndarray]:
+    """Nested weights by their paths, such as `transformer/norm/scale`. safetensors needs them contiguous."""
+    flat = {}
+    for name, value in params.items():
+        is_branch = isinstance(value, Mapping)
+        flat |= flatten(value, f"{prefix}{name}/") if is_branch else {prefix + name: np.ascontiguousarray(value)}
+    return flat
+
+
+def unflatten(flat: Mapping[str, np.ndarray]) -> Params:
+    params: Params = {}
+    for path, value in sorted(flat.items()):
+        *branches, name = path.split("/")
+        node = params
+        for branch in branches:
+            node = node.setdefault(branch, {})
+        node[name] = value
+    return params

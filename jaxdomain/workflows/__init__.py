@@ -1,0 +1,1 @@
+"""The only place where the parts are wired together. Modules that need JAX are imported when they are used."""

@@ -1,0 +1,164 @@
+"""The last stage: scores the valid and test examples, and writes the predictions, the metrics and the report."""
+
+import dataclasses
+import json
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import polars as pl
+from etils import epath
+
+from jaxdomain import storage, training
+from jaxdomain.data import FinetuneDataset
+from jaxdomain.errors import InputError
+from jaxdomain.evaluation import Evidence, assess, render_report
+from jaxdomain.saved import flatten
+from jaxdomain.tables import Shard, write_table
+from jaxdomain.workflows.monitoring import as_times
+from jaxdomain.workflows.results import METRICS, MODEL, PREDICTIONS, REPORT
+from jaxdomain.workflows.scoring import Scorer, load
+
+logger = logging.getLogger(__name__)
+
+_SAMPLE = 1000  # valid examples on which importance is measured
+
+
+def evaluate(dataset: FinetuneDataset, folder: epath.Path, fingerprint: str, synthetic: bool) -> dict[str, Any]:
+    """Evaluates the run's saved model. metrics.json is written last, and marks the stage as finished."""
+    examples, target, scorer = dataset.examples, dataset.target, load(folder / MODEL)
+    assert examples.labels is not None
+    held = np.flatnonzero(examples.splits != "train")
+    if not len(held):
+        raise InputError(f"All examples are train, so there is nothing to evaluate on. The model is {folder / MODEL}.")
+    logger.info("evaluate: scoring %s examples, and fitting boosted trees to compare with.", f"{len(held):,}")
+    embeddings = np.zeros((len(dataset), scorer.saved.config.transformer.hidden_size), np.float32)
+    embeddings[held] = scorer.backend.embed(dataset.rows(held).windows)
+    outputs = np.full((len(dataset), target.num_outputs), np.nan)
+    outputs[held] = scorer.outputs(embeddings[held], dataset.features.take(held))
+    labelled = examples.keys[held].with_columns(split=pl.Series(examples.splits[held]), label=examples.labels[held])
+
+    shuffler = _Shuffler.of(dataset, scorer, embeddings)
+    evidence = Evidence(
+        task=target.task,
+        classes=target.classes,
+        labels=examples.labels.to_numpy().astype(float) if target.task == "regression" else dataset.labels,
+        outputs=outputs * target.std + target.mean,
+        splits=examples.splits,
+        groups=examples.groups,
+        weights=examples.weights,
+        cutoffs=as_times(examples.cutoffs),
+        history_lengths=dataset.counts,
+        features=dataset.facts.raw_features,
+        history=training.read_log(folder),
+        facts=_facts(dataset, scorer),
+        warnings=_overlap(dataset, scorer),
+        synthetic=synthetic,
+        title=folder.name,
+        sample=shuffler.sample,
+        fields=list(dataset.facts.log.schema.fields),
+        outputs_with_field_shuffled=shuffler.field,
+        outputs_with_features_shuffled=shuffler.features,
+    )
+    metrics = assess(evidence) | {"fingerprint": fingerprint}
+    write_table(labelled.hstack(target.decode(outputs[held])), folder / PREDICTIONS)
+    for name, text in ((REPORT, render_report(metrics)), (METRICS, json.dumps(metrics, indent=1))):
+        with storage.write_file(folder / name) as file:
+            file.write_text(text, encoding="utf-8")
+    return metrics
+
+
+@dataclasses.dataclass(frozen=True)
+class _Shuffler:
+    """Scores a sample of valid examples again, with a field or some features shuffled."""
+
+    dataset: FinetuneDataset
+    scorer: Scorer
+    sample: np.ndarray
+    embeddings: np.ndarray
+    shards: list[Shard]
+    """Only the events that the sample sees."""
+
+    @classmethod
+    def of(cls, dataset: FinetuneDataset, scorer: Scorer, embeddings: np.ndarray) -> "_Shuffler":
+        examples, valid, log = dataset.examples, dataset.indices("valid"), dataset.facts.log
+        ranks = np.random.default_rng(0).permutation(examples.groups.max() + 1)  # whole users, who share rows
+        sample = np.sort(valid[np.argsort(ranks[examples.groups[valid]], kind="stable")[:_SAMPLE]])
+        limits = np.full(len(log.users) + 1, np.iinfo(np.int64).min)  # the last stands for users with no events
+        np.maximum.at(limits, examples.users[sample], examples.limits[sample])
+        shards = [shard.filter(shard.times < limits[shard.first_user + shard.owners]) for shard in log.shards()]
+        return cls(dataset, scorer, sample, embeddings[sample], shards)
+
+    def field(self, name: str) -> np.ndarray:
+        """Both the tokens and the history summaries see the shuffled values."""
+        rng, featurizer = np.random.default_rng(0), self.dataset.featurizer
+
+        def shuffled(shard: Shard) -> Shard:
+            column = shard.fields.get_column(name).gather(rng.permutation(len(shard.times)))
+            return dataclasses.replace(shard, fields=pl.DataFrame(shard.fields.to_dict() | {name: column}))
+
+        log, examples = (
+            self.dataset.facts.log.with_shards(map(shuffled, self.shards)),
+            self.dataset.examples.take(self.sample),
+        )
+        return self._outputs(
+            self.scorer.embed_examples(log, examples), featurizer.encode(featurizer.compute(log, examples))
+        )
+
+    def features(self, names: Sequence[str]) -> np.ndarray:
+        featurizer, features = self.dataset.featurizer, self.dataset.features.take(self.sample)
+        order = np.random.default_rng(0).permutation(len(self.sample))
+        for values, known in zip(features, (featurizer.numeric_names, featurizer.categorical_names), strict=True):
+            columns = [place for place, name in enumerate(known) if name in names]
+            values[:, columns] = values[:, columns][order]
+        return self._outputs(self.embeddings, features)
+
+    def _outputs(self, embeddings: np.ndarray, features: Any) -> np.ndarray:
+        return self.scorer.outputs(embeddings, features) * self.dataset.target.std + self.dataset.target.mean
+
+
+def _overlap(dataset: FinetuneDataset, scorer: Scorer) -> list[str]:
+    """Whether pre-training, as in another run, saw what the test examples are asked to foresee."""
+    examples, seen = dataset.examples, scorer.saved.seen
+    test = np.flatnonzero((examples.splits == "test") & (examples.users >= 0))
+    if seen is None or not len(test):
+        return []
+    consequence = "The test figures may be too good. Pre-train with these labels in the config to be sure."
+    if count := int((seen.last_time(dataset.facts.log.users[examples.users[test]]) >= examples.limits[test]).sum()):
+        return [
+            f"The pre-trained model saw this task's test period: for {count:,} of {len(test):,} test examples it was "
+            f"trained on that user's events from the cutoff on. {consequence}"
+        ]
+    if examples.split_time is not None and seen.times.max() >= examples.limits[test].min():
+        return [f"The pre-trained model saw other users' events from this task's test period. {consequence}"]
+    return []
+
+
+def _facts(dataset: FinetuneDataset, scorer: Scorer) -> dict[str, dict[str, Any]]:
+    log, stats, saved = dataset.facts.log, dataset.get_stats(), scorer.saved
+    shape, (start, end) = saved.config.transformer, as_times(np.array([log.start, log.end])).astype("datetime64[m]")
+    by_time = dataset.examples.split_time is not None
+    return {
+        "Data": {
+            "Events": log.num_events,
+            "Users": len(log.users),
+            "Period": f"{start} to {end}".replace("T", " "),
+            "Fields": ", ".join(f"{name} ({field.type})" for name, field in log.schema.fields.items()),
+            "Given features": stats["n_tabular_features"],
+            "Derived features": stats["n_summaries"],
+            "Histories longer than the context": f"{stats['share_cut']:.0%}",
+            "Split by time": "yes" if by_time else "no",
+            **({"Notes": " ".join(dataset.examples.notes)} if dataset.examples.notes else {}),
+        },
+        "Model": {
+            "Layout": saved.tokenizer.layout,
+            "Transformer": f"{shape.num_layers} layers of width {shape.hidden_size}, context {shape.context}",
+            "Vocabulary": shape.vocab_size,
+            **{
+                f"Parameters of the {part}": sum(x.size for x in flatten(tree).values())
+                for part, tree in saved.params.items()
+            },
+            "Fine-tuning step kept": saved.statistics["metrics"]["step"],
+        },
+    }

@@ -1,0 +1,97 @@
+"""Gathers what a model is given, so that its input in scoring can be compared with its input in training."""
+
+import dataclasses
+
+import numpy as np
+import polars as pl
+
+from jaxdomain.evaluation import FieldCounts, Inputs, Profile, typical_silence
+from jaxdomain.features import Featurizer
+from jaxdomain.tables import NO_CUTOFF, EventLog, Examples, Holdout, examples_at
+from jaxdomain.tokenizer import MISSING, UNSEEN, DomainTokenizer, Pieces
+
+_RECENT_EVENTS = 16
+
+
+def observe(
+    log: EventLog,
+    examples: Examples,
+    tokenizer: DomainTokenizer,
+    features: pl.DataFrame | None = None,
+    scores: np.ndarray | None = None,
+) -> Inputs:
+    """The examples' history lengths, and the tokens of each one's most recent events."""
+    lengths, last_events = np.zeros(len(examples), np.int64), np.full(len(examples), NO_CUTOFF)
+    # Of an amount's two parts the magnitude comes last, and so is the one that is kept.
+    parts = {
+        part.field: (part, encoder)
+        for part, encoder in zip(tokenizer.encoder_parts, tokenizer.encoders, strict=True)
+        if hasattr(encoder, "field")
+    }
+    counts = {name: np.zeros(part.stop - part.start, np.int64) for name, (part, _) in parts.items()}
+    num_events = 0
+    for shard in log.shards():
+        mine = np.flatnonzero(shard.owns(examples.users))
+        starts, ends = shard.locate(examples.users[mine], examples.limits[mine])
+        lengths[mine] = ends - starts
+        last_events[mine[ends > starts]] = shard.times[ends[ends > starts] - 1]
+        edges = np.zeros(len(shard.times) + 1, np.int64)
+        np.add.at(edges, np.maximum(starts, ends - _RECENT_EVENTS), 1)
+        np.add.at(edges, ends, -1)
+        recent = shard.filter(np.cumsum(edges)[:-1] > 0)
+        num_events += len(recent.times)
+        for name, (_, encoder) in parts.items():
+            counts[name] += _histogram(encoder.encode(recent), len(counts[name]))
+
+    fields = {
+        name: FieldCounts(
+            counts[name],
+            missing=counts[name][MISSING],
+            unseen=counts[name][UNSEEN],
+            events=num_events,
+            numeric=tokenizer.schema.fields[name].is_numeric,
+            names=tokenizer.tokens[part.start : part.stop],
+        )
+        for name, (part, _) in parts.items()
+    }
+    return Inputs(
+        users=examples.groups,
+        cutoffs=as_times(examples.cutoffs),
+        last_events=as_times(last_events),
+        history_lengths=lengths,
+        num_recent=np.minimum(lengths, _RECENT_EVENTS),
+        fields=fields,
+        features=pl.DataFrame() if features is None else features,
+        scores=scores,
+    )
+
+
+def profile_log(log: EventLog, holdout: Holdout, tokenizer: DomainTokenizer) -> Profile:
+    """The profile of a pre-trained model: every user's history, as far as it may be fitted on."""
+    examples = examples_at(log)
+    examples = dataclasses.replace(examples, limits=holdout.limits[examples.users])
+    return Profile.of(observe(log, examples, tokenizer), typical_silence=_silence(log, holdout))
+
+
+def profile_examples(log: EventLog, holdout: Holdout, inputs: Inputs, featurizer: Featurizer) -> Profile:
+    """The profile of a fine-tuned model. Of the derived features, which never warn, it keeps those of the fields."""
+    of_time = [name for name, source in featurizer.sources.items() if source == log.schema.time]
+    return Profile.of(inputs, derived=featurizer.sources, skip=of_time, typical_silence=_silence(log, holdout))
+
+
+def as_times(microseconds: np.ndarray) -> np.ndarray:
+    """datetime64, with NaT for `NO_CUTOFF`."""
+    return np.where(microseconds == NO_CUTOFF, np.iinfo(np.int64).min, microseconds).astype("datetime64[us]")
+
+
+def _silence(log: EventLog, holdout: Holdout) -> float:
+    minute = 60_000_000  # coarse enough that the distinct times of any log fit in memory
+    times = [np.unique(holdout.apply(shard).times // minute) for shard in log.shards()]
+    return typical_silence(as_times(np.concatenate(times) * minute))
+
+
+def _histogram(ids: np.ndarray | Pieces, size: int) -> np.ndarray:
+    if not isinstance(ids, Pieces):
+        return np.bincount(ids, minlength=size)
+    lengths = np.diff(ids.offsets)
+    return np.bincount(ids.ids, np.repeat(np.bincount(ids.codes, minlength=len(lengths)), lengths), size).astype(int)

@@ -1,0 +1,178 @@
+"""`jaxdomain run`: the stages in turn, each of which is skipped if its result is current."""
+
+import contextlib
+import functools
+import json
+import logging
+from typing import Any, Literal
+
+import yaml
+
+from jaxdomain import storage, training
+from jaxdomain.config.model import DomainTransformerConfig
+from jaxdomain.config.run import RunConfig
+from jaxdomain.config.stages import SIDE_EFFECTS
+from jaxdomain.data import FinetuneDataset
+from jaxdomain.errors import ChangedError, InputError
+from jaxdomain.histories import Histories
+from jaxdomain.models import DomainTransformerForCausalLM, JointFusionModel
+from jaxdomain.saved import SavedModel
+from jaxdomain.tokenizer import DomainTokenizer
+from jaxdomain.training.hosts import on_first_host
+from jaxdomain.workflows import datasets, evaluate, finetune, prepare, pretrain
+from jaxdomain.workflows.results import MODEL, PREDICTIONS, PRETRAINED, Results
+
+logger = logging.getLogger(__name__)
+
+Stage = Literal["prepare", "pretrain", "finetune", "evaluate"]
+
+
+def run(config: RunConfig, until: Stage | None = None, *, synthetic: bool = False) -> dict[str, Any] | None:
+    """Runs the stages up to `until`, by default all that the config allows. Called again, it resumes.
+
+    Returns the content of metrics.json if it got as far as `evaluate`. With `synthetic`, the report says that the
+    data is made up.
+    """
+    if config.labels is None and until in ("finetune", "evaluate"):
+        raise InputError(f"`{until}` needs labels. Add a `labels` section to the config.")
+    training.hosts.initialize(config.distributed)
+    results = Results(storage.as_path(config.output))
+    with contextlib.ExitStack() as stack:
+        on_first_host(lambda: stack.enter_context(storage.lock(results.folder)))
+        pipeline = _Pipeline(prepare.Inputs.read(config), results)
+        on_first_host(pipeline.prepare)
+        if until == "prepare":
+            return None
+        pretrained = pipeline.pretrain()
+        if until == "pretrain" or config.labels is None:
+            return None
+        model = pipeline.finetune(pretrained)
+        return None if until == "finetune" else on_first_host(lambda: pipeline.evaluate(model, synthetic))
+
+
+class _Pipeline:
+    """A stage returns the digest of its result, which goes into the next one's fingerprint."""
+
+    def __init__(self, inputs: prepare.Inputs, results: Results) -> None:
+        self.inputs, self.results, self.config = inputs, results, inputs.config
+
+    def prepare(self) -> None:
+        storage.remove_drafts(self.results.folder)
+        prepare.prepare(self.inputs, self.results)
+
+    def pretrain(self) -> str:
+        if self.inputs.base is not None:
+            logger.info("pretrain: skipped; the tokenizer and the Transformer are %s.", self.config.finetune.pretrained)
+            return self.inputs.base.digest()
+        config, results = self.config.pretrain, self.results
+        fingerprint = self._fingerprint(config, () if config.early_stopping_patience else ("eval_steps",))
+        content = on_first_host(lambda: results.current(PRETRAINED, fingerprint))
+        if content is None:
+            content = self._pretrain(fingerprint)
+        else:
+            logger.info("pretrain: finished already.")
+        if config.hub_model_id:
+            on_first_host(lambda: self._upload(content))
+        return content
+
+    def finetune(self, pretrained: str) -> str:
+        inputs, results = self.inputs, self.results
+        assert inputs.examples is not None and inputs.target is not None
+        made_from = pretrained, inputs.examples.fingerprint(), inputs.target.task
+        fingerprint = self._fingerprint(self.config.finetune, ("pretrained",), made_from)
+        if content := on_first_host(lambda: results.current(MODEL, fingerprint)):
+            logger.info("finetune: finished already.")
+            return content
+        on_first_host(lambda: results.retire(MODEL))
+        dataset, base = self.dataset, inputs.base or SavedModel.load(results.folder / PRETRAINED)
+        train = dataset.indices("train")
+        config = self.config.finetune.sized(self.config.model.preset, len(dataset.rows(train)), len(train))
+        self._record("finetune", config)
+        model = JointFusionModel(self.transformer, config.head)
+        config = config.replace(output_dir=self.config.output)
+        saved = finetune.Finetuning(model, dataset, config, base, self._train_or_start_anew).run().scorer.saved
+        on_first_host(lambda: results.publish(MODEL, saved, fingerprint))
+        return saved.digest()
+
+    def evaluate(self, model: str, synthetic: bool) -> dict[str, Any]:
+        assert self.inputs.examples is not None
+        fingerprint = storage.digest([model, self.inputs.fingerprint, self.inputs.examples.fingerprint()])
+        if metrics := self.results.metrics(fingerprint):
+            logger.info("evaluate: finished already.")
+            return metrics
+        self.results.retire(PREDICTIONS)
+        return evaluate.evaluate(self.dataset, self.results.folder, fingerprint, synthetic)
+
+    @functools.cached_property
+    def prepared(self) -> tuple[DomainTokenizer, Histories]:
+        return prepare.open_prepared(self.results)
+
+    @functools.cached_property
+    def transformer(self) -> DomainTransformerConfig:
+        model, tokenizer = self.config.model, self.prepared[0]
+        if self.inputs.base is None:
+            return model.to_transformer(tokenizer.vocab_size, tokenizer.field_slots)
+        changes = model.model_dump(include={"context", "dropout", "attention"}, exclude_unset=True, exclude_none=True)
+        return self.inputs.base.config.transformer.replace(**changes)
+
+    @functools.cached_property
+    def dataset(self) -> FinetuneDataset:
+        inputs, options = self.inputs, self.config.finetune.model_dump(include={"summaries", "share_rows"})
+        assert inputs.examples is not None and inputs.target is not None and self.config.labels is not None
+        labelled = inputs.examples, inputs.target, self.config.labels
+        return datasets.window(inputs.log, *labelled, *self.prepared, self.transformer.context, **options)
+
+    def _pretrain(self, fingerprint: str) -> str:
+        inputs, results, config = self.inputs, self.results, self.config.pretrain
+        rows, held = datasets.pack(
+            inputs.log, inputs.holdout, *self.prepared, self.transformer.context, config.eval_share
+        )
+        config = config.sized(self.config.model.preset, len(rows))
+
+        @functools.cache  # at the first record: a change that the checkpoint refuses must leave the old results be
+        def start() -> None:
+            on_first_host(lambda: results.retire(PRETRAINED))
+            self._record("pretrain", config)
+
+        model, settings = DomainTransformerForCausalLM(self.transformer), config.replace(output_dir=self.config.output)
+        _, saved = pretrain.fit(model, self.prepared[0], rows, settings, eval_dataset=held, callback=lambda _: start())
+        on_first_host(lambda: results.publish(PRETRAINED, saved, fingerprint))
+        return saved.digest()
+
+    def _train_or_start_anew(self, *arguments: Any, stage: str, **options: Any) -> training.Run:
+        """Fine-tuning is cheap beside pre-training, so a change starts it again instead of being refused."""
+        try:
+            return training.train(*arguments, stage=stage, **options)
+        except ChangedError as error:
+            if self.config.finetune.resume_from_checkpoint:
+                raise
+            logger.info("%s: starting anew, because this has changed: %s.", stage, error.changes)
+        on_first_host(lambda: training.set_aside(self.results.folder, stage))
+        return training.train(*arguments, stage=stage, **options)
+
+    def _fingerprint(self, stage: Any, ignored: tuple[str, ...], made_from: Any = None) -> str:
+        settings = stage.model_dump(exclude={*SIDE_EFFECTS, *ignored} - {"resume_from_checkpoint"}, exclude_unset=True)
+        model = self.config.model.model_dump(exclude={"attention"})
+        return storage.digest([self.inputs.fingerprint, model, settings, made_from])
+
+    def _record(self, stage: str, settings: Any) -> None:
+        """Keeps the config with every default filled in, as this stage ran it."""
+
+        def write() -> None:
+            keys = json.loads(self.config.replace(**{stage: settings}).model_dump_json())
+            keys.pop("finetune" if stage == "pretrain" else "pretrain")
+            with storage.write_file(self.results.folder / f"resolved.{stage}.yaml") as file:
+                file.write_text(yaml.safe_dump(keys, sort_keys=False, allow_unicode=True), encoding="utf-8")
+
+        on_first_host(write)
+
+    def _upload(self, content: str) -> None:
+        from jaxdomain.workflows.export import export
+
+        config, receipt = self.config.pretrain, self.results.folder / "uploaded.txt"
+        text = f"{config.hub_model_id} {content}\n"
+        if not receipt.exists() or receipt.read_text() != text:
+            source, target = self.results.folder / PRETRAINED, self.results.folder / "pretrained-export"
+            export(source, target, hub_model_id=config.hub_model_id, hub_private=config.hub_private)
+            with storage.write_file(receipt) as file:
+                file.write_text(text, encoding="utf-8")

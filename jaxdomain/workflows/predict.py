@@ -1,0 +1,44 @@
+"""`jaxdomain predict` and `embed`: a scoring job, from files to files."""
+
+import json
+import logging
+
+from jaxdomain import storage
+from jaxdomain.config.tables import Parsing
+from jaxdomain.errors import InputError
+from jaxdomain.tables import check_output, write_table
+from jaxdomain.workflows.scoring import load
+
+logger = logging.getLogger(__name__)
+
+
+def score_files(
+    model: str,
+    events: str,
+    output: str,
+    *,
+    examples: str | None = None,
+    features: str | None = None,
+    cutoff: str | None = None,
+    embed: bool = False,
+    strict: bool = False,
+    parsing: Parsing | None = None,
+) -> None:
+    """Writes the scores or embeddings to `output`, and beside it, as NAME.drift.json, how the input has changed.
+
+    With `strict`, a drift warning is an error, and only the drift report is written.
+    """
+    check_output(output)
+    path = storage.as_path(output)
+    if path in [storage.as_path(given) for given in (events, examples, features) if given]:
+        raise InputError(f"{output} is one of the inputs. Choose another --output.")
+    table, drift = load(model).score(events, examples, features, cutoff=cutoff, embed=embed, parsing=parsing)
+    report = path.with_suffix(".drift.json")
+    with storage.write_file(report) as file:
+        file.write_text(json.dumps(drift, indent=1), encoding="utf-8")
+    if strict and drift["warnings"]:
+        raise InputError(
+            f"The input differs from that of training, so --strict did not write {output}. {report} has the details."
+        )
+    write_table(table, path)
+    logger.info("Wrote %s rows to %s, and the drift report to %s.", f"{len(table):,}", output, report.name)

@@ -1,0 +1,182 @@
+"""From raw events to scores and embeddings. The same code serves a JAX model and its PyTorch export."""
+
+import dataclasses
+import datetime
+import logging
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import polars as pl
+import scipy.special
+
+from jaxdomain import storage
+from jaxdomain.batch import Features
+from jaxdomain.config.tables import Parsing, Spelling
+from jaxdomain.errors import InputError
+from jaxdomain.evaluation import Profile, compare
+from jaxdomain.saved import KIND, SavedModel
+from jaxdomain.tables import EventLog, Examples, examples_at, read_events, read_examples
+from jaxdomain.tokenizer import DomainTokenizer
+from jaxdomain.windows import WindowRows
+from jaxdomain.workflows import monitoring
+
+logger = logging.getLogger(__name__)
+
+Cutoff = str | datetime.date | None
+
+EXPORT_KIND = "PyTorch export"
+_READOUTS = 32  # the same for every shard, so that one compilation serves them all
+
+
+class Backend(Protocol):
+    """A model's two halves in some framework."""
+
+    def embed(self, rows: WindowRows) -> np.ndarray: ...
+
+    def head(self, embeddings: np.ndarray, features: Features) -> np.ndarray: ...
+
+
+class Scored(NamedTuple):
+    """A row for each example, and how the input differed from that of training: see `drift["warnings"]`."""
+
+    table: pl.DataFrame
+    drift: dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Scorer:
+    """A model with its tokenizer and feature transforms. `load` makes one.
+
+    Events and tables are paths or data frames. A warning is logged where they differ much from those of training.
+    """
+
+    saved: SavedModel
+    backend: Backend
+
+    @property
+    def tokenizer(self) -> DomainTokenizer:
+        return self.saved.tokenizer
+
+    def predict(
+        self, events: Any, examples: Any = None, features: Any = None, *, cutoff: Cutoff = None
+    ) -> pl.DataFrame:
+        """A row for each example, in order: the user column, `cutoff` and `score`.
+
+        Args:
+            events: The log, with the columns of training.
+            examples: A table with the user column and `cutoff`, and any features. By default, every user of the log.
+            features: More features, keyed by the user column and cutoff.
+            cutoff: In place of `examples`: score every user as of this date or time.
+        """
+        return self.score(events, examples, features, cutoff=cutoff).table
+
+    def embed(self, events: Any, examples: Any = None, *, cutoff: Cutoff = None) -> pl.DataFrame:
+        """Like `predict`, with the user's `embedding` in place of a score. A pre-trained model can do this too."""
+        return self.score(events, examples, cutoff=cutoff, embed=True).table
+
+    def score(
+        self,
+        events: Any,
+        examples: Any = None,
+        features: Any = None,
+        *,
+        cutoff: Cutoff = None,
+        embed: bool = False,
+        parsing: Parsing | None = None,
+    ) -> Scored:
+        """What `predict` or `embed` returns, with the drift report. The keys set in `parsing` override the model's."""
+        config, featurizer = self.saved.config, None if embed else self.saved.featurizer
+        if not embed and featurizer is None:
+            raise InputError("This model is only pre-trained, so it has no scores. Use `embed`, or the run's `model`.")
+        log, examples = self._read(events, examples, features, cutoff, featurizer.given if featurizer else {}, parsing)
+        embeddings, raw, scores = self.embed_examples(log, examples), None, None
+        if featurizer is None:
+            columns = pl.DataFrame({"embedding": embeddings})
+        else:
+            assert config.target is not None
+            raw = featurizer.compute(log, examples)
+            outputs = self.outputs(embeddings, featurizer.encode(raw))
+            columns, scores = config.target.decode(outputs), outputs * config.target.std + config.target.mean
+        return Scored(examples.keys.hstack(columns), self._drift(log, examples, raw, scores))
+
+    def embed_examples(self, log: EventLog, examples: Examples) -> np.ndarray:
+        """float [N, D]. One shard of the log is in memory at a time."""
+        windowing = self.saved.config.windowing
+        embeddings = np.zeros((len(examples), self.saved.config.transformer.hidden_size), np.float32)
+        for shard in log.shards():
+            mine = np.flatnonzero(
+                shard.owns(np.maximum(examples.users, 0))
+            )  # the first shard takes users with no events
+            if len(mine):
+                histories, users = self.tokenizer.encode_shard(shard), examples.users[mine] - shard.first_user
+                windows = windowing.find(histories, users, histories.count_before(users, examples.limits[mine]))
+                embeddings[mine] = self.backend.embed(
+                    WindowRows.shared(histories, windows, windowing.max_length, _READOUTS)
+                )
+        return embeddings
+
+    def outputs(self, embeddings: np.ndarray, features: Features) -> np.ndarray:
+        """float [N, O]: the ensemble's probabilities, or its standardised value."""
+        assert self.saved.config.target is not None
+        return average_members(self.backend.head(embeddings, features), self.saved.config.target.task)
+
+    def save(self, path: storage.PathLike) -> None:
+        """Writes a folder that `load` reads."""
+        self.saved.save(path)
+
+    def _read(
+        self, events: Any, examples: Any, features: Any, cutoff: Cutoff, needed: Any, parsing: Parsing | None
+    ) -> tuple[EventLog, Examples]:
+        config = self.saved.config
+        if examples is not None and cutoff is not None:
+            raise InputError("Give either examples or a cutoff, not both.")
+        if examples is None and needed and features is None:
+            raise InputError(
+                f"The model needs the features {', '.join(list(needed)[:5])}. Give examples that have them."
+            )
+        changes = parsing.model_dump(exclude_unset=True) if parsing else {}
+        found_anyway = {"separator": None} if config.parsing.separator in (",", ";", "\t", "|") else {}
+        log = read_events(events, self.tokenizer.schema, config.parsing.replace(**found_anyway | changes))
+        if examples is None:
+            everyone = examples_at(log, cutoff, config.labels.delay)
+            if not needed:
+                return log, everyone
+            examples = everyone.keys.drop("cutoff") if cutoff is None else everyone.keys
+        labels = config.labels.replace(**{key: changes[key] for key in changes.keys() & Spelling.model_fields.keys()})
+        return log, read_examples(examples, log, labels, features=features, labelled=False, feature_names=needed)
+
+    def _drift(
+        self, log: EventLog, examples: Examples, features: pl.DataFrame | None, scores: np.ndarray | None
+    ) -> dict[str, Any]:
+        if "profile" not in self.saved.statistics:  # it was exported from a checkpoint, before fine-tuning ended
+            return {"warnings": []}
+        target = self.saved.config.target
+        drift = compare(
+            Profile.model_validate(self.saved.statistics["profile"]),
+            monitoring.observe(log, examples, self.tokenizer, features, scores),
+            log_end=np.datetime64(log.end, "us"),
+            classes=[str(label) for label in target.classes] if target else (),
+        )
+        for warning in drift["warnings"]:
+            logger.warning(warning)
+        return drift
+
+
+def load(path: storage.PathLike) -> Scorer:
+    """Opens a saved model, or a PyTorch export, which then runs without JAX. No code is run from the folder."""
+    if storage.read_manifest(path, KIND, EXPORT_KIND)["kind"] == EXPORT_KIND:
+        from jaxdomain.workflows.export import load_export
+
+        return load_export(path)
+    from jaxdomain.workflows.jax_backend import JaxBackend
+
+    saved = SavedModel.load(path)
+    return Scorer(saved, JaxBackend.of(saved))
+
+
+def average_members(outputs: np.ndarray, task: str) -> np.ndarray:
+    """From each member's outputs, [N, M, O], to their mean probabilities or value, [N, O]."""
+    outputs = outputs.astype(np.float64)
+    if task != "regression":
+        outputs = scipy.special.expit(outputs) if task == "binary" else scipy.special.softmax(outputs, axis=-1)
+    return outputs.mean(axis=1)
