@@ -1,7 +1,18 @@
 """Every test runs on four virtual CPU devices, and implicit rank promotion is an error."""
 
+import tempfile
+
 import jax
 
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
+
+# Many tests compile the same small programs. The cache lasts for one test run.
+_cache = tempfile.TemporaryDirectory(prefix="jaxdomain-tests-")
+jax.config.update("jax_compilation_cache_dir", _cache.name)
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.0)
+
+
+def pytest_unconfigure():
+    _cache.cleanup()

@@ -43,7 +43,8 @@ class Checkpoints:
     def __init__(self, folder: epath.Path, config: TrainConfig, attachments: Mapping[str, bytes]) -> None:
         self.folder, self._config, self._attachments = folder, config, attachments
         self._saved_step, self._saved_time = -1, time.monotonic()
-        self._writer = ocp.StandardCheckpointer()
+        # Orbax finds the parts of an OCDBT database by a glob, and writes an unreadable one where a path has brackets.
+        self._writer = ocp.StandardCheckpointer(use_ocdbt="[" not in str(folder))
         self._thread = concurrent.futures.ThreadPoolExecutor(1)
         self._saving: concurrent.futures.Future[None] | None = None
 

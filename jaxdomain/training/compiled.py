@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax.training.train_state import TrainState
 from jax.sharding import Mesh, NamedSharding
@@ -75,7 +76,8 @@ class Steps:
         self, state: TrainState, frozen: PyTree, row: PyTree, seed: int
     ) -> Callable[[TrainState, PyTree], tuple[TrainState, Result]]:
         """A function that starts one step on this host's rows, and returns without waiting for it."""
-        key = self.place(jax.random.key(seed))
+        # device_put cannot spread a typed key over several hosts.
+        key = jax.random.wrap_key_data(self.place(np.asarray(jax.random.key_data(jax.random.key(seed)))))
         if self.parallelism != "pmap":
             compiled = self.lower(state, frozen, row).compile()
             return lambda state, batch: compiled(state, frozen, place_batch(batch, self.mesh), key)

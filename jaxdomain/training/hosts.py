@@ -56,7 +56,8 @@ def on_first_host(work: Callable[[], Any]) -> Any:
         try:
             outcome = {"result": work()}
         except (errors.InputError, errors.RunError) as error:
-            outcome = {"error": "InputError" if isinstance(error, ValueError) else "RunError", "message": str(error)}
+            outcome = {"error": next(c.__name__ for c in type(error).mro() if c.__module__ == errors.__name__)}
+            outcome["message"] = str(error)
     data = np.frombuffer(json.dumps(outcome).encode(), np.uint8)
     data = multihost_utils.broadcast_one_to_all(np.resize(data, greatest(len(data))))
     outcome = json.loads(data.astype(np.uint8).tobytes())

@@ -108,7 +108,8 @@ def train(
         devices: By default all.
 
     Raises:
-        InputError: The checkpoint belongs to other data or settings, or another run is using the output.
+        ChangedError: The checkpoint belongs to other data or settings.
+        InputError: Another run is using the output.
         RunError: A save failed, or the loss is no longer finite.
         Interrupted: SIGTERM or Ctrl-C came, and the run was saved.
     """

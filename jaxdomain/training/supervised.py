@@ -105,7 +105,7 @@ def fine_tune(
         | {"lr_scheduler_type": "constant", "warmup_steps": 0, "output_dir": checkpoint_dir}
     )
     choices = {"model": model, "loss": loss, "optimizer": optimizer, "learning_rate": learning_rate}
-    fingerprint = {name: _describe(choice) for name, choice in choices.items()}
+    fingerprint = {name: _describe(choice) for name, choice in (choices | {"batch_size": batch_size}).items()}
     run = train(
         model.apply,
         params,

@@ -1,0 +1,44 @@
+import grain
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jaxdomain.errors import InputError
+from jaxdomain.training import Arrays
+from jaxdomain.training.batches import Batches, Split
+
+
+def numbered(length, in_memory):
+    return Arrays(np.arange(1, length + 1)) if in_memory else grain.MapDataset.range(1, length + 1).map(np.int64)
+
+
+@settings(derandomize=True, deadline=None, max_examples=20)
+@given(st.integers(1, 30), st.integers(1, 12), st.integers(1, 4), st.integers(1, 5), st.booleans())
+def test_an_epoch_has_each_row_once_and_batches_do_not_depend_on_hosts(length, size, hosts, per_device, in_memory):
+    rows, split = numbered(length, in_memory), Split(size, hosts, per_device)
+    assert split.per_device <= per_device and 0 <= split.padded_size - size < hosts * split.num_microbatches
+    whole = Batches(rows, size, np.arange(size), seed=1)
+    shares = [Batches(rows, size, slots, seed=1) for slots in np.split(np.arange(split.padded_size), hosts)]
+    second_epoch = range(whole.per_epoch, 2 * whole.per_epoch)
+    for number in second_epoch:
+        joined = np.concatenate([share[number] for share in shares])
+        assert joined.tolist() == whole[number].tolist() + [0] * (split.padded_size - size)
+    seen = np.concatenate([whole[number] for number in second_epoch])
+    assert sorted(seen[:length]) == list(range(1, length + 1)) and not seen[length:].any()
+
+
+@pytest.mark.parametrize("in_memory", [True, False])
+def test_order_follows_seed_and_epoch_but_not_workers(in_memory):
+    def read(seed, **options):
+        return [batch.tolist() for batch in Batches(numbered(20, in_memory), 20, np.arange(20), seed).read(**options)]
+
+    orders = read(1, stop=3)
+    assert read(1, start=1, stop=3, num_workers=2) == orders[1:]
+    assert read(None) == [list(range(1, 21))]
+    assert len({tuple(order) for order in orders + read(2, stop=3) + read(None)}) == 7
+
+
+def test_arrays_of_unequal_length_are_refused():
+    with pytest.raises(InputError, match=r"\(3,\), \(4,\)"):
+        Arrays((np.zeros(3), np.zeros(4)))

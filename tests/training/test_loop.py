@@ -1,0 +1,184 @@
+import functools
+import logging
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax.training.train_state import TrainState
+
+from jaxdomain.errors import InputError
+from jaxdomain.training import Arrays, activation_dtype, lower_step, make_optimizer, map_rows, meters, train_step
+from tests.training import toy
+from tests.training.toy import CONFIG, fit
+
+VALID = Arrays(toy.make_arrays(11, seed=1))
+
+
+@pytest.fixture(scope="module")
+def on_one_device():
+    config = CONFIG.replace(per_device_batch_size=16, gradient_accumulation_steps=1)
+    return fit(config, eval_rows=VALID, devices=jax.devices()[:1])
+
+
+@pytest.fixture
+def compilations():
+    events = []
+
+    def listen(name, seconds, **_):
+        if name.endswith("backend_compile_duration"):
+            events.append(name)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.mark.parametrize("parallelism", ["data", "fsdp", "pmap"])
+def test_four_devices_agree_with_one_and_compile_once(on_one_device, parallelism, compilations):
+    counts = {}
+    run = fit(
+        CONFIG.replace(parallelism=parallelism),
+        eval_rows=VALID,
+        callback=lambda record: counts.update({record["step"]: len(compilations)}),
+    )
+    toy.assert_close(run.params, on_one_device.params)
+    for record, expected in zip(*map(toy.without_speeds, (run.history, on_one_device.history)), strict=True):
+        assert record | {"stage": 0} == pytest.approx(expected | {"stage": 0}, rel=1e-4)
+    shapes = {x.addressable_shards[0].data.shape for x in jax.tree.leaves(run.state) if x.shape == (4, 8)}
+    assert shapes == {(4, 2) if parallelism == "fsdp" else (4, 8)}
+    assert 0 < counts[1] == counts[2] and counts[4] == counts[8]  # step 4 has the first evaluation
+
+
+def test_train_step_in_a_plain_loop_gives_the_loops_losses():
+    config = CONFIG.replace(logging_steps=1, max_steps=4)
+    arrays = toy.make_arrays(32)
+    run = fit(config, rows=Arrays(arrays), loss_fn=toy.dropout_loss, shuffle=False)
+
+    state = TrainState.create(apply_fn=toy.apply, params=toy.make_params(), tx=make_optimizer(config, 4))
+    step = jax.jit(functools.partial(train_step, loss_fn=toy.dropout_loss, num_microbatches=2))
+    for rows, record in zip([slice(0, 16), slice(16, 32)] * 2, run.history, strict=True):
+        state, metrics = step(state, {name: x[rows] for name, x in arrays.items()}, jax.random.key(config.seed))
+        assert record["loss"] == pytest.approx(float(metrics["loss"]), rel=1e-5)
+
+
+def test_records_weigh_steps_by_their_rows(on_one_device):
+    each = {record["step"]: record for record in fit(CONFIG.replace(logging_steps=1)).history}
+    records = {record["step"]: record for record in on_one_device.history}
+    assert list(records) == [1, 2, 4, 6, 8]
+    assert records[2]["loss"] == pytest.approx((each[1]["loss"] + each[2]["loss"]) / 2, rel=1e-4)
+    assert records[4]["loss"] == pytest.approx((8 * each[3]["loss"] + 16 * each[4]["loss"]) / 24, rel=1e-4)
+    assert each[3]["rows_per_second"] == pytest.approx(8 * each[3]["steps_per_second"])
+    assert each[3]["events_per_second"] == pytest.approx(3 * each[3]["rows_per_second"])
+
+    errors = np.asarray(toy.apply(on_one_device.params, VALID.arrays["x"])) - VALID.arrays["y"]
+    assert records[8]["eval_loss"] == pytest.approx(np.mean(errors**2), rel=1e-4)
+    assert records[8]["eval_error/absolute"] == pytest.approx(np.abs(errors).mean(), rel=1e-4)
+
+
+def test_nothing_is_fetched_between_records(monkeypatch):
+    fetches, device_get = [], jax.device_get
+    monkeypatch.setattr(jax, "device_get", lambda results: fetches.append(len(results)) or device_get(results))
+    fit(CONFIG.replace(logging_steps=5))
+    assert fetches == [1, 4, 3]
+
+
+@pytest.mark.parametrize(
+    ("scores", "best", "last"), [([0.5, 0.7, np.nan, 0.6, 0.9], 1, 3), ([0.9, 0.1, 0.9, 1.0], 0, 2)]
+)
+def test_the_best_weights_are_kept_and_patience_stops_the_run(scores, best, last):
+    seen = []
+
+    def eval_fn(params):
+        seen.append(jax.tree.map(np.array, params))
+        return {"eval_auc": scores[len(seen) - 1]}
+
+    config = CONFIG.replace(eval_steps=1, early_stopping_patience=2)
+    run = fit(config, eval_fn=eval_fn, metric="eval_auc", keep_best=True, eval_at_start=True)
+    assert (run.best_step, run.state.step) == (best, last)
+    toy.assert_equal(run.params, seen[best])
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_half_precision_tracks_full(precision):
+    def damped(*args):  # so that fp16's first scale does not overflow; Adam undoes the factor
+        loss_sum, weight, aux = toy.loss(*args)
+        return loss_sum / 64, weight, aux
+
+    apply_fn = functools.partial(toy.apply, dtype=activation_dtype(precision))
+    full, half = (
+        fit(CONFIG.replace(precision=precision, max_grad_norm=None), apply_fn=apply_fn, loss_fn=damped)
+        for precision, apply_fn in [("fp32", toy.apply), (precision, apply_fn)]
+    )
+    toy.assert_close(half.params, full.params, 0.03)
+    assert 0 < abs(half.history[-1]["loss"] / full.history[-1]["loss"] - 1) < 0.03
+    assert {x.dtype for x in jax.tree.leaves(half.params)} == {np.dtype("float32")}
+
+
+def test_an_fp16_overflow_skips_the_step_and_the_run_goes_on():
+    arrays = toy.make_arrays(16 * 8)
+    arrays["y"] = np.asarray(toy.apply(toy.make_params(), arrays["x"])).copy()
+    arrays["y"][20] = 1e4
+    half = functools.partial(toy.apply, dtype=jnp.float16)
+    config = CONFIG.replace(precision="fp16", learning_rate=1e-4)
+    last = fit(config, apply_fn=half, rows=Arrays(arrays), shuffle=False).history[-1]
+    assert (last["step"], last["skipped_steps"], last["loss_scale"]) == (8, 1, 2.0**14)
+
+
+def test_frozen_weights_are_an_argument_and_the_callers_arrays_survive():
+    params = jax.device_put(toy.make_params())
+    frozen, trained = {"hidden": params["hidden"]}, {"head": params["head"]}
+
+    def apply_fn(frozen, params, x, key):
+        assert isinstance(frozen["hidden"]["kernel"], jax.core.Tracer)
+        assert jax.sharding.get_abstract_mesh().axis_names == ("data",)
+        return toy.apply(frozen | params, x, key)
+
+    run = fit(apply_fn=apply_fn, params=trained, frozen=frozen, eval_rows=VALID, devices=jax.devices()[:1])
+    assert list(run.params) == ["head"] and run.history[-1]["loss"] < run.history[0]["loss"]
+    toy.assert_equal(params, toy.make_params())
+
+
+def test_a_state_goes_on_where_it_was():
+    half = fit(callback=toy.stop_at(4))
+    whole = fit()
+    toy.assert_equal(fit(state=half.state).params, whole.params)
+    toy.assert_equal(half.state.params, half.params)
+    with pytest.raises(InputError, match=r"taken 8 steps.*Raise max_steps"):
+        fit(state=whole.state)
+
+
+def test_the_opening_message_and_a_batch_that_shrinks(caplog, monkeypatch):
+    monkeypatch.setitem(meters.PEAK_TFLOPS, "cpu", 2)
+    with caplog.at_level(logging.INFO, "jaxdomain"):
+        run = fit(CONFIG.replace(max_steps=None, num_epochs=2), rows=VALID, facts={"block_size": 7}, flops_per_row=100)
+    assert "shrinks to 11 rows" in caplog.text and "events/s" in caplog.text
+    assert "41 parameters, 11 rows, block size 7, effective batch 11" in caplog.text and "2 steps" in caplog.text
+    assert run.history[-1]["mfu"] == pytest.approx(run.history[-1]["rows_per_second"] * 100 / (4 * 2e12))
+
+
+def test_microbatches_move_no_rows_between_devices():
+    row = Arrays(toy.make_arrays())[0]
+    text = lower_step(toy.apply, toy.make_params(), row, CONFIG, loss_fn=toy.loss, devices=jax.devices())
+    text = text.compile().as_text()
+    assert "all-reduce" in text and "input_output_alias" in text
+    assert not any(move in text for move in ("all-to-all", "all-gather", "collective-permute"))
+
+
+def test_map_rows_keeps_order_drops_padding_and_compiles_once(compilations):
+    def fn(params, batch):
+        return {"double": batch["x"] * params}
+
+    arrays = toy.make_arrays(21)
+    for factor in (2, 3):
+        toy.assert_equal(map_rows(fn, np.float32(factor), Arrays(arrays), 2), {"double": arrays["x"] * factor})
+    assert len(compilations) == 1
+
+
+def test_what_cannot_work_is_refused():
+    with pytest.raises(InputError, match="no rows"):
+        fit(rows=[])
+    with pytest.raises(InputError, match="early_stopping_patience needs"):
+        fit(CONFIG.replace(early_stopping_patience=1))
+    with pytest.raises(InputError, match="output_dir is None"):
+        fit(CONFIG.replace(report_to="tensorboard"))

@@ -1,0 +1,44 @@
+import jax
+import numpy as np
+import pytest
+
+from jaxdomain.config.training import TrainConfig
+from jaxdomain.errors import InputError
+from jaxdomain.training import make_optimizer, make_schedule
+
+FLAT = TrainConfig(learning_rate=0.1, lr_scheduler_type="constant", warmup_steps=0, weight_decay=0.0)
+
+
+def first_update(tx, params, gradient):
+    grads = jax.tree.map(lambda x: np.full_like(x, gradient), params)
+    updates, _ = jax.jit(lambda: tx.update(grads, tx.init(params), params))()
+    return jax.tree.map(lambda x: round(float(np.asarray(x).mean()), 4), updates)
+
+
+def test_norms_and_biases_do_not_decay_even_when_stacked():
+    matrix = np.ones((2, 2), np.float32)
+    params = {"layers": {"kernel": matrix, "scale": matrix, "bias": matrix, "time_bias": matrix, "gain": matrix[0]}}
+    updates = first_update(make_optimizer(FLAT.replace(weight_decay=0.5), 10), params, 0)
+    assert updates == {"layers": {"kernel": -0.05, "scale": 0, "bias": 0, "time_bias": 0, "gain": 0}}
+
+
+def test_parts_have_their_own_rates():
+    params = {"body": {"kernel": np.ones(2, np.float32)}, "head": np.ones(2, np.float32)}
+    updates = first_update(make_optimizer(FLAT, 10, {"body": 0.01}), params, 1)
+    assert updates == {"body": {"kernel": -0.01}, "head": -0.1}
+    with pytest.raises(InputError, match=r"'bdoy'.*body, head"):
+        make_optimizer(FLAT, 10, {"bdoy": 0.01}).init(params)
+
+
+@pytest.mark.parametrize(("kind", "at_three_quarters"), [("cosine", 0.1464), ("linear", 0.25), ("constant", 1)])
+def test_schedules(kind, at_three_quarters):
+    schedule = make_schedule(TrainConfig(learning_rate=1, lr_scheduler_type=kind, warmup_steps=4), 104)
+    rates = np.asarray(jax.jit(schedule)(np.arange(104)))
+    np.testing.assert_allclose(rates[[0, 1, 4, 79]], [0.2, 0.4, 1, at_three_quarters], atol=1e-4)
+    assert rates.min() > 0
+
+
+def test_only_the_default_warm_up_is_capped():
+    assert [TrainConfig().warmup_for(steps) for steps in (5, 200, 100_000)] == [0, 20, 500]
+    assert TrainConfig(warmup_steps=500).warmup_for(200) == 500
+    assert TrainConfig(warmup_ratio=0.05).warmup_for(200) == 10

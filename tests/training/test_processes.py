@@ -1,0 +1,79 @@
+import json
+import os
+import pathlib
+import socket
+import subprocess
+import sys
+import threading
+
+import jax
+import numpy as np
+import pytest
+
+from jaxdomain.training import read_log
+from tests.training import toy, worker
+from tests.training.bucket import Bucket
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def start():
+    processes = []
+
+    def start(*arguments, **variables):
+        inherited = {name: x for name, x in os.environ.items() if "proxy" not in name.lower() and "JAX_" not in name}
+        process = subprocess.Popen(
+            [sys.executable, "-m", "tests.training.worker", *map(str, arguments)],
+            cwd=pathlib.Path(__file__).parents[2],
+            env=inherited | {"JAX_PLATFORMS": "cpu"} | variables,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        processes.append(process)
+        return process
+
+    yield start
+    for process in processes:
+        process.kill()
+        process.wait()
+
+
+def finish(process, status=0):
+    output, errors = process.communicate(timeout=400)
+    assert process.returncode == status, errors
+    return output, errors
+
+
+def test_two_hosts_agree_with_one_take_over_from_it_stop_together_and_hand_back(start, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    worker.fit(tmp_path, callback=toy.stop_at(2))
+    alone = worker.fit(None)
+    for process in [start("host", tmp_path, address, number) for number in range(2)]:
+        output, _ = finish(process, 143)
+        toy.assert_close(np.array(json.loads(output.splitlines()[-1])), alone.params["hidden"]["kernel"])
+    assert (tmp_path / "checkpoints/train/7/arrays/ocdbt.process_1").exists()
+
+    run = worker.fit(tmp_path)
+    toy.assert_close(jax.tree.leaves((run.state, run.params)), jax.tree.leaves((alone.state, alone.params)))
+    for record, expected in zip(*map(toy.without_speeds, (read_log(tmp_path), alone.history)), strict=True):
+        assert record | {"stage": 0} == pytest.approx(expected | {"stage": 0}, rel=1e-4)
+
+
+def test_a_run_in_a_bucket_saves_prunes_and_resumes(start):
+    with Bucket() as bucket:
+        threading.Thread(target=bucket.serve_forever, daemon=True).start()
+        try:
+            output, _ = finish(start("in_bucket", "gs://stand-in/run", **bucket.environment()))
+        finally:
+            bucket.shutdown()
+    stage = "run/checkpoints/train.old-1/"
+    files = [name.removeprefix(stage) for name in bucket.objects if name.startswith("run/checkpoints/")]
+    assert {name.split("/")[0] for name in files} == {"6", "8", "8.damaged-1"}
+    assert {name[2:] for name in files if name.startswith("6/")} == {*json.loads(output), "manifest.json"}
+
+
+def test_the_compilation_cache_is_quiet_and_mends_an_entry_that_a_kill_cut_short(start, tmp_path):
+    assert finish(start("with_cache", tmp_path)) == ("", "")

@@ -1,0 +1,88 @@
+"""The other processes of test_processes.py: `python -m tests.training.worker FUNCTION ARGUMENTS`."""
+
+import json
+import os
+import pathlib
+import signal
+import sys
+
+import jax
+import pytest
+from jax.experimental.compilation_cache import compilation_cache
+
+from jaxdomain import storage
+from jaxdomain.config.training import DistributedConfig
+from jaxdomain.errors import ChangedError, Interrupted
+from jaxdomain.training import Arrays, enable_compilation_cache, hosts, map_rows, read_checkpoint, read_log, set_aside
+from tests.training import toy
+
+VALID = Arrays(toy.make_arrays(11, seed=1))
+
+
+def score(params, batch):
+    return toy.apply(params, batch["x"])
+
+
+def fit(output, **options):
+    def eval_fn(params):
+        return {"eval_last_score": map_rows(score, params, VALID, 2)[-1]}
+
+    config = toy.CONFIG.replace(output_dir=output, parallelism="fsdp")
+    return toy.fit(config, eval_rows=VALID, eval_fn=eval_fn, keep_best=True, **options)
+
+
+def host(output, address, number):
+    """One of two hosts with two devices each. Only the second gets the signal."""
+    jax.config.update("jax_num_cpu_devices", 2)
+    hosts.initialize(DistributedConfig(coordinator_address=address, num_processes=2, process_id=number))
+
+    def callback(record):
+        if record["step"] == 4 and not hosts.is_first_host():
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    from_the_start = fit(None, params=jax.device_put(toy.make_params()))
+    print(json.dumps(from_the_start.params["hidden"]["kernel"].tolist()))
+    with pytest.raises(ChangedError, match="data"):
+        fit(output, fingerprint={"data": "other"})
+    with pytest.raises(Interrupted) as stopped:
+        fit(output, callback=callback)
+    sys.exit(stopped.value.code)
+
+
+def in_bucket(output):
+    # Orbax would ask Google's control API about the bucket, whose address no variable can change.
+    sys.modules["google.cloud.storage_control_v2"] = None
+    config = toy.CONFIG.replace(output_dir=output, save_total_limit=2)
+    first = toy.fit(config, attachments={"note": b"kept"})
+    stage = storage.as_path(output) / "checkpoints/train"
+    params, attachments = read_checkpoint(stage / "8")
+    toy.assert_equal(params, first.params)
+    sealed = storage.verify(stage / "6", "checkpoint")["checksums"]
+    (stage / "8/progress.json").write_text("damaged")
+    second = toy.fit(config)
+    toy.assert_equal(second.params, first.params)
+    assert attachments == {"note": b"kept"} and read_log(output) == second.history
+    set_aside(output, "train")
+    print(json.dumps(list(sealed)))
+
+
+def with_cache(folder):
+    def start_and_compute():
+        jax.config.update("jax_compilation_cache_dir", None)
+        compilation_cache.reset_cache()
+        jax.clear_caches()
+        enable_compilation_cache(folder)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.0)
+        assert float(jax.jit(lambda x: x * 2 + 1)(3.0)) == 7
+
+    start_and_compute()
+    (entry,), (stamp,) = (pathlib.Path(folder).glob(pattern) for pattern in ("*-cache", "*-atime"))
+    entry.write_bytes(entry.read_bytes()[:100])
+    stamp.unlink()
+    start_and_compute()
+    assert entry.stat().st_size > 100
+    start_and_compute()  # reads the mended entry
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])
