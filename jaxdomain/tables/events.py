@@ -18,7 +18,7 @@ from jaxdomain.schema import Schema
 from jaxdomain.tables.log import EventLog, Shard
 from jaxdomain.tables.sources import from_records, is_table, open_table
 from jaxdomain.tables.table import Chunk, Table, find_column
-from jaxdomain.tables.values import as_text, from_objects, id_order, index_in
+from jaxdomain.tables.values import as_given, as_text, from_objects, id_order, index_in
 
 SHARD_EVENTS = 1_000_000
 DEFAULT_PARSING = Parsing()
@@ -115,7 +115,7 @@ def _parse(table: Table, chunk: Chunk, schema: Schema) -> pl.DataFrame:
         stem = pathlib.PurePath(chunk.part.name.removesuffix(".gz")).stem
         chunk.raw[schema.user] = pl.repeat(table.parsing.constant_user or stem, len(chunk.keep), eager=True).alias("")
     columns = {"time": table.times(chunk, schema.time), "user": table.users(chunk, schema.user)}
-    columns["id"] = chunk.raw[schema.user] if chunk.raw[schema.user].dtype.is_numeric() else columns["user"]
+    columns["id"] = as_given(chunk.raw[schema.user])
     for number, (name, field) in enumerate(schema.fields.items()):
         columns[str(number)] = table.numbers(chunk, name) if field.is_numeric else table.texts(chunk, name)
     return pl.DataFrame(columns).filter(pl.Series(chunk.keep))
@@ -202,7 +202,7 @@ class _Runs:
             run.users = pl.DataFrame({"user": own, "len": run.users["len"]})
             counts[own] += run.users["len"].to_numpy()
         self._offsets = np.concatenate([[0], np.cumsum(counts)])
-        return users["user"], users["id"] if users["id"].dtype.is_numeric() else users["user"]
+        return users["user"], users["id"]
 
     def shards(self, names: list[str]) -> Iterator[Shard]:
         num_users = len(self._offsets) - 1

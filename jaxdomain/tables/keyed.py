@@ -15,7 +15,7 @@ from jaxdomain.tables.numbers import is_missing, looks_numeric, parse_numbers
 from jaxdomain.tables.splits import SPELLINGS
 from jaxdomain.tables.table import Chunk, Table
 from jaxdomain.tables.times import Clock
-from jaxdomain.tables.values import as_text
+from jaxdomain.tables.values import as_given, as_text
 
 Kind = Literal["numeric", "categorical"]
 
@@ -114,8 +114,8 @@ def _parse(table: Table, chunk: Chunk, roles: dict[str, str], features: list[str
     def values(name: str) -> pl.Series:
         return table.numbers(chunk, name) if name in numeric else table.texts(chunk, name)
 
-    ids, users = chunk.raw[roles["user"]], table.users(chunk, roles["user"])
-    columns = {"user": ids if ids.dtype.is_numeric() else users}
+    table.users(chunk, roles["user"])
+    columns = {"user": as_given(chunk.raw[roles["user"]])}
     if "cutoff" in roles:
         columns["cutoff"] = table.times(chunk, roles["cutoff"])
     if name := roles.get("label"):

@@ -191,6 +191,8 @@ def _describe(keyed: Keyed, row: int) -> str:
 
 
 def _match(keyed: Keyed, log: EventLog, delay: str | datetime.timedelta | None, labelled: bool) -> Examples:
+    if log.schema.user == "cutoff":
+        raise InputError(f"The user column of {log.name} is called 'cutoff', as each example's time is. Rename it.")
     ids, cutoffs, notes = as_text(keyed.ids), keyed.cutoffs, list(keyed.notes)
     users, timed = match_ids(ids, log.users, keyed.name, log.name), cutoffs[0] != NO_CUTOFF
     limits = cutoffs - microseconds(delay) if timed else cutoffs

@@ -16,6 +16,9 @@ SAMPLE_CELLS = 4_000_000
 SAMPLE_ROWS = 250_000
 RUN_ROWS = 200
 
+# Letters and a space, one long word, a host name or path, or a script that has no spaces.
+_WORDS = r"\pL.*\s|\s.*\pL|^\pL{5,}\W*$|\pL\.\pL|^/\pL|[\p{Han}\p{Thai}]"
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Column:
@@ -72,7 +75,7 @@ class Column:
     @property
     def is_wordy(self) -> bool:
         """Whether the values are words, not codes."""
-        return self.numbers is None and self.share(r"\pL.*\s|\s.*\pL|^\pL{5,}\W*$|\pL\.\pL|[\p{Han}\p{Thai}]") >= 0.3
+        return self.numbers is None and self.share(_WORDS) >= 0.3
 
     @property
     def is_code(self) -> bool:
@@ -85,7 +88,7 @@ class Column:
 
     def share(self, pattern: str) -> float:
         """The share of distinct values that match."""
-        return self.distinct.str.contains(pattern).sum() / max(len(self.distinct), 1)
+        return int(self.distinct.str.contains(pattern).sum()) / max(len(self.distinct), 1)
 
 
 def sample_columns(table: Table, names: Sequence[str]) -> list[Column]:

@@ -25,11 +25,12 @@ _MONEY = (
     "amount amt price cost sale spend spent revenue total fee disc discount balance paid debit credit withdrawal "
     "deposit payment charge refund tax tip fare gross net betrag umsatz montant importe importo valor bedrag částka"
 )
+_OCCASION = "session basket invoice receipt visit"
 _NOT_MONEY = "id code key type method count"
 _MEASURE = "quantity qty count unit age duration second minute hour day length size weight distance score rating value"
 _KIND = (
     "type category cat class group status kind zip postcode mcc sku store shop branch merchant product item channel "
-    "region country department dept brand terminal currency"
+    "region country department dept brand terminal currency account"
 )
 
 
@@ -150,6 +151,8 @@ def _why_not(column: Column, users: Column | None, calendar: list[np.ndarray], e
         return "named like a column of the labels, which a model must not see"
     if _is_row_id(column):
         return "a row id: nearly every value is different"
+    if column.is_called(_OCCASION) and column.is_called(ID) and column.is_code and column.uniqueness > 0.05:
+        return "the id of a basket, session or the like"
     if users is None or len(users.distinct) < 5:
         return None
     if private_share(column, users) > 0.95:
@@ -232,7 +235,7 @@ def _repeats(column: Column, other: Column, numeric: bool) -> bool:
     if numeric:
         assert column.numbers is not None and other.numbers is not None
         telling = column.numbers.fill_null(0).ne(0) | other.numbers.fill_null(0).ne(0)
-        return column.numbers.eq_missing(other.numbers).filter(telling).sum() > 0.98 * telling.sum()
+        return int(column.numbers.eq_missing(other.numbers).filter(telling).sum()) > 0.98 * int(telling.sum())
     if column.text.equals(other.text):
         return True
     return min(determines(column.codes, other.codes), determines(other.codes, column.codes)) > 0.95

@@ -53,7 +53,9 @@ def choose_time(columns: Sequence[Column], evidence: dict[str, int], user: Colum
     def merit(column: Column) -> tuple[int, ...]:
         static = user is not None and determines(user.codes, column.codes) > 0.99
         temporal = isinstance(column.raw.dtype, pl.Datetime)
-        clock = (column.raw.dt.epoch("us") % DAY != 0).any() if temporal else column.share(r":(?:[1-9]|0[1-9])") > 0
+        clock = (
+            (column.raw.dt.epoch("us") % DAY != 0).any() if temporal else column.share(r"[1-9]\d?:\d\d|:0?[1-9]") > 0
+        )
         complete = column.text.count() >= 0.98 * len(column.text)
         fine = clock or (evidence[column.name] == 2 and column.share(r"^\d{9}") > 0)
         return not static, evidence[column.name] > 1, complete, not column.is_called(_OTHER_TIME), fine
@@ -110,4 +112,4 @@ def _rank(column: Column) -> int:
 
 
 def _is_grouped(column: Column) -> bool:
-    return np.count_nonzero(np.diff(column.codes)) < 1.2 * len(column.distinct)
+    return int(np.count_nonzero(np.diff(column.codes))) < 1.2 * len(column.distinct)

@@ -10,7 +10,7 @@ import shutil
 import tempfile
 import urllib.parse
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -94,6 +94,7 @@ def _open_frame(name: str, frame: Any) -> Part:
 def _open_lazy(name: str, frame: pl.LazyFrame, height: int | None = None) -> Part:
     def read(positions: list[int], size: int) -> Iterator[Rows]:
         chosen = frame.select(pl.nth(position).alias(str(number)) for number, position in enumerate(positions))
+        batches: Iterable[pl.DataFrame]
         try:
             if height is None:
                 batches = chosen.collect_batches(chunk_size=size)

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import difflib
+import functools
 import logging
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -74,6 +75,7 @@ def listing(names: Iterable[object], most: int = 30) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
+@functools.lru_cache(maxsize=1 << 16)
 def fold(name: str) -> str:
     """A column's name without its letter case and stray spaces."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())

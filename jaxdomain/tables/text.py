@@ -203,7 +203,9 @@ def _split_irregular(records: Records, first: int, file: File, layout: _Layout, 
             rows.append(cells)
             numbers.append(first + line)
         else:
-            problem = f"has {len(cells)} cells, not {width}: {quote(layout.separator.join(cells))}"
+            problem = (
+                f"has {len(cells)} cell{'s' * (len(cells) > 1)}, not {width}: {quote(layout.separator.join(cells))}"
+            )
             if file.section == "events" and _continues(cells, layout):
                 problem += ". If it continues the row above, set events.join_continued_rows: true"
             ragged.append((first + line, problem))

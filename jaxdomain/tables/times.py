@@ -25,6 +25,7 @@ _CLOCK = (
 )
 _DATE = rf"^(?<a>{_PART}){_BETWEEN}(?<b>{_PART}){_BETWEEN}(?<c>[0-9]{{1,4}})\.?{_CLOCK}$"
 _ISO = r"^[12][0-9]{3}-[0-9]{2}-[0-9]{2}(?:[T ][0-9]{2}:[0-9]{2}:[0-5][0-9](?:\.[0-9]+)?)?$"
+_PARSED = {"time": pl.Int64, "clock": pl.String}
 _FIRST, _LAST = -62_135_596_800 * SECOND, 253_402_300_799 * SECOND  # the years 1 to 9999
 _EXCEL_DAYS = 25_569  # from Excel's day zero to 1970
 
@@ -37,21 +38,18 @@ def show(time: int) -> str:
 def parse_times(values: pl.Series, time_format: str | None, time_zone: str | None) -> tuple[pl.Series, pl.Series]:
     """Int64 microseconds, null where unreadable, and each one's `Clock`."""
     if isinstance(values.dtype, pl.Datetime | pl.Date):
-        clock = "zoned" if getattr(values.dtype, "time_zone", None) else "naive"
-        parsed = values.dt.epoch("us").to_frame("time").with_columns(clock=pl.lit(clock))
+        zoned = getattr(values.dtype, "time_zone", None)
+        parsed = values.dt.epoch("us").to_frame("time").with_columns(clock=pl.lit("zoned" if zoned else "naive"))
     else:
         distinct = values.drop_nulls().unique()
         parsed = _parse_text(as_text(distinct), time_format).extend(pl.DataFrame(schema=_PARSED).clear(1))
         parsed = parsed[index_in(values, distinct) % parsed.height]
-    time, clock = pl.when(pl.col("time").is_between(_FIRST, _LAST)).then("time"), pl.col("clock")
+    time, clock = pl.when(pl.col("time").is_between(_FIRST, _LAST)).then("time").otherwise(None), pl.col("clock")
     if time_zone is not None:
         local = time.cast(pl.Datetime("us")).dt.replace_time_zone(time_zone, ambiguous="earliest", non_existent="null")
         time, clock = pl.when(clock == "naive").then(local.dt.epoch("us")).otherwise(time), pl.lit("zoned")
     parsed = parsed.with_columns(time=time, clock=clock)
     return parsed["time"].alias(""), parsed["clock"].alias("")
-
-
-_PARSED = {"time": pl.Int64, "clock": pl.String}
 
 
 def _parse_text(text: pl.Series, time_format: str | None) -> pl.DataFrame:

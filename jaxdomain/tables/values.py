@@ -33,11 +33,17 @@ def as_text(values: pl.Series) -> pl.Series:
 
 
 def _tidy(values: pl.Series) -> pl.Series:
-    text = pl.first().str.strip_chars().str.replace(r"^(-?[0-9]+)[.,]0$", "${1}")
+    text = pl.first().str.normalize("NFC").str.replace_all(r"[\x00\u00a0\u202f]", " ").str.strip_chars()
+    text = text.str.replace(r"^(-?[0-9]+)[.,]0$", "${1}")
     text = text.str.replace('^="([^"]*)"$', "${1}")  # how exports keep a spreadsheet from dropping leading zeros
     text = text.str.replace_all("\r\n", "\n", literal=True)
     boolean = text.is_in(["True", "TRUE", "False", "FALSE"])
     return values.to_frame().select(pl.when(boolean).then(text.str.to_lowercase()).when(text != "").then(text))[:, 0]
+
+
+def as_given(ids: pl.Series) -> pl.Series:
+    """Ids to write beside scores, so that they join to the table they came from."""
+    return ids if ids.dtype.is_numeric() else ids.cast(pl.String).str.strip_chars()
 
 
 def from_objects(values: Sequence[Any]) -> pl.Series:

@@ -171,3 +171,10 @@ def test_a_workbook_with_several_logs_needs_a_sheet(frame, schema, tmp_path):
     with pytest.raises(InputError, match=r"events\.sheet to one of: May, June"):
         read_events(tmp_path / "log.xlsx", schema)
     assert read_events(tmp_path / "log.xlsx", schema, Parsing(sheet="June")).num_events == 2
+
+
+def test_text_that_looks_the_same_is_the_same(schema, rows_of):
+    shops = ["café x", "cafe\u0301 x", "café\u00a0x", " café x\0"]
+    log = read_events(pl.DataFrame({"user": "1.0", "time": date(2024, 1, 1), "amount": 1, "shop": shops}), schema)
+    assert {row[3] for row in rows_of(log)} == {"café x"}
+    assert (log.users.to_list(), log.ids.to_list()) == (["1"], ["1.0"])
