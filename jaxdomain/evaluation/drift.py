@@ -1,7 +1,7 @@
 """Compares a model's input in scoring with its profile from training.
 
-A warning needs a move that is large, that sampling cannot explain and, for features and scores, that goes well beyond
-what the same column did between the cutoffs of training. Sizes of moves are Cohen's h: see `shares.moves`.
+A warning needs a move that is large, that sampling cannot explain and that goes well beyond what the same field or
+column did between the cutoffs of training. Sizes of moves are Cohen's h: see `shares.moves`.
 """
 
 from collections.abc import Sequence
@@ -96,7 +96,7 @@ class _Change:
             old.missing, self.missing, RATE_MOVE + 2 * old.missing_swing
         )
         self.any_move = self.judge.largest_move(self.before, self.after, RATE_MOVE)
-        self.unusual_move = self.judge.largest_move(self.before, self.after, COLUMN_MOVE + 2 * (old.swing or 0))
+        self.unusual_move = self.judge.largest_move(self.before, self.after, COLUMN_MOVE, slack=2 * (old.swing or 0))
 
     def size_factor(self) -> float:
         """The typical size as a multiple of the nearest that a period of training had; 1 if the move is not clear."""
@@ -127,15 +127,15 @@ def _field(name: str, old: FieldProfile, new: FieldCounts, judge: Judge) -> Entr
     warning = None
     if not (before.any() and after.any()):
         pass
-    elif unseen > old.unseen and judge.moved(old.unseen, unseen, RATE_MOVE):
+    elif unseen > old.most_unseen and judge.moved(old.most_unseen, unseen, RATE_MOVE):
         warning = f"the share of values unknown to the model is {_against(old.unseen, unseen)}"
         lost = int((before - after).argmax())
         if new.names and after[lost] < before[lost] / 2:
             warning += f", and that of {new.names[lost]!r} is {_against(before[lost], after[lost])}"
         warning += ". A category may have been renamed or recoded, or new ones have appeared."
-    elif judge.moved(old.missing, missing, TOKEN_MOVE):
+    elif judge.moved(np.clip(missing, *old.missing_range), missing, TOKEN_MOVE):
         warning = f"the share of missing values is {_against(old.missing, missing)}. {_missing_cause(old, missing)}"
-    elif move := judge.largest_move(before, after, TOKEN_MOVE):
+    elif move := judge.largest_move(before, after, TOKEN_MOVE, slack=old.swing):
         cause = "Its unit or sign may have changed, as from whole units to cents."
         cause = cause if new.numeric else "Values may have been renamed or recoded, or their mix has changed."
         warning = f"the share of {_tokens(new, move)} is {_against(move.before, move.after)}. {cause}"
@@ -206,9 +206,16 @@ def _log(profile: Profile, inputs: Inputs, log_end: np.datetime64 | None) -> Ent
     silences = np.array([]) if log_end is None else seconds(inputs.cutoffs - log_end)
     longest = max(0.0, float(np.nanmax(silences))) if np.isfinite(silences).any() else None
     entry = {"silence_seconds": _pair(profile.typical_silence, longest), "warning": None}
-    if longest is None or not (late := (silences > 2 * profile.typical_silence) & (inputs.history_lengths > 0)).any():
+    if longest is None:
         return entry
-    active = float(np.searchsorted(profile.recency, np.median(silences[late]))) / (len(profile.recency) + 1)
+    usual = profile.typical_silence
+    if not profile.recency:  # training had no cutoffs, so all we know is that fewer users leave longer gaps
+        usual *= max(1, profile.num_users / len(np.unique(inputs.users)))
+    if not (late := (silences > 2 * usual) & (inputs.history_lengths > 0)).any():
+        return entry
+    active = 0.5
+    if profile.recency:
+        active = float(np.searchsorted(profile.recency, np.median(silences[late]))) / (len(profile.recency) + 1)
     if not Judge(profile.num_users, effective_users(inputs.users[late]), RISK).moved(active, 0.0, SILENCE_MOVE):
         return entry
     warning = (
@@ -221,7 +228,7 @@ def _log(profile: Profile, inputs: Inputs, log_end: np.datetime64 | None) -> Ent
 def _missing_cause(old: FieldProfile | ColumnProfile, missing: float) -> str:
     if missing > old.missing:
         return "Its source may have stopped filling it."
-    return "Missing values may now be written as a placeholder, such as 0."
+    return "Its source may have begun to fill it, perhaps with a placeholder such as 0."
 
 
 def _warnings(*entries: Entry) -> list[str]:

@@ -1,7 +1,7 @@
 """What a model's input looked like in training, as shares that can be stored with it."""
 
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -69,6 +69,29 @@ class FieldProfile(Record):
     shares: list[float]
     missing: float
     unseen: float
+    missing_range: tuple[float, float]
+    """The least and the greatest share of missing values in a period of training."""
+    most_unseen: float
+    swing: float
+    """The largest move of a share in a period of training."""
+
+    @classmethod
+    def of(cls, field: FieldCounts, periods: Sequence[tuple[FieldCounts, float]]) -> Self:
+        """`periods` holds each period's counts and effective number of users."""
+        shares, swing, rates = normalize(field.counts), 0.0, [field.rates()]
+        for part, users in periods:
+            if users and part.counts.any():
+                swing = max(swing, _swing(shares, normalize(part.counts), users))
+                rates.append(part.rates())
+        missing, unseen = zip(*rates, strict=True)
+        return cls(
+            shares=shares.round(7).tolist(),
+            missing=missing[0],
+            unseen=unseen[0],
+            missing_range=(min(missing), max(missing)),
+            most_unseen=max(unseen),
+            swing=swing,
+        )
 
 
 class ColumnProfile(Record):
@@ -97,10 +120,9 @@ class ColumnProfile(Record):
         swings, missing_swings, typicals = [], [0.0], [typical_size(column)]
         for period in np.unique(periods):
             rows = periods == period
-            missing_swings.append(_beyond_noise(moves(missing, 1 - present[rows].mean()), rows.sum()))
+            missing_swings.append(_swing(np.array([missing]), np.array([1 - present[rows].mean()]), rows.sum()))
             if (rows := rows & present).any():
-                before, after = with_running_totals(shares), with_running_totals(cells.count(cell[rows]))
-                swings.append(_beyond_noise(moves(before, after), rows.sum()))
+                swings.append(_swing(shares, cells.count(cell[rows]), rows.sum()))
                 typicals.append(typical_size(column.alias("value").filter(rows)))
         sizes = [size for size in typicals if size is not None]
         return cells.replace(
@@ -162,7 +184,13 @@ class Profile(Record):
 
     @classmethod
     def of(
-        cls, inputs: Inputs, *, derived: Collection[str] = (), skip: Collection[str] = (), typical_silence: float = 0.0
+        cls,
+        inputs: Inputs,
+        *,
+        derived: Collection[str] = (),
+        skip: Collection[str] = (),
+        typical_silence: float = 0.0,
+        count_fields: Callable[[np.ndarray], Mapping[str, FieldCounts]] | None = None,
     ) -> Self:
         """Profiles examples from training, best from all its cutoffs: what moves between them may move later too.
 
@@ -171,6 +199,8 @@ class Profile(Record):
             derived: The features that are computed from the log. They are reported but never warn.
             skip: Features to leave out, such as the cutoff's calendar parts.
             typical_silence: In seconds; see the function of that name.
+            count_fields: Gives `inputs.fields` for just the examples with these indices. It is called for each period,
+                to learn how far the fields move between them.
         """
         users, periods = inputs.users, _periods(inputs.cutoffs)
         recency = seconds(inputs.cutoffs - inputs.last_events)
@@ -180,11 +210,19 @@ class Profile(Record):
             for column in inputs.features
             if column.name not in skip
         }
+        parts = []
+        if count_fields:
+            for rows in (np.flatnonzero(periods == period) for period in np.unique(periods)):
+                parts.append((count_fields(rows), effective_users(users[rows], inputs.num_recent[rows])))
+        fields = {
+            name: FieldProfile.of(field, [(counts[name], size) for counts, size in parts])
+            for name, field in inputs.fields.items()
+        }
         return cls(
             num_examples=len(users),
             num_users=len(np.unique(users)),
             event_users=effective_users(users, inputs.num_recent),
-            fields={name: _profile_field(field) for name, field in inputs.fields.items()},
+            fields=fields,
             features=features,
             derived=[name for name in features if name in derived],
             scores=[ColumnProfile.of(column, users, periods) for column in inputs.score_columns()],
@@ -198,9 +236,10 @@ def typical_silence(times: np.ndarray) -> float:
     """Seconds that a log with these event times spends quiet as a matter of course, as over a night or a weekend.
 
     This is the gap between events that is longer than those which fill nine tenths of the log's time, so that one
-    missing month does not set it.
+    missing month does not set it. Nor do stray dates: the first and last hundredth of the events are left out.
     """
-    gaps = np.sort(seconds(np.diff(np.unique(times))))
+    stray = len(times) // 100
+    gaps = np.sort(seconds(np.diff(np.unique(np.sort(times)[stray : len(times) - stray]))))
     return float(gaps[np.searchsorted(gaps.cumsum(), 0.9 * gaps.sum())]) if len(gaps) else 0.0
 
 
@@ -221,11 +260,6 @@ def seconds(spans: np.ndarray) -> np.ndarray:
     return spans / np.timedelta64(1, "s")
 
 
-def _profile_field(field: FieldCounts) -> FieldProfile:
-    missing, unseen = field.rates()
-    return FieldProfile(shares=normalize(field.counts).round(7).tolist(), missing=missing, unseen=unseen)
-
-
 def _periods(cutoffs: np.ndarray) -> np.ndarray:
     """Numbers the examples by period: a cutoff each, or several where they have few examples."""
     _, cutoff, counts = np.unique(cutoffs, return_inverse=True, return_counts=True)
@@ -233,5 +267,7 @@ def _periods(cutoffs: np.ndarray) -> np.ndarray:
     return ((counts.cumsum() - counts) // size)[cutoff]
 
 
-def _beyond_noise(move: np.ndarray, num_examples: int) -> float:
-    return max(0.0, float(np.abs(move).max() - 2 / np.sqrt(num_examples)))
+def _swing(overall: np.ndarray, period: np.ndarray, size: float) -> float:
+    """The largest move of a share in a period, less two standard errors for a sample of this size."""
+    move = np.abs(moves(with_running_totals(overall), with_running_totals(period))).max()
+    return max(0.0, float(move - 2 / np.sqrt(size)))

@@ -47,10 +47,11 @@ class Judge(NamedTuple):
     def moved(self, before: float, after: float, by: float) -> bool:
         return bool(self._is_clear(np.array([before]), np.array([after]))[0] and abs(moves(before, after)) >= by)
 
-    def largest_move(self, before: np.ndarray, after: np.ndarray, by: float) -> Move | None:
-        """The clear move of one cell, or else of a run of cells, that is largest and at least `by`."""
+    def largest_move(self, before: np.ndarray, after: np.ndarray, by: float, slack: float = 0.0) -> Move | None:
+        """The clear move of one cell, or else of a run of cells, that goes furthest, `by` or more, past `slack`."""
         cells, before, after = len(before), with_running_totals(before), with_running_totals(after)
-        size = np.abs(moves(before, after)) * self._is_clear(before, after)
+        allowed = np.sin(np.arcsin(np.sqrt(before)) + moves(before, after).clip(-slack, slack) / 2) ** 2
+        size = np.abs(moves(allowed, after)) * self._is_clear(allowed, after)
         if size[:cells].max() >= by:
             cell = int(size[:cells].argmax())
             return Move(cell, cell, float(before[cell]), float(after[cell]))

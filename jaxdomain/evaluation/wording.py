@@ -14,7 +14,7 @@ def figure(value: float | None, sign: str = "") -> str:
         return "n/a"
     if value and not 5e-5 <= abs(value) < 1e12:
         return f"{value:{sign}.2e}"
-    digits = math.floor(math.log10(abs(value))) if value else 0
+    digits = math.floor(math.log10(abs(value) or 0.1))
     return f"{value:{sign},.{min(4, max(0, 3 - digits))}f}"
 
 

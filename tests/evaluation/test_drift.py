@@ -148,14 +148,27 @@ def test_examples_need_no_cutoffs():
     def without_cutoffs(inputs):
         return dataclasses.replace(inputs, cutoffs=np.full_like(inputs.cutoffs, "NaT"))
 
-    profile = Profile.of(without_cutoffs(draw([8], 200, seed=0)))
+    profile = Profile.of(without_cutoffs(draw([8], 200, seed=0)), typical_silence=86_400)
+    for num_users, stale in ((200, True), (15, False)):
+        inputs = draw([8], num_users, seed=1)
+        assert bool(compare(profile, inputs, log_end=inputs.cutoffs[0] - 10 * DAY)["log"]["warning"]) == stale
     assert compare(profile, without_cutoffs(draw([8], 200, seed=1)), log_end=START)["warnings"] == []
 
 
-def test_typical_silence_is_a_weekend_and_not_a_lost_month():
+def test_typical_silence_is_a_weekend_and_not_a_lost_month_or_a_stray_date():
     days = np.arange("2020-01-01", "2022-01-01", dtype="datetime64[D]")
     days = days[np.is_busday(days) & (days.astype("datetime64[M]") != np.datetime64("2021-03"))]
-    assert typical_silence(days) == 3 * 86_400
+    assert typical_silence(np.append(days, np.datetime64("1970-01-01"))) == 3 * 86_400
+
+
+def test_a_field_may_be_as_it_was_in_any_period_of_training():
+    full, blank = draw([2], 300, seed=0).fields, draw([3], 300, seed=0, blank=0.9).fields
+    shop = FieldCounts(full["shop"].counts + blank["shop"].counts, blank["shop"].missing, 0)
+    inputs = dataclasses.replace(draw([2, 3], 300, seed=0), fields=full | {"shop": shop})
+    profile = Profile.of(inputs, count_fields=lambda rows: blank if rows[0] else full)
+    assert compare(Profile.of(inputs), draw([3], 300, seed=1))["warnings"]
+    assert compare(profile, draw([3], 300, seed=1))["warnings"] == []
+    assert compare(profile, draw([3], 300, seed=1, renamed="cafe"))["warnings"]
 
 
 def test_a_profile_holds_no_rare_category():
