@@ -19,7 +19,7 @@ def enable_compilation_cache(folder: storage.PathLike) -> None:
     The folder holds machine code: choose one that only you can write to. Call this before anything compiles. A cache
     that is set already, as through `JAX_COMPILATION_CACHE_DIR`, is left as it is.
     """
-    if jax.config.jax_compilation_cache_dir:
+    if jax.config.values["jax_compilation_cache_dir"]:
         return
     folder = pathlib.Path(storage.as_path(folder))
     try:

@@ -149,14 +149,15 @@ def restore(path: epath.Path, state: TrainState, with_best: bool) -> tuple[Train
 
     def fill(part: str) -> PyTree:
         leaves, structure = jax.tree.flatten(parts[part])
-        return structure.unflatten(arrays[f"{part}_{i}"] if x.size else _empty(x) for i, x in enumerate(leaves))
+        leaves = [arrays[f"{part}_{i}"] if x.size else _empty(x) for i, x in enumerate(leaves)]
+        return jax.tree.unflatten(structure, leaves)
 
     return fill("rest").replace(params=fill("params")), fill("best")
 
 
-def read_checkpoint(path: storage.PathLike) -> tuple[PyTree, dict[str, bytes]]:
+def read_checkpoint(folder: storage.PathLike) -> tuple[PyTree, dict[str, bytes]]:
     """A checkpoint's weights, as nested dicts of NumPy arrays, and its attachments. Any mesh may have written it."""
-    path = storage.as_path(path)
+    path = storage.as_path(folder)
     manifest = storage.verify(path, KIND)
     names, leaves = [], []
     for name, shape, dtype in manifest["facts"]["params"]:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 import safetensors.numpy
+from etils import epath
 from flax import traverse_util
 from jaxtyping import PyTree
 
@@ -36,7 +37,7 @@ def save_params(params: PyTree, path: storage.PathLike) -> None:
 
 def load_params(path: storage.PathLike, like: PyTree = None) -> PyTree:
     """Reads weights as nested dicts of NumPy arrays or, checking names and shapes, in the structure of `like`."""
-    arrays = _read(path)
+    arrays = _read(storage.as_path(path))
     if like is None:
         paths = {tuple(map(urllib.parse.unquote, name.split("/"))): x for name, x in arrays.items()}
         return arrays[""] if "" in arrays else traverse_util.unflatten_dict(paths)
@@ -45,11 +46,10 @@ def load_params(path: storage.PathLike, like: PyTree = None) -> PyTree:
         found, needed = (f"shape {np.shape(tree[name])}" if name in tree else "nothing" for tree in (arrays, wanted))
         if found != needed:
             raise InputError(f"{path} is of another model: at {name} it has {found}, where the model has {needed}.")
-    return jax.tree.structure(like).unflatten(arrays[name] for name in wanted)
+    return jax.tree.unflatten(jax.tree.structure(like), [arrays[name] for name in wanted])
 
 
-def _read(path: storage.PathLike) -> dict[str, np.ndarray]:
-    path = storage.as_path(path)
+def _read(path: epath.Path) -> dict[str, np.ndarray]:
     if not path.exists() or path.is_dir():
         raise InputError(f"There is no file at {path}. Name one that save_params wrote.")
     data = path.read_bytes()

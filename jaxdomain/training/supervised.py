@@ -6,7 +6,7 @@ import inspect
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import flax.linen as nn
 import jax
@@ -28,7 +28,7 @@ from jaxdomain.training.state import unwrap
 
 Data = tuple[Any, Any] | Rows
 Metrics = str | Measure | Sequence[str | Measure] | Mapping[str, str | Measure]
-Optimizer = str | optax.GradientTransformation | Callable[[float], optax.GradientTransformation]
+Optimizer: TypeAlias = str | optax.GradientTransformation | Callable[[float], optax.GradientTransformation]
 
 LEARNING_RATE = 1e-3
 
@@ -144,7 +144,7 @@ class _Forward:
         self._model, self._arguments = model, inspect.signature(type(model).__call__).parameters
 
     def __call__(self, params: PyTree, inputs: PyTree, key: Array | None = None) -> PyTree:
-        modes = {"train": key is not None, "training": key is not None, "deterministic": key is None}
+        modes: dict[str, Any] = {"train": key is not None, "training": key is not None, "deterministic": key is None}
         modes = {name: value for name, value in modes.items() if name in self._arguments}
         return self._model.apply({"params": params}, inputs, rngs=None if key is None else {"dropout": key}, **modes)
 
@@ -201,11 +201,11 @@ def _checked(loss: str | Measure, forward: _Forward, params: PyTree, rows: Rows)
     # A mean over the batch would count the padding, so such a loss is given the examples one by one.
     one_by_one = jax.vmap(lambda *pair: measure(*jax.tree.map(lambda x: x[None], pair)))
 
-    def both_ways(params: PyTree, batch: PyTree) -> tuple[Array, Array]:
+    def is_a_mean(params: PyTree, batch: PyTree) -> Array:
         pair = forward.with_labels(params, batch)
-        return measure(*pair), one_by_one(*pair).mean()
+        return jnp.isclose(measure(*pair), one_by_one(*pair).mean(), rtol=1e-2, atol=1e-5, equal_nan=True)
 
-    if shape or not np.allclose(*jax.jit(both_ways)(params, sample), rtol=1e-2, atol=1e-5, equal_nan=True):
+    if shape or not jax.jit(is_a_mean)(params, sample):
         raise InputError(
             "loss must return a value for each example, or the mean of such values, not their sum. "
             "For a loss that couples examples, use train or train_step."
@@ -259,5 +259,5 @@ def _digest(rows: Rows) -> str:
     arrays = rows.arrays if isinstance(rows, Arrays) else take(rows, np.linspace(0, len(rows) - 1, 64).astype(int))
     checksum = hashlib.sha256()
     for array in jax.tree.leaves(arrays):
-        checksum.update(np.ascontiguousarray(array).view(np.uint8))
+        checksum.update(np.ascontiguousarray(array).view(np.uint8).data)
     return checksum.hexdigest()[:16]
