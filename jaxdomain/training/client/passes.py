@@ -34,7 +34,7 @@ class WeightedLoss:
     def of(cls, model: nn.Module, params: PyTree, tokenizer: DomainTokenizer | None, length: int) -> Self:
         """Traces the model on one row of this length, to learn its vocabulary and check it against the tokenizer's."""
         arguments = inspect.signature(type(model).__call__).parameters
-        modes = {name: value for name, value in _NO_DROPOUT.items() if name in arguments}
+        modes: dict[str, Any] = {name: value for name, value in _NO_DROPOUT.items() if name in arguments}
         parts = tokenizer.parts if tokenizer is not None and tokenizer.layout == "event" else ()
         shape = (1, length, sum(part.slots for part in parts)) if parts else (1, length)
         try:

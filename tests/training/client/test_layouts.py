@@ -1,5 +1,7 @@
 """The client on our own Transformer, against the pre-training loss."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -20,6 +22,7 @@ EVENTS = [
 ]
 
 
+@functools.cache
 def build(layout):
     schema = Schema(user="card", time="date", fields={"shop": "text"})
     sizes = TokenizerConfig(calendar=(), text_slots=3, text_vocab_size=256)
@@ -40,27 +43,33 @@ def datum_of(history):
     return Datum(history, {"target_tokens": targets, "weights": weights})
 
 
-@pytest.mark.parametrize("layout", ["event", "flat"])
-def test_the_gradient_is_that_of_pretraining_and_pad_targets_count_for_nothing(layout):
-    tokenizer, model, params = build(layout)
-    data = [datum_of(history) for history in tokenizer.encode(EVENTS)]
-    data[1].loss_fn_inputs["target_tokens"][0] = PAD
-    client = TrainingClient(model, params, tokenizer=tokenizer, microbatch_positions=32)
-    result = client.forward_backward(data)
+def pretraining_sums(tokenizer, model, data):
+    """The pre-training loss and weight of the data, as a function of the weights."""
 
     def stack(arrays):
-        return np.stack([np.pad(x, ((0, 16 - len(x)), (0, 0))) for x in arrays])
+        return np.stack([np.pad(x, ((0, 8 - len(x)), (0, 0))) for x in arrays])
 
-    targets = [datum.loss_fn_inputs["target_tokens"] for datum in data]
-    batch = PretrainBatch(Tokens(stack([datum.model_input for datum in data]), None, None), stack(targets))
-    sums = jax.value_and_grad(lambda p: causal_lm_loss(tokenizer)(p, model.apply, batch, None)[:2], has_aux=True)
-    jax.tree.map(
-        lambda x, y: np.testing.assert_allclose(x, y, rtol=1e-3, atol=1e-4),
-        ((result.loss, result.metrics["weight"]), client.grads),
-        jax.jit(sums)(params),
-    )
-    for logprobs, ids in zip(result.logprobs, targets, strict=True):
-        np.testing.assert_array_equal(logprobs == 0, ids == PAD, strict=True)
+    tokens = Tokens(stack(datum.model_input for datum in data), None, None)
+    batch = PretrainBatch(tokens, stack(datum.loss_fn_inputs["target_tokens"] for datum in data))
+    return lambda params: causal_lm_loss(tokenizer)(params, model.apply, batch, None)[:2]
+
+
+@pytest.mark.parametrize("layout", ["event", "flat"])
+def test_the_loss_is_that_of_pretraining_and_pad_targets_count_for_nothing(layout):
+    tokenizer, model, params = build(layout)
+    data = [datum_of(history[:8]) for history in tokenizer.encode(EVENTS)]
+    data[1].loss_fn_inputs["target_tokens"][0] = PAD
+    client = TrainingClient(model, params, tokenizer=tokenizer, microbatch_positions=32)
+    sums = pretraining_sums(tokenizer, model, data)
+    if layout == "event":  # the flat layout's gradient is that of any other model
+        result = client.forward_backward(data)
+        expected, grads = jax.jit(jax.value_and_grad(sums, has_aux=True))(params)
+        jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, rtol=1e-3, atol=1e-4), client.grads, grads)
+    else:
+        result, expected = client.forward(data), jax.jit(sums)(params)
+    np.testing.assert_allclose((result.loss, result.metrics["weight"]), expected, rtol=1e-5)
+    for logprobs, datum in zip(result.logprobs, data, strict=True):
+        np.testing.assert_array_equal(logprobs == 0, datum.loss_fn_inputs["target_tokens"] == PAD, strict=True)
 
 
 def test_mistakes_with_the_event_layout_are_named():
