@@ -63,6 +63,8 @@ def write_folder(path: PathLike, kind: str, **facts: Any) -> Iterator[pathlib.Pa
     Whatever was at `path` is moved aside, never deleted. `facts` are kept in the manifest.
     """
     path = as_path(path)
+    if pathlib.Path.cwd().is_relative_to(path):
+        raise InputError(f"{path} is or holds the working directory. Name a new folder to write.")
     with _draft(path) as folder:
         draft = folder / path.name
         draft.mkdir()
@@ -98,7 +100,7 @@ def read_manifest(folder: PathLike, *kinds: str) -> dict[str, Any]:
         raise DamagedError(f"{folder} is not a jaxdomain {wanted}, or is incomplete: it has no {MANIFEST}.")
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
-        kind, version, recorded = manifest["kind"], int(manifest["format_version"]), manifest.pop("digest")
+        version = int(manifest["format_version"])
     except (ValueError, KeyError, TypeError) as error:
         raise DamagedError(f"{folder / MANIFEST} is damaged, or was not written by jaxdomain.") from error
     if version > FORMAT_VERSION:
@@ -106,10 +108,10 @@ def read_manifest(folder: PathLike, *kinds: str) -> dict[str, Any]:
             f"{folder} has format_version {version}, which is newer than this jaxdomain reads ({FORMAT_VERSION}). "
             "Upgrade jaxdomain."
         )
-    if recorded != digest(manifest):
+    if manifest.pop("digest", None) != digest(manifest):
         raise DamagedError(f"{folder / MANIFEST} is damaged: it does not match its checksum.")
-    if kind not in kinds:
-        raise InputError(f"{folder} holds a {kind}, not a {wanted}.")
+    if manifest["kind"] not in kinds:
+        raise InputError(f"{folder} holds a {manifest['kind']}, not a {wanted}.")
     return manifest
 
 

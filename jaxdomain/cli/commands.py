@@ -150,7 +150,7 @@ def plan(config: Config, /, topology: str, keys: RunFlags) -> None:
     """
     from jaxdomain.workflows.plan import plan
 
-    print(plan(RunConfig.read(config, keys), topology))
+    print(*plan(RunConfig.read(config, keys), topology), sep="\n")
 
 
 def _run(config: RunConfig, until: Any = None, synthetic: bool = False) -> None:

@@ -16,6 +16,7 @@ Rate = Annotated[float, pydantic.Field(ge=0, lt=1)]
 
 ROPE_THETA = 10_000.0
 NORM_EPSILON = 1e-6
+GATE_SPEED = 10.0
 
 _SHAPES: dict[str, dict[str, int]] = {
     "tiny": dict(num_layers=2, num_heads=2, hidden_size=64, mlp_size=192, context=128),
@@ -78,19 +79,19 @@ class HeadConfig(Record):
     """Heads in the ensemble. They share one pass of the Transformer."""
     plr_size: PositiveInt = 4
     """The width of a feature's embedding."""
-    plr_frequencies: PositiveInt = 8
+    plr_frequencies: PositiveInt = 4
     """Learned frequencies for each numeric feature."""
     cross_layers: NonNegativeInt = 1
     """DCNv2's cross layers."""
     cross_rank: PositiveInt = 16
     """The rank of a cross layer's matrix."""
-    deep_sizes: tuple[PositiveInt, ...] = pydantic.Field((64,), min_length=1)
+    deep_sizes: tuple[PositiveInt, ...] = pydantic.Field((32,), min_length=1)
     """The widths of DCNv2's deep net."""
-    mlp_size: PositiveInt = 64
+    mlp_size: PositiveInt = 32
     """The width of the layer that joins both sides."""
     dropout: Rate = 0.1
     """On hidden layers."""
-    feature_dropout: Rate = 0.2
+    feature_dropout: Rate = 0.3
     """The share of features that is hidden from each training example."""
 
 

@@ -43,7 +43,7 @@ class PretrainConfig(TrainConfig):
         """With the preset's values for the keys that were not set. Its limit on steps needs the number of rows."""
         if preset == "tiny":
             config = self.with_defaults(gradient_accumulation_steps=1, per_device_batch_size=16, learning_rate=4e-3)
-            return _limited(config.with_defaults(eval_steps=250), num_rows, 1000)
+            return _limited(config.with_defaults(eval_steps=200), num_rows, 600)
         if preset == "small":
             return _limited(self.with_defaults(gradient_accumulation_steps=1, learning_rate=1e-3), num_rows, 20_000)
         return self
@@ -65,8 +65,8 @@ class FinetuneConfig(TrainConfig):
     head_learning_rate: PositiveFloat = 1.5e-4
     """The head's peak learning rate."""
     head_first_steps: NonNegativeInt | None = None
-    """Steps of the head alone, before the joint ones. By default they follow from the examples and features."""
-    head_first_learning_rate: PositiveFloat = 3e-3
+    """Steps of the head alone, before the joint ones. By default six epochs, from 200 to 20,000 steps."""
+    head_first_learning_rate: PositiveFloat = 6e-3
     """The peak learning rate of those steps."""
     head: HeadConfig = HeadConfig()
     """The head's shape."""
@@ -89,14 +89,17 @@ class FinetuneConfig(TrainConfig):
         config = self.with_defaults(per_device_batch_size=rows, learning_rate=3e-4, head_learning_rate=3e-4)
         return _limited(config.with_defaults(eval_steps=50), num_rows, 200 if preset == "tiny" else 2000)
 
-    def for_head_alone(self, num_examples: int, num_features: int, num_devices: int) -> Self | None:
+    def for_head_alone(self, num_examples: int, num_devices: int) -> Self | None:
         """The settings for training the head on a frozen Transformer, where a row is one example, or None for no steps.
 
         In `frozen` mode that is all there is, so the keys that were set apply to it.
         """
-        steps = head_steps(num_examples, num_features) if self.head_first_steps is None else self.head_first_steps
+        six_epochs = min(max(math.ceil(6 * num_examples / HEAD_BATCH_SIZE), 200), 20_000)
+        steps = six_epochs if self.head_first_steps is None else self.head_first_steps
         settings: dict[str, Any] = dict(
-            per_device_batch_size=max(HEAD_BATCH_SIZE // num_devices, 1), eval_steps=max(steps // 8, 1)
+            per_device_batch_size=max(HEAD_BATCH_SIZE // num_devices, 1),
+            eval_steps=max(steps // 4, 1),
+            weight_decay=min(200 / six_epochs, 0.5),  # the same total pull, however long the run
         )
         if self.mode == "frozen":
             config = self.with_defaults(head_learning_rate=self.head_first_learning_rate, **settings)
@@ -107,11 +110,6 @@ class FinetuneConfig(TrainConfig):
         kept = {key: getattr(self, key) for key in (*SIDE_EFFECTS, "seed") if key in self.model_fields_set}
         settings |= dict(max_steps=steps, learning_rate=self.head_first_learning_rate, resume_from_checkpoint=None)
         return type(self)(**kept | settings)
-
-
-def head_steps(num_examples: int, num_features: int) -> int:
-    """Steps for the head alone."""
-    return min(max(math.ceil(6 * num_examples / HEAD_BATCH_SIZE), 100), 20_000)
 
 
 def _limited(config: Any, num_rows: int | None, limit: int) -> Any:

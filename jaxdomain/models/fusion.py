@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxdomain.batch import Features, Tokens
-from jaxdomain.config.model import NORM_EPSILON, DomainTransformerConfig, HeadConfig
+from jaxdomain.config.model import GATE_SPEED, NORM_EPSILON, DomainTransformerConfig, HeadConfig
 from jaxdomain.models.tabular import PLR, DCNv2, EnsembleDense, drop
 from jaxdomain.models.transformer import DomainTransformer
 
@@ -35,6 +35,8 @@ class FusionHead(nn.Module):
         )
         if features is not None and (embedded := self._embed(features)):
             x0 = jnp.concatenate(embedded, axis=1)
+            # Trees ignore useless features for free. A gate that learns much faster than the weights does that here.
+            x0 *= 2 * nn.sigmoid(GATE_SPEED * self.param("gate", nn.initializers.zeros, x0.shape[1:2]))[None, :, None]
             x0 = self._drop(x0, config.feature_dropout, train, shape=(*x0.shape[:2], 1)).reshape(len(x0), -1)
             dcn = DCNv2(
                 config.cross_layers,

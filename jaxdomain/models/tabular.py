@@ -17,7 +17,7 @@ class PLR(nn.Module):
 
     size: int = 8
     num_frequencies: int = 48
-    frequency_scale: float = 0.1
+    frequency_scale: float = 0.02
 
     @nn.compact
     def __call__(self, x: Float[Array, "N F"]) -> Float[Array, "N F D"]:

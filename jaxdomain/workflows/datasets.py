@@ -17,7 +17,7 @@ from jaxdomain.tables import NO_CUTOFF, EventLog, Examples, Holdout, read_events
 from jaxdomain.tokenizer import DomainTokenizer
 from jaxdomain.windows import Windowing
 from jaxdomain.workflows import monitoring
-from jaxdomain.workflows.prepare import fit_target
+from jaxdomain.workflows.prepare import Inputs, fit_target
 
 _MAX_EVAL_ROWS = 256
 
@@ -155,6 +155,14 @@ def window(
     facts = FinetuneFacts(log, holdout, tokenizer, config, raw)
     features = featurizer.encode(raw)
     return FinetuneDataset(histories, examples, counts, windowing, featurizer, features, target, share_rows, facts)
+
+
+def window_run(inputs: Inputs, tokenizer: DomainTokenizer, histories: Histories) -> FinetuneDataset:
+    """The examples of a run's config."""
+    config, context = inputs.config, inputs.transformer(tokenizer).context
+    assert inputs.examples is not None and inputs.target is not None and config.labels is not None
+    options = config.finetune.model_dump(include={"summaries", "share_rows"})
+    return window(inputs.log, inputs.examples, inputs.target, config.labels, tokenizer, histories, context, **options)
 
 
 def _check_length(name: str, value: int) -> None:

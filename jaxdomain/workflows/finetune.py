@@ -105,8 +105,7 @@ class Finetuning:
         if not len(self.valid_examples):
             logger.warning("There are no valid examples, so the last step is kept, not the best.")
         head, history = self._init_head(), []
-        num_features = sum(values.shape[1] for values in self.dataset.features)
-        if alone := self.config.for_head_alone(len(self.train_examples), num_features, jax.device_count()):
+        if alone := self.config.for_head_alone(len(self.train_examples), jax.device_count()):
             run = self._train_head(head, alone, STAGE if self.config.mode == "frozen" else HEAD_STAGE)
             head, history = run.params["head"], run.history
         params = {"transformer": self.transformer, "head": head}
@@ -132,11 +131,7 @@ class Finetuning:
 
     def _train_jointly(self, head: Params) -> training.Run:
         config, model = self.config, self.model
-        apply_fn, params, frozen = model.apply, {"transformer": self.transformer, "head": head}, None
-        if config.mode == "lora":
-            adapters = jax.device_get(init_adapters(jax.random.key(config.seed), self.transformer, config.lora_rank))
-            apply_fn, frozen = functools.partial(apply_adapted, model, config.lora_dropout), self.transformer
-            params = {"adapters": adapters, "head": head}
+        params, frozen = divide_weights({"transformer": self.transformer, "head": head}, config)
 
         def evaluate(params: Params) -> dict[str, float]:
             backend = JaxBackend(model, self._whole(params))
@@ -144,8 +139,8 @@ class Finetuning:
 
         length = model.config.context
         return self._fit(
-            apply_fn,
-            params,
+            joint_apply(model, config),
+            jax.device_get(params),
             self.train_rows,
             config,
             evaluate,
@@ -182,7 +177,7 @@ class Finetuning:
             eval_fn=evaluate if len(labels) else None,
             metric="eval_loss" if task == "binary" and len(np.unique(labels)) < 2 else _METRICS[task],
             keep_best=len(labels) > 0,
-            penalty_fn=functools.partial(cross_penalty, config.cross_l2) if config.cross_l2 else None,
+            penalty_fn=cross_penalty(self.config),
             fingerprint=fingerprint,
             attachments=self.saved.files() | {BASE_FILE: base.encode()},
             **options,
@@ -230,18 +225,34 @@ class Finetuning:
         )
 
 
-def apply_adapted(
-    model: JointFusionModel, dropout: float, transformer: Params, variables: Params, *inputs: Any, **mode: Any
-) -> jax.Array:
-    """The model's `apply` for weights that hold `adapters` in place of the `transformer`."""
-    params, key = variables["params"], mode.get("rngs", {}).get("dropout")
-    merged = merge_adapters(transformer, params["adapters"], dropout, key)
-    return model.apply({"params": {"transformer": merged, "head": params["head"]}}, *inputs, **mode)
+def divide_weights(params: Params, config: FinetuneConfig) -> tuple[Params, Params | None]:
+    """The weights that the joint steps train, and those that they leave frozen."""
+    if config.mode != "lora":
+        return params, None
+    adapters = init_adapters(jax.random.key(config.seed), params["transformer"], config.lora_rank)
+    return {"adapters": adapters, "head": params["head"]}, params["transformer"]
 
 
-def cross_penalty(strength: float, params: Params) -> jax.Array:
-    layers = [layer for name, layer in params["head"]["dcn"].items() if name.startswith("cross")]
-    return strength * optax.tree.norm([layer[factor]["kernel"] for layer in layers for factor in "uv"], squared=True)
+def joint_apply(model: JointFusionModel, config: FinetuneConfig) -> Callable[..., Any]:
+    """The model's `apply` for weights as `divide_weights` leaves them."""
+
+    def apply_adapted(frozen: Params, variables: Params, *inputs: Any, **mode: Any) -> Any:
+        params, key = variables["params"], mode.get("rngs", {}).get("dropout")
+        merged = merge_adapters(frozen, params["adapters"], config.lora_dropout, key)
+        return model.apply({"params": {"transformer": merged, "head": params["head"]}}, *inputs, **mode)
+
+    return apply_adapted if config.mode == "lora" else model.apply
+
+
+def cross_penalty(config: FinetuneConfig) -> Callable[[Params], jax.Array] | None:
+    """The L2 penalty on the cross layers' matrices, if there is one."""
+
+    def penalty(params: Params) -> jax.Array:
+        layers = [layer for name, layer in params["head"]["dcn"].items() if name.startswith("cross")]
+        kernels = [layer[factor]["kernel"] for layer in layers for factor in "uv"]
+        return config.cross_l2 * optax.tree.norm(kernels, squared=True)
+
+    return penalty if config.cross_l2 else None
 
 
 _merge = jax.jit(merge_adapters)

@@ -109,18 +109,11 @@ class _Pipeline:
 
     @functools.cached_property
     def transformer(self) -> DomainTransformerConfig:
-        model, tokenizer = self.config.model, self.prepared[0]
-        if self.inputs.base is None:
-            return model.to_transformer(tokenizer.vocab_size, tokenizer.field_slots)
-        changes = model.model_dump(include={"context", "dropout", "attention"}, exclude_unset=True, exclude_none=True)
-        return self.inputs.base.config.transformer.replace(**changes)
+        return self.inputs.transformer(self.prepared[0])
 
     @functools.cached_property
     def dataset(self) -> FinetuneDataset:
-        inputs, options = self.inputs, self.config.finetune.model_dump(include={"summaries", "share_rows"})
-        assert inputs.examples is not None and inputs.target is not None and self.config.labels is not None
-        labelled = inputs.examples, inputs.target, self.config.labels
-        return datasets.window(inputs.log, *labelled, *self.prepared, self.transformer.context, **options)
+        return datasets.window_run(self.inputs, *self.prepared)
 
     def _pretrain(self, fingerprint: str) -> str:
         inputs, results, config = self.inputs, self.results, self.config.pretrain

@@ -7,6 +7,7 @@ import pathlib
 import tempfile
 
 from jaxdomain import storage
+from jaxdomain.config.model import DomainTransformerConfig
 from jaxdomain.config.run import RunConfig
 from jaxdomain.config.tables import LabelsConfig
 from jaxdomain.errors import ChangedError, InputError
@@ -51,6 +52,14 @@ class Inputs:
             return dataclasses.replace(self.base.tokenizer, schema=self.log.schema)
         layout, sizes = self.config.model.layout, self.config.tokenizer
         return DomainTokenizer.fit(self.log, self.log.schema, holdout=self.holdout, layout=layout, config=sizes)
+
+    def transformer(self, tokenizer: DomainTokenizer) -> DomainTransformerConfig:
+        """The config's shape, or that of the other run's model, with the keys that may differ from it."""
+        model = self.config.model
+        if self.base is None:
+            return model.to_transformer(tokenizer.vocab_size, tokenizer.field_slots)
+        changes = model.model_dump(include={"context", "dropout", "attention"}, exclude_unset=True, exclude_none=True)
+        return self.base.config.transformer.replace(**changes)
 
     @functools.cached_property
     def fingerprint(self) -> dict[str, str]:

@@ -1,0 +1,21 @@
+# The demo, on a synthetic card log that `jaxdomain demo` generates.
+output: "runs/demo"
+events:
+  path: "runs/demo/data/events.parquet"
+  user: card
+  time: time
+  fields:
+    amount: amount
+    merchant: text
+    kind: category
+labels:
+  path: "runs/demo/data/labels.parquet"
+tokenizer: {text_vocab_size: 384, text_slots: 4}
+model: {preset: tiny, context: 32}
+pretrain: {max_steps: 150}
+finetune:
+  max_steps: 100
+  eval_steps: 25
+  learning_rate: 2.0e-3
+  head_learning_rate: 2.0e-3
+  head: {num_members: 4, deep_sizes: [16], mlp_size: 32}

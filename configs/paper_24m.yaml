@@ -1,0 +1,45 @@
+# The recipe of Braithwaite et al., 2025 (arXiv 2507.23267), at 24m parameters. Put your own paths and columns in.
+# Batch sizes are ours, chosen to fit a v5e chip; so is the strength of the L2 penalty.
+output: runs/paper_24m
+events:
+  path: data/events.parquet
+  user: user
+  time: time
+  fields:
+    amount: amount
+    description: text
+labels:
+  path: data/labels.parquet
+tokenizer:
+  gap: false
+  calendar: [month, day, weekday]
+  text_vocab_size: 8192
+model: {preset: 24m, layout: flat, positions: none}
+pretrain:
+  per_device_batch_size: 4
+  gradient_accumulation_steps: 4
+  gradient_checkpointing: true
+  parallelism: data
+finetune:
+  mode: lora
+  lora_rank: 64
+  lora_dropout: 0.1
+  learning_rate: 1.0e-4
+  head_learning_rate: 1.5e-4
+  warmup_ratio: 0.05
+  head_first_steps: 0
+  summaries: false
+  cross_l2: 1.0e-4
+  per_device_batch_size: 4
+  gradient_accumulation_steps: 4
+  gradient_checkpointing: true
+  parallelism: data
+  head:
+    num_members: 1
+    plr_size: 8
+    plr_frequencies: 48
+    cross_layers: 3
+    cross_rank: 64
+    deep_sizes: [1024, 512, 256, 128]
+    mlp_size: 256
+    feature_dropout: 0

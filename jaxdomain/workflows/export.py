@@ -1,0 +1,181 @@
+"""`jaxdomain export`: from a saved model or a checkpoint to PyTorch. JAX is imported late, as loading needs none."""
+
+import contextlib
+import dataclasses
+import functools
+import pathlib
+from typing import Any
+
+import numpy as np
+import yaml
+from etils import epath
+
+from jaxdomain import storage
+from jaxdomain.errors import InputError, RunError
+from jaxdomain.export import (
+    Sample,
+    check_destination,
+    check_model_id,
+    read_export,
+    to_torch,
+    torch_problem,
+    upload,
+    write_export,
+)
+from jaxdomain.saved import KIND, Params, SavedModel, weights_digest
+from jaxdomain.workflows.results import MODEL, PRETRAINED
+from jaxdomain.workflows.torch_scorer import TorchScorer
+
+TOLERANCE = 1e-4
+
+
+@dataclasses.dataclass(frozen=True)
+class Exported:
+    """What `export` did."""
+
+    source: epath.Path
+    path: epath.Path
+    differences: dict[str, float]
+    """The largest absolute difference between the frameworks in each output; empty if they were not compared."""
+    torch_problem: str | None = None
+    """Why they were not."""
+    url: str | None = None
+
+    def __str__(self) -> str:
+        lines = [f"Exported {self.source} to {self.path}."]
+        if self.differences:
+            largest, each = max(self.differences.values()), _listed(self.differences)
+            lines.append(f"The largest difference between JAX and PyTorch is {largest:.1e} ({each}).")
+        else:
+            lines.append(f"Nothing was compared with JAX, because {self.torch_problem}")
+        return "\n".join([*lines, f"Uploaded it to {self.url}."] if self.url else lines)
+
+
+def export(
+    model: storage.PathLike, output: storage.PathLike, *, hub_model_id: str | None = None, hub_private: bool = True
+) -> Exported:
+    """Writes a folder that stock transformers loads, and with which `load` scores in PyTorch.
+
+    Where torch is installed, both frameworks run on sample inputs, and nothing is written if they differ by over 1e-4.
+
+    Args:
+        model: A saved model or a checkpoint; a run's folder for its model; or `checkpoints/STAGE` for the newest step.
+        output: A new or empty folder, or an earlier export, which is moved aside.
+        hub_model_id: Also upload it to this repository on the Hugging Face Hub.
+        hub_private: A vocabulary holds values from the data, so the repository is private unless this is false.
+    """
+    if hub_model_id is not None:
+        check_model_id(hub_model_id)
+    check_destination(output)
+    source = _find(storage.as_path(model))
+    is_saved = storage.read_manifest(source, KIND, "checkpoint")["kind"] == KIND
+    saved = SavedModel.load(source) if is_saved else _read_checkpoint(source)
+    problem = torch_problem()
+    compare = None if problem else functools.partial(_compare, saved)
+    differences = write_export(output, saved, to_torch(saved.params), compare)
+    url = None if hub_model_id is None else upload(output, hub_model_id, private=hub_private)
+    return Exported(source, storage.as_path(output), differences, problem, url)
+
+
+def load_export(path: storage.PathLike) -> TorchScorer:
+    """What `load` returns for an export."""
+    saved, tensors = read_export(path)
+    if problem := torch_problem():
+        raise InputError(f"{path} is a PyTorch export, but {problem}")
+    from jaxdomain.export.backend import TorchBackend
+    from jaxdomain.export.modules import JointFusionModel
+
+    return TorchScorer(saved, TorchBackend(JointFusionModel.of(saved, tensors)))
+
+
+def _find(path: epath.Path) -> epath.Path:
+    """The sealed folder that a path stands for."""
+    if not path.is_dir() or (path / storage.MANIFEST).exists():
+        return path
+    from jaxdomain.training.checkpoints import list_checkpoints
+
+    if found := [path / name for name in (PRETRAINED, MODEL) if (path / name).is_dir()] or list_checkpoints(path):
+        return found[-1]
+    for stage in ("finetune", "head", "pretrain"):
+        if steps := list_checkpoints(path / "checkpoints" / stage) or list_checkpoints(path / stage):
+            raise InputError(f"{path} holds no finished model. Name one of its checkpoints, such as {steps[-1]}.")
+    return path
+
+
+def _read_checkpoint(path: epath.Path) -> SavedModel:
+    from jaxdomain.models.lora import merge_adapters
+    from jaxdomain.training.checkpoints import read_checkpoint, read_progress
+    from jaxdomain.workflows.finetune import BASE_FILE
+
+    params, files = read_checkpoint(path)
+    if "model.json" not in files:
+        raise InputError(f"{path} is a checkpoint of a model of your own. Only jaxdomain's own models can be exported.")
+    if "transformer" not in params:
+        params["transformer"] = _find_base(path, files[BASE_FILE].decode())
+    if "adapters" in params:
+        params["transformer"] = merge_adapters(params["transformer"], params.pop("adapters"))
+    saved, progress = SavedModel.from_files(files, params), read_progress(path)
+    return saved.trained(params, [{"step": progress.step}, *progress.history], progress.step)
+
+
+def _find_base(checkpoint: epath.Path, digest: str) -> Params:
+    """The frozen Transformer that a checkpoint's head or adapters were trained on."""
+    run = checkpoint.parent.parent.parent
+    places = [run / PRETRAINED, *sorted(run.glob(f"{PRETRAINED}.old-*")), run / MODEL]
+    with contextlib.suppress(OSError, yaml.YAMLError, KeyError, TypeError):  # a hint, which only `jaxdomain run` leaves
+        if named := yaml.safe_load((run / "resolved.finetune.yaml").read_bytes())["finetune"]["pretrained"]:
+            places.insert(0, storage.as_path(named))
+    reasons = []
+    for place in places:
+        try:
+            transformer = SavedModel.load(place).params["transformer"]
+        except InputError as error:
+            reasons.append(str(error))
+            continue
+        if weights_digest(transformer) == digest:
+            return transformer
+        reasons.append(f"{place} has other weights.")
+    raise InputError(
+        f"{checkpoint} does not hold the frozen Transformer that it was trained on, which was not found. "
+        f"{' '.join(reasons)} Copy the pre-trained model to {run / PRETRAINED}, or export the finished model."
+    )
+
+
+def _compare(saved: SavedModel, folder: pathlib.Path) -> dict[str, float]:
+    from jaxdomain.export.backend import run_sample
+
+    sample = Sample.of(saved)
+    expected, found = _run_in_jax(saved, sample), run_sample(folder, saved, sample)
+    differences = {name: float(np.abs(expected[name] - found[name]).max()) for name in found}
+    if not all(difference <= TOLERANCE for difference in differences.values()):  # a NaN fails too
+        raise RunError(
+            f"JAX and PyTorch differ by more than {TOLERANCE:.0e} ({_listed(differences)}), so nothing was exported."
+        )
+    return differences
+
+
+def _run_in_jax(saved: SavedModel, sample: Sample) -> dict[str, np.ndarray]:
+    import jax
+
+    from jaxdomain.models import DomainTransformerForCausalLM
+    from jaxdomain.workflows.jax_backend import JaxBackend, head_of
+
+    model = DomainTransformerForCausalLM(saved.config.transformer.replace(attention="xla"))
+    head, filled = head_of(JaxBackend.of(saved).model), sample.tokens.segment_ids > 0
+
+    def run(params: Params, sample: Sample) -> dict[str, Any]:
+        hidden, table = model.apply({"params": params}, *sample.tokens, method="factored_logits")
+        outputs = {"logits": hidden[filled] @ table.T, "embeddings": hidden[filled]}
+        if sample.features is not None:
+            outputs["head outputs"] = head.apply({"params": params["head"]}, hidden[filled], sample.features)
+        return outputs
+
+    device = None
+    with contextlib.suppress(RuntimeError):  # an accelerator rounds otherwise, but JAX_PLATFORMS may rule the CPU out
+        device = jax.local_devices(backend="cpu")[0]
+    with jax.default_device(device), jax.default_matmul_precision("highest"):
+        return jax.device_get(jax.jit(run)(jax.device_get(saved.params), sample))
+
+
+def _listed(differences: dict[str, float]) -> str:
+    return ", ".join(f"{name} {difference:.1e}" for name, difference in differences.items())

@@ -1,0 +1,120 @@
+"""`jaxdomain init`: a commented config for a log, sized to the data and the machine."""
+
+import math
+import pathlib
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import yaml
+
+from jaxdomain.config.model import ModelConfig, Preset
+from jaxdomain.config.stages import PretrainConfig
+from jaxdomain.config.tables import LabelsConfig, Parsing
+from jaxdomain.errors import InputError
+from jaxdomain.tables import EventLog, Examples, Proposal, propose_schema, read_events, read_examples
+from jaxdomain.workflows.prepare import fit_target
+
+_ENOUGH_EVENTS: dict[Preset, int] = {"330m": 2_000_000_000, "24m": 100_000_000, "small": 2_000_000}
+_NO_LABELS = """\
+# Without labels, `run` stops after pre-training. Give a table, or make labels from the log:
+# labels:
+#   rule: {target: no_event, every: 1mo, active_within: 90d}
+#   horizon: 28d"""
+
+
+def propose_config(
+    events: str,
+    *,
+    parsing: Parsing,
+    labels: str | None = None,
+    features: str | None = None,
+    user: str | None = None,
+    time: str | None = None,
+    output: str | None = None,
+) -> str:
+    """The config's text. All tables are read in full, so that whatever would stop `run` stops this instead."""
+    if features is not None and labels is None:
+        raise InputError("--features needs --labels: features belong to labelled examples.")
+    proposal = propose_schema(events, user, time, parsing, labels=labels)
+    log = read_events(events, proposal.events.to_schema(), proposal.events.to_parsing())
+    name = re.sub(r"\W+", "_", pathlib.PurePath(events).name.partition(".")[0]).strip("_") or "events"
+    lines = [
+        f"# {log.num_events:,} events of {len(log.users):,} users. Check this file, then: jaxdomain run FILE",
+        _line(0, "output", output or f"runs/{name}"),
+        *_events(proposal, log),
+    ]
+    if labels is None:
+        lines.append(_NO_LABELS)
+    else:
+        # What the flags say of the log's spelling is the only way to settle the label table's.
+        spelling = parsing.model_dump(include={"encoding", "decimal", "time_format"}, exclude_unset=True)
+        config = LabelsConfig(path=labels, features=features, **spelling)
+        lines += _labels(config, read_examples(None, log, config))
+    return "\n".join([*lines, *_sizes(log)]) + "\n"
+
+
+def _events(proposal: Proposal, log: EventLog) -> Iterator[str]:
+    schema, reasons = log.schema, proposal.reasons
+    yield "events:"
+    yield _line(1, "path", proposal.events.path)
+    for key, value in log.parsing.model_dump(mode="json", exclude_defaults=True).items():
+        yield _line(1, key, value)
+    yield _line(1, "user", schema.user, reasons.get(schema.user))
+    yield _line(1, "time", schema.time, reasons.get(schema.time))
+    yield "  fields:"
+    for name, field in schema.fields.items():
+        yield _line(2, name, field.model_dump() if field.per else field.type, reasons.get(name))
+    for name, reason in proposal.left_out.items():
+        yield f"    # {_scalar(name)} is left out: {_comment(reason)}"
+
+
+def _labels(config: LabelsConfig, examples: Examples) -> Iterator[str]:
+    target = fit_target(examples, config)
+    yield "labels:"
+    for key, value in config.model_dump(mode="json", exclude_defaults=True).items():
+        yield _line(1, key, value)
+    yield _line(1, "task", target.task, f"{len(examples):,} examples")
+    yield from (f"  # {_comment(note)}" for note in examples.notes)
+    if examples.features.width:
+        yield "  use_features:  # Remove any that is not known at the cutoff: an outcome here gives the label away."
+        yield from (f"    - {_scalar(name)}" for name in examples.features.columns)
+
+
+def _sizes(log: EventLog) -> Iterator[str]:
+    import jax
+
+    on_cpu, count = jax.default_backend() == "cpu", jax.device_count()
+    larger = (preset for preset, enough in _ENOUGH_EVENTS.items() if log.num_events >= enough and not on_cpu)
+    preset = next(larger, "tiny")
+    longest = max(int(np.diff(shard.offsets).max()) for shard in log.shards()) + 1
+    context = min(ModelConfig(preset=preset).to_transformer(1).context, max(1 << (longest - 1).bit_length(), 16))
+    num_rows = math.ceil((log.num_events + len(log.users)) / context)
+    pretrain = PretrainConfig().sized(preset, num_rows)
+    yield "model:"
+    yield _line(1, "preset", preset, f"for this many events on {count} x {jax.devices()[0].device_kind}")
+    yield _line(1, "context", context, f"events that the Transformer sees; the longest history has {longest - 1:,}")
+    yield "pretrain:"
+    yield _line(1, "per_device_batch_size", pretrain.per_device_batch_size)
+    yield _line(1, "max_steps", pretrain.steps_for(num_rows, min(num_rows, pretrain.rows_per_device * count)))
+    if context > 512:
+        yield _line(1, "gradient_checkpointing", True, "`jaxdomain plan` says whether it fits a TPU")
+    yield "# Fine-tuning sizes its batch and steps from the examples. `jaxdomain run --help` lists every key."
+
+
+def _line(depth: int, key: str, value: Any, comment: str | None = None) -> str:
+    return f"{'  ' * depth}{_scalar(key)}: {_scalar(value)}" + (f"  # {_comment(comment)}" if comment else "")
+
+
+def _scalar(value: Any) -> str:
+    """One line of YAML that reads back as this value, whatever a column's name holds."""
+    style = '"' if isinstance(value, str) and not value.isprintable() else None
+    text = yaml.safe_dump(
+        [value], default_flow_style=True, default_style=style, allow_unicode=True, width=math.inf, sort_keys=False
+    )
+    return text.strip()[1:-1]
+
+
+def _comment(text: str) -> str:
+    return "".join(character if character.isprintable() else " " for character in text)

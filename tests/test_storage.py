@@ -1,0 +1,75 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from jaxdomain import storage
+from jaxdomain.errors import DamagedError, InputError, RunError
+
+
+@pytest.fixture
+def folder(tmp_path):
+    with storage.write_folder(tmp_path / "thing", "saved model", answer=42) as draft:
+        (draft / "inner").mkdir()
+        (draft / "inner" / "data").write_bytes(b"some bytes")
+    return tmp_path / "thing"
+
+
+def test_a_sealed_folder_keeps_its_facts(folder):
+    assert storage.verify(folder, "saved model")["facts"] == {"answer": 42}
+    with pytest.raises(InputError, match="holds a saved model, not a checkpoint"):
+        storage.verify(folder, "checkpoint")
+
+
+def test_no_flipped_bit_goes_unnoticed(folder):
+    for file in (folder / "inner" / "data", folder / storage.MANIFEST):
+        original = file.read_bytes()
+        for place in range(len(original)):
+            file.write_bytes(original[:place] + bytes([original[place] ^ 1]) + original[place + 1 :])
+            with pytest.raises(InputError):
+                storage.verify(folder, "saved model")
+        file.write_bytes(original)
+
+
+def test_a_missing_file_is_named(folder):
+    (folder / "inner" / "data").unlink()
+    with pytest.raises(DamagedError, match="inner/data is missing"):
+        storage.verify(folder, "saved model")
+
+
+def test_a_newer_format_is_refused_by_name(folder):
+    (folder / storage.MANIFEST).write_text(json.dumps({"format_version": 2}))
+    with pytest.raises(InputError, match=r"format_version 2.*Upgrade"):
+        storage.verify(folder, "saved model")
+
+
+def test_a_failed_write_leaves_what_was_there(folder):
+    with pytest.raises(RunError, match="No space"), storage.write_folder(folder, "saved model") as draft:
+        (draft / "half").write_text("x")
+        raise OSError(28, "No space left on device")
+    storage.verify(folder, "saved model")
+    assert [path.name for path in folder.parent.iterdir()] == ["thing"]
+
+
+def test_a_folder_that_is_in_the_way_is_moved_aside(folder):
+    with storage.write_folder(folder, "saved model"):
+        pass
+    assert (folder.with_name("thing.old-1") / "inner" / "data").read_bytes() == b"some bytes"
+
+
+def test_the_working_directory_is_never_moved_aside(folder, monkeypatch):
+    monkeypatch.chdir(folder / "inner")
+    for path in (".", ".."):
+        with pytest.raises(InputError, match="working directory"), storage.write_folder(path, "saved model"):
+            pass
+
+
+def test_a_second_process_is_kept_out(tmp_path):
+    code = "import sys; from jaxdomain import storage; storage.lock(sys.argv[1]).__enter__()"
+    with storage.lock(tmp_path):
+        assert (
+            "Another run is using"
+            in subprocess.run([sys.executable, "-c", code, tmp_path], capture_output=True, text=True).stderr
+        )
+    subprocess.run([sys.executable, "-c", code, tmp_path], check=True)
