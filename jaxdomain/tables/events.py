@@ -140,7 +140,7 @@ class _Run:
 
 
 class _Runs:
-    """An external merge sort, whose last step is repeated whenever the shards are read."""
+    """An external merge sort, whose last step runs as the shards are first read."""
 
     def __init__(self, shard_events: int) -> None:
         self.shard_events = shard_events
@@ -150,6 +150,7 @@ class _Runs:
         self._folder: pathlib.Path | None = None
         self._offsets = np.zeros(1, np.int64)
         self._only: Shard | None = None
+        self._merged: dict[int, pathlib.Path] = {}
 
     def add(self, events: pl.DataFrame) -> None:
         if events.is_empty():
@@ -171,20 +172,20 @@ class _Runs:
             events = events.rechunk()[np.argsort(owners, kind="stable")]
         self._runs.append(_Run(events, users))
         if self.num_events > self.shard_events:
-            self._spill()
+            for number, run in enumerate(self._runs):
+                if isinstance(run.events, pl.DataFrame):
+                    run.events = self._spill(run.events, f"run-{number}")
 
-    def _spill(self) -> None:
+    def _spill(self, events: pl.DataFrame, name: str) -> pathlib.Path:
         try:
             if self._folder is None:
                 self._folder = pathlib.Path(tempfile.mkdtemp(prefix="jaxdomain-events-"))
                 weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
-            for number, run in enumerate(self._runs):
-                if isinstance(run.events, pl.DataFrame):
-                    path = self._folder / f"{number}.parquet"
-                    run.events.write_parquet(path, compression="lz4", statistics=False, row_group_size=32_768)
-                    run.events = path
+            path = self._folder / f"{name}.parquet"
+            events.write_parquet(path, compression="lz4", statistics=False, row_group_size=32_768)
         except (OSError, pl.exceptions.PolarsError) as error:
             raise RunError(f"Could not sort the log on disk: {error}. Set TMPDIR to a folder with room.") from error
+        return path
 
     def finish(self, everyone: pl.Series | None) -> tuple[pl.Series, pl.Series]:
         """Numbers the users, and returns their ids as text and as they were given."""
@@ -208,22 +209,28 @@ class _Runs:
         num_users = len(self._offsets) - 1
         if self.num_events <= self.shard_events:
             if self._only is None:
-                self._only, self._runs = self._merge(0, num_users, names), []
+                self._only, self._runs = self._shard(0, num_users, names), []
             yield self._only
             return
         targets = np.linspace(0, self.num_events, -(-self.num_events // self.shard_events) + 1)[1:-1]
         bounds = np.unique([0, *np.searchsorted(self._offsets, targets), num_users]).tolist()
         for first, last in itertools.pairwise(bounds):
-            yield self._merge(first, last, names)
+            yield self._shard(first, last, names)
 
-    def _merge(self, first: int, last: int, names: list[str]) -> Shard:
+    def _shard(self, first: int, last: int, names: list[str]) -> Shard:
+        events = pl.read_parquet(self._merged[first], glob=False) if first in self._merged else self._merge(first, last)
+        fields = events.drop("time")
+        fields.columns = names
+        return Shard(first, self._offsets[first : last + 1] - self._offsets[first], events["time"].to_numpy(), fields)
+
+    def _merge(self, first: int, last: int) -> pl.DataFrame:
         pieces = [run.read(first, last) for run in self._runs]
         owners, events = np.concatenate([each for each, _ in pieces]), pl.concat([each for _, each in pieces])
         del pieces
         step, times = np.diff(owners), events["time"].to_numpy()
-        fields = events.drop("time")
         if ((step < 0) | ((step == 0) & (np.diff(times) < 0))).any():
-            order = np.lexsort((times, owners))  # stable, so equal times stay in the order of files and rows
-            times, fields = times[order], fields.rechunk()[order]
-        fields.columns = names
-        return Shard(first, self._offsets[first : last + 1] - self._offsets[first], times, fields)
+            events = events.rechunk()
+            events = events[np.lexsort((times, owners))]  # stable: equal times stay in the order of files and rows
+            if self._folder is not None:
+                self._merged[first] = self._spill(events, f"shard-{first}")
+        return events
