@@ -1,0 +1,20 @@
+"""The PyTorch export. Nothing here imports JAX, and only `modules`, `head` and `backend` import torch."""
+
+from jaxdomain.export.dataset import ExampleDataset
+from jaxdomain.export.folder import KIND, check_destination, read_export, torch_problem, write_export
+from jaxdomain.export.hub import check_model_id, upload
+from jaxdomain.export.names import to_torch
+from jaxdomain.export.sample import Sample
+
+__all__ = [
+    "KIND",
+    "ExampleDataset",
+    "Sample",
+    "check_destination",
+    "check_model_id",
+    "read_export",
+    "to_torch",
+    "torch_problem",
+    "upload",
+    "write_export",
+]

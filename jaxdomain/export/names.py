@@ -1,0 +1,60 @@
+"""The name of every weight in PyTorch. A Flax `kernel` that becomes a `weight` is transposed, as `Linear` wants it."""
+
+import re
+
+import numpy as np
+
+from jaxdomain.errors import InputError
+from jaxdomain.saved import Params, flatten
+
+Tensors = dict[str, np.ndarray]
+
+# {} is a layer's number. Where it is on the right alone, Flax stacks the layers along the first axis.
+NAMES = {
+    "transformer/embed/embedding": "model.embed_tokens.weight",
+    "transformer/layers/attention_norm/scale": "model.layers.{}.input_layernorm.weight",
+    "transformer/layers/query/kernel": "model.layers.{}.self_attn.q_proj.weight",
+    "transformer/layers/key/kernel": "model.layers.{}.self_attn.k_proj.weight",
+    "transformer/layers/value/kernel": "model.layers.{}.self_attn.v_proj.weight",
+    "transformer/layers/out/kernel": "model.layers.{}.self_attn.o_proj.weight",
+    "transformer/layers/mlp_norm/scale": "model.layers.{}.post_attention_layernorm.weight",
+    "transformer/layers/gate/kernel": "model.layers.{}.mlp.gate_proj.weight",
+    "transformer/layers/up/kernel": "model.layers.{}.mlp.up_proj.weight",
+    "transformer/layers/down/kernel": "model.layers.{}.mlp.down_proj.weight",
+    "transformer/norm/scale": "model.norm.weight",
+    "head/user_norm/scale": "head.user_norm.weight",
+    "head/user_norm/bias": "head.user_norm.bias",
+    "head/user/kernel": "head.user.kernel",
+    "head/user/bias": "head.user.bias",
+    "head/plr/frequencies": "head.plr.frequencies",
+    "head/plr/kernel": "head.plr.kernel",
+    "head/plr/bias": "head.plr.bias",
+    "head/plr/missing": "head.plr.missing",
+    "head/categories/embedding": "head.categories.weight",
+    "head/dcn/cross_{}/v/kernel": "head.dcn.cross.{}.v.weight",
+    "head/dcn/cross_{}/u/kernel": "head.dcn.cross.{}.u.weight",
+    "head/dcn/cross_{}/u/bias": "head.dcn.cross.{}.u.bias",
+    "head/dcn/deep_{}/kernel": "head.dcn.deep.{}.kernel",
+    "head/dcn/deep_{}/bias": "head.dcn.deep.{}.bias",
+    "head/tabular/kernel": "head.tabular.kernel",
+    "head/tabular/bias": "head.tabular.bias",
+    "head/output/kernel": "head.output.kernel",
+    "head/output/bias": "head.output.bias",
+}
+
+
+def to_torch(params: Params) -> Tensors:
+    """Weights, or their gradients, as the `state_dict` of `modules.JointFusionModel` has them."""
+    tensors = {}
+    for path, value in flatten(params).items():
+        name = NAMES.get(re.sub(r"\d+", "{}", path))
+        if name is None:
+            raise InputError(f"The weight {path} has no name in PyTorch. Only jaxdomain's own models can be exported.")
+        if path.endswith("kernel") and name.endswith("weight"):
+            value = value.swapaxes(-1, -2)
+        numbers = re.findall(r"\d+", path)
+        if "{}" in name and not numbers:
+            tensors |= {name.format(number): layer for number, layer in enumerate(value)}
+        else:
+            tensors[name.format(*numbers)] = value
+    return tensors

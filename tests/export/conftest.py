@@ -1,0 +1,171 @@
+"""Tiny models to export. Two take real optimizer steps; the others have random weights, which cost no compiling."""
+
+import dataclasses
+import datetime
+import functools
+import sys
+import types
+
+import jax
+import numpy as np
+import polars as pl
+import pytest
+from huggingface_hub import constants
+
+import jaxdomain as jd
+from jaxdomain.saved import SavedConfig, SavedModel
+from jaxdomain.workflows.export import export
+from jaxdomain.workflows.jax_backend import JaxBackend
+
+SCHEMA = jd.Schema(user="card", time="date", fields={"net amount": "amount", "shop": "category", "note": "text"})
+SHOPS = ["corner shop", "[BOS]", 'a]"b', "Café 東京", "two\nlines", " x ", None]
+NOTES = ["tea", "tea and a bun", "[SEP] rent [shop=x]", "ünïcode", None]
+HEAD = jd.HeadConfig(num_members=3, plr_frequencies=3, cross_layers=2, cross_rank=2, deep_sizes=(6, 5), mlp_size=7)
+LENGTHS = {"event": 8, "flat": 32}
+START = datetime.datetime(2024, 1, 1)
+
+
+@pytest.fixture(autouse=True)
+def offline(monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
+
+
+@pytest.fixture(scope="session")
+def events():
+    """User n has n events, so some histories are padded and others are cut."""
+    rng = np.random.default_rng(0)
+    rows = [
+        {
+            "card": f"u{user}",
+            "date": START + datetime.timedelta(days=int(rng.integers(60))),
+            "net amount": float(rng.normal(20, 30)),
+            "shop": SHOPS[rng.integers(len(SHOPS))],
+            "note": NOTES[rng.integers(len(NOTES))],
+        }
+        for user in range(24)
+        for _ in range(user)
+    ]
+    return pl.DataFrame(rows)
+
+
+@pytest.fixture(scope="session")
+def labels():
+    """By task. Two examples a user, of which u0 has no events at all."""
+    rng, index = np.random.default_rng(1), np.arange(48)
+    table = pl.DataFrame(
+        {
+            "card": [f"u{user}" for user in index // 2],
+            "cutoff": [START + datetime.timedelta(days=days) for days in (20, 70)] * 24,
+            "split": np.array(["train", "train", "valid", "test"])[index // 2 % 4],
+            "age": pl.Series(np.where(index % 5, rng.normal(40, 9, 48), np.nan)).fill_nan(None),
+            "region": rng.choice(["north", "south", "east"], 48),
+        }
+    )
+    values = {"binary": index % 2, "multiclass": np.array(list("abc"))[index % 3], "regression": rng.normal(5, 2, 48)}
+    return {task: table.with_columns(label=pl.Series(each)) for task, each in values.items()}
+
+
+@pytest.fixture(scope="session")
+def untrained(events, labels):
+    """Makes a fine-tuned model with random weights, and its dataset."""
+
+    @functools.cache
+    def make(layout, positions, task):
+        sizes = jd.TokenizerConfig(num_bins=4, text_vocab_size=270, text_slots=3, calendar=("weekday",))
+        tokenizer = jd.DomainTokenizer.fit(events, SCHEMA, layout=layout, config=sizes)
+        dataset = jd.prepare_finetune_dataset(
+            events, labels[task], tokenizer, max_length=LENGTHS[layout], task=task, summaries=layout == "event"
+        )
+        shape = jd.DomainTransformerConfig(
+            **dict(num_layers=2, num_heads=2, hidden_size=16, mlp_size=24, context=LENGTHS[layout], attention="xla"),
+            **dict(vocab_size=tokenizer.vocab_size, field_slots=tokenizer.field_slots, positions=positions),
+        )
+        config = SavedConfig(transformer=shape, windowing=dataset.windowing, head=HEAD, target=dataset.target)
+        saved = SavedModel(config, tokenizer, featurizer=dataset.featurizer)
+        batch = jax.tree.map(lambda x: np.asarray(x)[None], dataset.rows(np.arange(1))[0])
+        model = JaxBackend.of(saved).model.clone(config=shape)
+        shapes, rng = jax.eval_shape(model.init, jax.random.key(0), *batch[:3])["params"], np.random.default_rng(2)
+
+        def draw(path, x):
+            return rng.normal(path[-1].key == "scale", min(0.3, 3 / x.shape[0] ** 0.5), x.shape).astype(np.float32)
+
+        return dataclasses.replace(saved, params=jax.tree.map_with_path(draw, shapes)), dataset
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def pretraining(tmp_path_factory, events, untrained):
+    """The run's folder of a flat NoPE model."""
+    folder, (saved, _) = tmp_path_factory.mktemp("pretraining"), untrained("flat", "none", "multiclass")
+    steps = dict(max_steps=8, per_device_batch_size=2, gradient_accumulation_steps=1, learning_rate=0.03)
+    jd.pretrain_domain_model(
+        jd.DomainTransformerForCausalLM(saved.config.transformer),
+        saved.tokenizer,
+        jd.prepare_clm_dataset(events, saved.tokenizer, LENGTHS["flat"]),
+        jd.TrainConfig(output_dir=folder, parallelism="fsdp", save_steps=4, **steps),
+    )
+    return folder
+
+
+@pytest.fixture(scope="session")
+def lora(tmp_path_factory, untrained):
+    """A fine-tuning with adapters in the event layout: its folder, its last checkpoint, and the model at that step."""
+    folder, (saved, dataset) = tmp_path_factory.mktemp("lora"), untrained("event", "rope", "binary")
+    base = {"transformer": saved.params["transformer"]}
+    SavedModel(saved.config.replace(head=None, target=None), saved.tokenizer, base).save(folder / "pretrained")
+    rates = dict(learning_rate=0.02, head_learning_rate=0.02)
+    run = jd.finetune_domain_model(
+        jd.JointFusionModel(saved.config.transformer, HEAD),
+        dataset,
+        jd.FinetuneConfig(output_dir=folder, mode="lora", lora_rank=2, max_steps=5, head_first_steps=0, **rates),
+        pretrained=folder / "pretrained",
+    )
+    trained, layers = jax.device_get(run.state.params), dict(base["transformer"]["layers"])
+    for name, adapter in trained["adapters"].items():
+        assert np.abs(adapter["up"]).max() > 0.01
+        layers[name] = {"kernel": layers[name]["kernel"] + adapter["down"] @ adapter["up"]}
+    params = {"transformer": base["transformer"] | {"layers": layers}, "head": trained["head"]}
+    checkpoint = folder / "checkpoints" / "finetune" / "5"
+    return types.SimpleNamespace(folder=folder, checkpoint=checkpoint, saved=dataclasses.replace(saved, params=params))
+
+
+@pytest.fixture(scope="session")
+def torch():
+    pytest.importorskip("transformers")
+    return pytest.importorskip("torch")
+
+
+@pytest.fixture
+def without_torch(monkeypatch):
+    def find_spec(name, *_):
+        if name == "torch":
+            raise ModuleNotFoundError("No module named 'torch'", name=name)
+
+    monkeypatch.delitem(sys.modules, "torch", raising=False)
+    monkeypatch.setattr(sys, "meta_path", [types.SimpleNamespace(find_spec=find_spec), *sys.meta_path])
+
+
+@pytest.fixture(scope="session")
+def exports(torch, tmp_path_factory, untrained, lora):
+    """By task, the JAX model, its dataset and its export. The binary one comes from the LoRA checkpoint."""
+    shapes = {"binary": ("event", "rope"), "multiclass": ("flat", "rope"), "regression": ("event", "none")}
+
+    @functools.cache
+    def make(task):
+        folder, (saved, dataset) = tmp_path_factory.mktemp(task), untrained(*shapes[task], task)
+        saved.save(folder / "model")
+        source, saved = (lora.checkpoint, lora.saved) if task == "binary" else (folder / "model", saved)
+        result = export(source, folder / "export")
+        return types.SimpleNamespace(saved=saved, dataset=dataset, source=source, result=result, path=result.path)
+
+    return make
+
+
+@pytest.fixture
+def model(tmp_path, untrained):
+    """A saved model's folder."""
+    untrained("event", "none", "regression")[0].save(tmp_path / "model")
+    return tmp_path / "model"

@@ -1,0 +1,153 @@
+"""What can be exported, what is checked on the way, and what is refused."""
+
+import dataclasses
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import jaxdomain as jd
+from jaxdomain import storage
+from jaxdomain.cli import main
+from jaxdomain.errors import DamagedError
+from jaxdomain.export import names, read_export, to_torch
+from jaxdomain.export.card import model_card
+from jaxdomain.saved import SavedModel
+from jaxdomain.workflows.export import export
+
+
+def assert_holds(folder, params):
+    found, expected = read_export(folder)[1], to_torch(params)
+    assert found.keys() == expected.keys()
+    for name, tensor in expected.items():
+        np.testing.assert_allclose(found[name], tensor, atol=1e-6, err_msg=name)
+
+
+@pytest.mark.slow
+def test_it_reports_the_largest_difference(exports):
+    result = exports("binary").result
+    assert list(result.differences) == ["logits", "embeddings", "head outputs"]
+    assert 0 < max(result.differences.values()) < 1e-4
+    assert f"largest difference between JAX and PyTorch is {max(result.differences.values()):.1e}" in str(result)
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [("transformer/layers/query/kernel", "transformer/layers/value/kernel"), ("head/plr/bias", "head/plr/missing")],
+)
+def test_a_wrong_conversion_fails_and_leaves_nothing(torch, model, tmp_path, monkeypatch, pair):
+    swapped = {one: names.NAMES[other] for one, other in (pair, pair[::-1])}
+    monkeypatch.setattr(names, "NAMES", names.NAMES | swapped)
+    with pytest.raises(jd.RunError, match="differ by more than 1e-04"):
+        export(model, tmp_path / "export")
+    assert list(tmp_path.iterdir()) == [model]
+
+
+def test_an_unmapped_weight_is_an_error():
+    with pytest.raises(jd.InputError, match="head/extra/kernel has no name"):
+        to_torch({"head": {"extra": {"kernel": np.ones((2, 2))}}})
+
+
+def test_diverged_weights_are_refused(without_torch, model, tmp_path):
+    saved = SavedModel.load(model)
+    saved.params["transformer"]["norm"]["scale"] = np.full(16, np.nan, np.float32)
+    saved.save(tmp_path / "diverged")
+    with pytest.raises(jd.InputError, match=r"model\.norm\.weight is not finite"):
+        export(tmp_path / "diverged", tmp_path / "export")
+
+
+def test_writing_needs_no_torch_but_scoring_does(without_torch, model, tmp_path, capsys):
+    main(["export", str(model), "--output", str(tmp_path / "export")])
+    assert "Nothing was compared with JAX, because torch is not installed" in capsys.readouterr().out
+    assert_holds(tmp_path / "export", SavedModel.load(model).params)
+    assert "not compared" in (tmp_path / "export" / "README.md").read_text()
+    with pytest.raises(jd.InputError, match=r"torch is not installed.*jaxdomain\[torch\]"):
+        jd.load(tmp_path / "export")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", [".", "pretrained", "checkpoints/pretrain", "checkpoints/pretrain/8"])
+def test_a_run_and_its_sharded_checkpoint_give_its_model(pretraining, without_torch, tmp_path, source):
+    saved = SavedModel.load(pretraining / "pretrained")
+    export(pretraining / source, tmp_path)
+    assert_holds(tmp_path, saved.params)
+    assert saved.seen is not None and not (tmp_path / "seen.safetensors").exists()
+    assert jd.DomainTokenizer.load(tmp_path) == saved.tokenizer
+
+
+@pytest.mark.slow
+def test_an_unfinished_run_points_to_its_newest_checkpoint(pretraining, tmp_path):
+    shutil.copytree(pretraining / "checkpoints", tmp_path / "run" / "checkpoints")
+    for source in ("run", "run/checkpoints"):
+        with pytest.raises(jd.InputError, match=r"no finished model.*checkpoints/pretrain/8"):
+            export(tmp_path / source, tmp_path / "export")
+
+
+@pytest.mark.slow
+def test_adapters_are_merged_only_into_the_weights_they_were_trained_on(lora, model, without_torch, tmp_path):
+    run = tmp_path / "run"
+    checkpoint = shutil.copytree(lora.checkpoint, run / "checkpoints" / "finetune" / "5")
+    other = SavedModel.load(model)
+    other.params["transformer"]["norm"]["scale"] = np.ones(16, np.float32)
+    other.save(run / "pretrained")
+    with pytest.raises(jd.InputError, match=r"frozen Transformer.*pretrained has other weights"):
+        export(checkpoint, tmp_path / "export")
+    named = {"finetune": {"pretrained": str(lora.folder / "pretrained")}}
+    (run / "resolved.finetune.yaml").write_text(json.dumps(named))
+    export(checkpoint, tmp_path / "export")
+    assert_holds(tmp_path / "export", lora.saved.params)
+
+
+def test_only_an_earlier_export_is_replaced(without_torch, model, tmp_path):
+    for taken in (model, tmp_path, model / "model.json"):
+        with pytest.raises(jd.InputError, match="is not an earlier export"):
+            export(model, taken)
+    export(model, tmp_path / "export")
+    export(model, tmp_path / "export")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["export", "export.old-1", "model"]
+
+
+def test_every_file_but_the_card_is_checked(without_torch, model, tmp_path):
+    folder = export(model, tmp_path / "export").path
+    (folder / "README.md").write_text("My own words.")
+    read_export(folder)
+    for file in [path for path in folder.iterdir() if path.name != "README.md"]:
+        data = file.read_bytes()
+        file.write_bytes(data[:-2])
+        with pytest.raises(DamagedError, match=file.name):
+            jd.load(folder)
+        file.unlink()
+        with pytest.raises(DamagedError, match=file.name):
+            jd.load(folder)
+        file.write_bytes(data)
+
+
+def test_foreign_folders_are_named_as_such(without_torch, model, tmp_path):
+    foreign = tmp_path / "llama"
+    foreign.mkdir()
+    (foreign / "config.json").write_text('{"model_type": "llama"}')
+    with pytest.raises(jd.InputError, match="not a jaxdomain saved model or PyTorch export"):
+        jd.load(foreign)
+    with pytest.raises(jd.InputError, match="not a jaxdomain saved model or checkpoint"):
+        export(foreign, tmp_path / "export")
+    with pytest.raises(jd.InputError, match="does not exist"):
+        export(tmp_path / "nowhere", tmp_path / "export")
+    with pytest.raises(jd.InputError, match="holds a PyTorch export"):
+        export(export(model, tmp_path / "export").path, tmp_path / "twice")
+    storage.seal(foreign, "PyTorch export")
+    with pytest.raises(DamagedError, match="cannot be read as a PyTorch export"):
+        jd.load(foreign)
+
+
+def test_the_users_text_stays_text_in_the_card(untrained):
+    saved, _ = untrained("flat", "rope", "multiclass")
+    text = "x\n```\n<script>{stage} | [a](b)"
+    tokenizer = dataclasses.replace(saved.tokenizer, schema=jd.Schema(user=text, time="t", fields={text * 2: "text"}))
+    config = saved.config.replace(target=saved.config.target.replace(classes=("a", text)))
+    statistics = {"metrics": {f"eval_loss/{text}": 1.5}}
+    card = model_card(dataclasses.replace(saved, tokenizer=tokenizer, config=config, statistics=statistics), {}, {})
+    parts = card.split("\n```")
+    assert not any("<script>" in prose for prose in parts[::2])
+    blocks = [json.loads(code.removeprefix("json")) for code in parts[1::2] if code.startswith("json")]
+    assert blocks[0]["user"] == text and blocks[2]["classes"] == ["a", text] and statistics["metrics"] in blocks

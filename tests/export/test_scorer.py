@@ -1,0 +1,138 @@
+"""The exported scorer gives JAX's results, trains as JAX does, and needs no JAX."""
+
+import dataclasses
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import polars as pl
+import pytest
+from polars.testing import assert_frame_equal
+
+import jaxdomain as jd
+from jaxdomain.export import to_torch
+from jaxdomain.workflows.export import export
+from jaxdomain.workflows.jax_backend import JaxBackend, head_of
+
+pytestmark = pytest.mark.slow
+every_task = pytest.mark.parametrize("task", ["binary", "multiclass", "regression"])
+
+
+def whole_batch(torch, dataset):
+    return next(iter(torch.utils.data.DataLoader(dataset, batch_size=len(dataset))))
+
+
+@every_task
+def test_scores_and_embeddings_agree_with_jax(torch, exports, events, labels, task):
+    case, examples = exports(task), labels[task]
+    ours, theirs = jd.Scorer(case.saved, JaxBackend.of(case.saved)), jd.load(case.path)
+    assert {0, 1} < set(case.dataset.counts) and case.dataset.windows.is_cut.any()
+    scores = ours.predict(events, examples)
+    assert scores["score"].std() > 1e-3
+    assert_frame_equal(theirs.predict(events, examples), scores, abs_tol=1e-4, rel_tol=0)
+    embeddings = ours.embed(events, examples)["embedding"].to_numpy()
+    np.testing.assert_allclose(theirs.embed(events, examples)["embedding"].to_numpy(), embeddings, atol=1e-4, rtol=0)
+
+    outputs = theirs.module(**whole_batch(torch, theirs.dataset(events, examples)))
+    np.testing.assert_allclose(outputs["scores"].detach().amax(1), scores["score"], atol=1e-4, rtol=0)
+    np.testing.assert_allclose(outputs["embeddings"].detach(), embeddings, atol=1e-4, rtol=0)
+
+
+@every_task
+def test_loss_and_gradients_agree_with_jax(torch, exports, events, labels, task):
+    case = exports(task)
+    rows, scorer = case.dataset.rows(case.dataset.indices("train")), jd.load(case.path)
+    weights = np.linspace(0, 2, len(rows), dtype=np.float32)
+    batch = jax.tree.map(lambda *each: np.stack(each), *(rows[row] for row in range(len(rows))))
+    model = JaxBackend.of(case.saved).model.clone(config=case.saved.config.transformer)
+
+    def mean_loss(params, batch):
+        total, weight, _ = jd.label_loss(task)(params, model.apply, batch, None)
+        return total / weight
+
+    loss, gradients = jax.jit(jax.value_and_grad(mean_loss))(
+        case.saved.params, batch._replace(weights=weights[:, None])
+    )
+    table, config = (
+        labels[task].filter(split="train").with_columns(w=weights),
+        jd.LabelsConfig(weight="w", valid_share=0),
+    )
+    found = scorer.module(**whole_batch(torch, scorer.dataset(events, table, split="train", config=config)))["loss"]
+    found.backward()
+
+    assert found.item() == pytest.approx(float(loss), rel=1e-5)
+    expected, parameters = to_torch(gradients), dict(scorer.module.named_parameters())
+    assert expected.keys() == parameters.keys()
+    for name, gradient in expected.items():
+        assert np.abs(gradient).max() > 0, name
+        np.testing.assert_allclose(parameters[name].grad, gradient, atol=2e-4 * np.abs(gradient).max(), err_msg=name)
+
+
+def test_a_scorer_trains_in_the_trainer_and_saves_its_new_weights(torch, exports, events, labels, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    pytest.importorskip("accelerate")
+    scorer, table = jd.load(exports("binary").path), labels["binary"]
+    train, before = scorer.dataset(events, table, split="train"), scorer.predict(events, table)
+    assert len(train) == 24
+    loss = scorer.module(**whole_batch(torch, train))["loss"]
+    settings = dict(max_steps=10, learning_rate=3e-3, per_device_train_batch_size=24, report_to="none", use_cpu=True)
+    arguments = transformers.TrainingArguments(tmp_path / "trainer", **settings)
+    transformers.Trainer(scorer.module, arguments, train_dataset=train).train()
+
+    scorer.module.train()
+    after = scorer.predict(events, table)
+    assert scorer.module.training and not after.equals(before)
+    assert scorer.module.eval()(**whole_batch(torch, train))["loss"] < loss
+    scorer.save(tmp_path / "again")
+    assert_frame_equal(jd.load(tmp_path / "again").predict(events, table), after)
+    assert "eval_auc" in (exports("binary").path / "README.md").read_text()
+    assert "eval_auc" not in (tmp_path / "again" / "README.md").read_text()
+
+
+def test_padding_on_either_side_changes_nothing(torch, exports, events, labels):
+    scorer = jd.load(exports("binary").path)
+    batch = whole_batch(torch, scorer.dataset(events, labels["binary"][:4]))
+    assert not batch["attention_mask"][:, -3:].any()
+    shifted = batch | {name: batch[name].roll(3, dims=1) for name in ("input_ids", "attention_mask")}
+    torch.testing.assert_close(scorer.module(**shifted), scorer.module(**batch), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["scalers", "vocabularies"])
+def test_a_head_may_lack_numbers_or_categories(torch, untrained, tmp_path, kind):
+    saved, _ = untrained("flat", "rope", "multiclass")
+    saved = dataclasses.replace(saved, featurizer=saved.featurizer.replace(**{kind: {}}))
+    sizes = len(saved.featurizer.scalers), len(saved.featurizer.cardinalities)
+    inputs = np.zeros((1, 16), np.float32), jd.Features(np.zeros((1, sizes[0])), np.zeros((1, sizes[1]), int))
+    head, rng = head_of(JaxBackend.of(saved).model), np.random.default_rng(0)
+    shapes = jax.eval_shape(head.init, jax.random.key(0), *inputs)["params"]
+    params = jax.tree.map(lambda x: rng.normal(0, 0.3, x.shape).astype(np.float32), shapes)
+    dataclasses.replace(saved, params=saved.params | {"head": params}).save(tmp_path / "model")
+    assert export(tmp_path / "model", tmp_path / "export").differences["head outputs"] < 1e-4
+
+
+def test_a_split_that_is_not_there_is_refused(exports, events, labels):
+    with pytest.raises(jd.InputError, match="No example has the split 'dev'"):
+        jd.load(exports("binary").path).dataset(events, labels["binary"], split="dev")
+
+
+_WITHOUT_JAX = """
+import sys
+sys.modules.update(dict.fromkeys(["jax", "jaxlib", "flax", "optax", "orbax", "grain"]))  # importing these now fails
+import jaxdomain as jd
+from jaxdomain.cli import main
+for command in ("predict", "embed"):
+    main([command, sys.argv[1], "--events=events.parquet", "--examples=labels.parquet", f"--output={command}.parquet"])
+assert len(jd.load(sys.argv[1]).dataset("events.parquet", "labels.parquet", split="valid")) == 12
+"""
+
+
+def test_it_scores_where_jax_cannot_be_imported(exports, events, labels, tmp_path, monkeypatch):
+    case = exports("binary")
+    events.write_parquet(tmp_path / "events.parquet")
+    labels["binary"].write_parquet(tmp_path / "labels.parquet")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    subprocess.run([sys.executable, "-c", _WITHOUT_JAX, case.path], cwd=tmp_path, check=True)
+    scorer = jd.load(case.path)
+    assert_frame_equal(pl.read_parquet(tmp_path / "predict.parquet"), scorer.predict(events, labels["binary"]))
+    assert_frame_equal(pl.read_parquet(tmp_path / "embed.parquet"), scorer.embed(events, labels["binary"]))
