@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from jaxdomain.config.model import NORM_EPSILON, HeadConfig
+from jaxdomain.config.model import GATE_SPEED, NORM_EPSILON, HeadConfig
 
 
 class PLR(nn.Module):
@@ -18,7 +18,7 @@ class PLR(nn.Module):
 
     def __init__(self, num_features: int, size: int, num_frequencies: int) -> None:
         super().__init__()
-        self.frequencies = nn.Parameter(0.1 * torch.randn(num_features, num_frequencies))
+        self.frequencies = nn.Parameter(0.02 * torch.randn(num_features, num_frequencies))
         self.kernel = nn.Parameter(torch.randn(num_features, 2 * num_frequencies, size) * num_frequencies**-0.5)
         self.bias = nn.Parameter(torch.zeros(num_features, size))
         self.missing = nn.Parameter(torch.zeros(num_features, size))
@@ -85,7 +85,8 @@ class FusionHead(nn.Module):
         self.plr = PLR(num_numeric, config.plr_size, config.plr_frequencies) if num_numeric else None
         self.categories = nn.Embedding(sum(cardinalities), config.plr_size) if cardinalities else None
         self.register_buffer("offsets", torch.tensor((0, *cardinalities)).cumsum(0)[:-1], persistent=False)
-        self.dcn = DCNv2((num_numeric + len(cardinalities)) * config.plr_size, config)
+        self.gate = nn.Parameter(torch.zeros(num_numeric + len(cardinalities)))
+        self.dcn = DCNv2(len(self.gate) * config.plr_size, config)
         self.tabular = EnsembleDense(config.deep_sizes[-1], config.num_members, config.mlp_size)
         self.output = EnsembleDense(config.mlp_size, config.num_members, num_outputs)
 
@@ -94,7 +95,8 @@ class FusionHead(nn.Module):
         embedded = [] if self.plr is None else [self.plr(numeric)]
         if self.categories is not None:
             embedded.append(self.categories(categorical + self.offsets))
-        x0 = functional.dropout1d(torch.cat(embedded, dim=1), config.feature_dropout, train)  # whole features
+        x0 = torch.cat(embedded, dim=1) * (2 * torch.sigmoid(GATE_SPEED * self.gate))[:, None]
+        x0 = functional.dropout1d(x0, config.feature_dropout, train)  # whole features
         x = self.user(functional.dropout(self.user_norm(embedding), config.feature_dropout, train))
         x = x + self.tabular(self.dcn(x0.flatten(1)))
         return self.output(functional.dropout(x.relu(), config.dropout, train))

@@ -31,6 +31,7 @@ NAMES = {
     "head/plr/bias": "head.plr.bias",
     "head/plr/missing": "head.plr.missing",
     "head/categories/embedding": "head.categories.weight",
+    "head/gate": "head.gate",
     "head/dcn/cross_{}/v/kernel": "head.dcn.cross.{}.v.weight",
     "head/dcn/cross_{}/u/kernel": "head.dcn.cross.{}.u.weight",
     "head/dcn/cross_{}/u/bias": "head.dcn.cross.{}.u.bias",

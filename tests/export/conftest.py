@@ -134,8 +134,10 @@ def lora(tmp_path_factory, untrained):
 
 @pytest.fixture(scope="session")
 def torch():
+    torch = pytest.importorskip("torch")
+    torch.set_num_threads(1)  # on tensors this small, more threads only wait for each other
     pytest.importorskip("transformers")
-    return pytest.importorskip("torch")
+    return torch
 
 
 @pytest.fixture

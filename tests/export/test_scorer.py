@@ -19,6 +19,11 @@ pytestmark = pytest.mark.slow
 every_task = pytest.mark.parametrize("task", ["binary", "multiclass", "regression"])
 
 
+def jax_model(saved):
+    """With the plain attention kernel, which compiles fastest."""
+    return JaxBackend.of(saved).model.clone(config=saved.config.transformer)
+
+
 def whole_batch(torch, dataset):
     return next(iter(torch.utils.data.DataLoader(dataset, batch_size=len(dataset))))
 
@@ -26,7 +31,7 @@ def whole_batch(torch, dataset):
 @every_task
 def test_scores_and_embeddings_agree_with_jax(torch, exports, events, labels, task):
     case, examples = exports(task), labels[task]
-    ours, theirs = jd.Scorer(case.saved, JaxBackend.of(case.saved)), jd.load(case.path)
+    ours, theirs = jd.Scorer(case.saved, JaxBackend(jax_model(case.saved), case.saved.params)), jd.load(case.path)
     assert {0, 1} < set(case.dataset.counts) and case.dataset.windows.is_cut.any()
     scores = ours.predict(events, examples)
     assert scores["score"].std() > 1e-3
@@ -45,7 +50,7 @@ def test_loss_and_gradients_agree_with_jax(torch, exports, events, labels, task)
     rows, scorer = case.dataset.rows(case.dataset.indices("train")), jd.load(case.path)
     weights = np.linspace(0, 2, len(rows), dtype=np.float32)
     batch = jax.tree.map(lambda *each: np.stack(each), *(rows[row] for row in range(len(rows))))
-    model = JaxBackend.of(case.saved).model.clone(config=case.saved.config.transformer)
+    model = jax_model(case.saved)
 
     def mean_loss(params, batch):
         total, weight, _ = jd.label_loss(task)(params, model.apply, batch, None)
