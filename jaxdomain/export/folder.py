@@ -76,13 +76,13 @@ def read_tensors(folder: storage.PathLike, saved: SavedModel) -> Tensors:
 
 def check_destination(path: storage.PathLike) -> None:
     """An export takes the place of an earlier one, but never of a run, a model or someone's files."""
-    path = storage.as_path(path)
-    if not path.exists() or (path.is_dir() and not any(path.iterdir())):
+    folder = storage.as_path(path)
+    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
         return
     with contextlib.suppress(InputError):
-        storage.read_manifest(path, KIND)
+        storage.read_manifest(folder, KIND)
         return
-    raise InputError(f"{path} exists, and is not an earlier export. Choose a new or empty folder as the output.")
+    raise InputError(f"{folder} exists, and is not an earlier export. Choose a new or empty folder as the output.")
 
 
 def torch_problem() -> str | None:

@@ -46,7 +46,7 @@ NAMES = {
 
 def to_torch(params: Params) -> Tensors:
     """Weights, or their gradients, as the `state_dict` of `modules.JointFusionModel` has them."""
-    tensors = {}
+    tensors: Tensors = {}
     for path, value in flatten(params).items():
         name = NAMES.get(re.sub(r"\d+", "{}", path))
         if name is None:

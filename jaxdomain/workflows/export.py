@@ -160,7 +160,7 @@ def _run_in_jax(saved: SavedModel, sample: Sample) -> dict[str, np.ndarray]:
     from jaxdomain.models import DomainTransformerForCausalLM
     from jaxdomain.workflows.jax_backend import JaxBackend, head_of
 
-    model = DomainTransformerForCausalLM(saved.config.transformer.replace(attention="xla"))
+    model: Any = DomainTransformerForCausalLM(saved.config.transformer.replace(attention="xla"))
     head, filled = head_of(JaxBackend.of(saved).model), sample.tokens.segment_ids > 0
 
     def run(params: Params, sample: Sample) -> dict[str, Any]:

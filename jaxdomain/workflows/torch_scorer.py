@@ -71,7 +71,7 @@ class TorchScorer(Scorer):
 
     def _windows(self, log: EventLog, examples: Examples) -> list[np.ndarray]:
         """The tokens that each example sees, as views of its user's history."""
-        found = {}
+        found: dict[Any, np.ndarray] = {}
         for shard in log.shards():
             mine = np.flatnonzero(shard.owns(np.maximum(examples.users, 0)))  # the first takes users with no events
             if len(mine):

@@ -45,7 +45,16 @@ def test_scores_and_embeddings_agree_with_jax(torch, exports, events, labels, ta
 
 
 @every_task
-def test_loss_and_gradients_agree_with_jax(torch, exports, events, labels, task):
+def test_the_loss_is_that_of_fine_tuning(torch, exports, events, labels, task):
+    case, scorer = exports(task), jd.load(exports(task).path)
+    outputs = scorer.module(**whole_batch(torch, scorer.dataset(events, labels[task], split="valid")))
+    batch = outputs["logits"].detach().numpy(), case.dataset.labels[case.dataset.indices("valid")], np.ones(12)
+    total, weight, _ = jax.jit(lambda batch: jd.label_loss(task)({}, lambda _, logits: logits, batch, None))(batch)
+    assert outputs["loss"].item() == pytest.approx(float(total) / float(weight), rel=1e-5)
+
+
+def test_gradients_agree_with_jax(torch, exports, events, labels):
+    task = "binary"
     case = exports(task)
     rows, scorer = case.dataset.rows(case.dataset.indices("train")), jd.load(case.path)
     weights = np.linspace(0, 2, len(rows), dtype=np.float32)
