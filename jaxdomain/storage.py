@@ -32,7 +32,13 @@ def is_remote(path: PathLike) -> bool:
 
 def as_path(path: PathLike) -> epath.Path:
     """An absolute path, with `~` expanded, or a `gs://` one."""
-    return epath.Path(path if is_remote(path) else os.path.abspath(os.path.expanduser(path)))
+    if not is_remote(path):
+        return epath.Path(os.path.abspath(os.path.expanduser(path)))
+    import fsspec.config
+
+    # gcsfs would remember what a folder held, and miss what TensorStore and the other hosts have written since.
+    fsspec.config.conf.setdefault("gcs", {}).setdefault("cache_timeout", 0)
+    return epath.Path(path)
 
 
 def digest(value: Any) -> str:

@@ -7,6 +7,7 @@ import jax
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_disable_most_optimizations", True)  # optimizing tiny programs takes longer than running them
 
 # Many tests compile the same small programs. The cache lasts for one test run.
 _cache = tempfile.TemporaryDirectory(prefix="jaxdomain-tests-")

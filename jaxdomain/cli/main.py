@@ -1,5 +1,6 @@
 """Chooses the command, and turns errors into messages. Nothing heavy is imported before the flags are parsed."""
 
+import io
 import logging
 import os
 import signal
@@ -42,6 +43,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
         print(metadata.version("jaxdomain"))
         return
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a config that `init` prints is read back as UTF-8
+        sys.stdout.reconfigure(encoding="utf-8")
     logger, handler = logging.getLogger("jaxdomain"), _Handler()
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)

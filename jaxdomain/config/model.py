@@ -16,7 +16,7 @@ Rate = Annotated[float, pydantic.Field(ge=0, lt=1)]
 
 ROPE_THETA = 10_000.0
 NORM_EPSILON = 1e-6
-GATE_SPEED = 10.0
+GATE_SPEED = 5.0
 
 _SHAPES: dict[str, dict[str, int]] = {
     "tiny": dict(num_layers=2, num_heads=2, hidden_size=64, mlp_size=192, context=128),
@@ -91,7 +91,7 @@ class HeadConfig(Record):
     """The width of the layer that joins both sides."""
     dropout: Rate = 0.1
     """On hidden layers."""
-    feature_dropout: Rate = 0.3
+    feature_dropout: Rate = 0.4
     """The share of features that is hidden from each training example."""
 
 

@@ -65,7 +65,7 @@ class FinetuneConfig(TrainConfig):
     head_learning_rate: PositiveFloat = 1.5e-4
     """The head's peak learning rate."""
     head_first_steps: NonNegativeInt | None = None
-    """Steps of the head alone, before the joint ones. By default six epochs, from 200 to 20,000 steps."""
+    """Steps of the head alone, before the joint ones. By default eight epochs, from 100 to 20,000 steps."""
     head_first_learning_rate: PositiveFloat = 6e-3
     """The peak learning rate of those steps."""
     head: HeadConfig = HeadConfig()
@@ -94,12 +94,12 @@ class FinetuneConfig(TrainConfig):
 
         In `frozen` mode that is all there is, so the keys that were set apply to it.
         """
-        six_epochs = min(max(math.ceil(6 * num_examples / HEAD_BATCH_SIZE), 200), 20_000)
-        steps = six_epochs if self.head_first_steps is None else self.head_first_steps
+        usual = min(max(8 * math.ceil(num_examples / HEAD_BATCH_SIZE), 100), 20_000)
+        steps = usual if self.head_first_steps is None else self.head_first_steps
         settings: dict[str, Any] = dict(
             per_device_batch_size=max(HEAD_BATCH_SIZE // num_devices, 1),
             eval_steps=max(steps // 4, 1),
-            weight_decay=min(200 / six_epochs, 0.5),  # the same total pull, however long the run
+            weight_decay=min(200 / usual, 0.3),  # no more pull in all on a long run than on a short one
         )
         if self.mode == "frozen":
             config = self.with_defaults(head_learning_rate=self.head_first_learning_rate, **settings)

@@ -95,7 +95,7 @@ class FusionHead(nn.Module):
         embedded = [] if self.plr is None else [self.plr(numeric)]
         if self.categories is not None:
             embedded.append(self.categories(categorical + self.offsets))
-        x0 = torch.cat(embedded, dim=1) * (2 * torch.sigmoid(GATE_SPEED * self.gate))[:, None]
+        x0 = torch.cat(embedded, dim=1) * torch.exp(GATE_SPEED * self.gate)[:, None]
         x0 = functional.dropout1d(x0, config.feature_dropout, train)  # whole features
         x = self.user(functional.dropout(self.user_norm(embedding), config.feature_dropout, train))
         x = x + self.tabular(self.dcn(x0.flatten(1)))

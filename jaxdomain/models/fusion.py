@@ -12,6 +12,8 @@ from jaxdomain.config.model import GATE_SPEED, NORM_EPSILON, DomainTransformerCo
 from jaxdomain.models.tabular import PLR, DCNv2, EnsembleDense, drop
 from jaxdomain.models.transformer import DomainTransformer
 
+_FAINT = nn.initializers.constant(0.1)
+
 
 class FusionHead(nn.Module):
     """An ensemble of small heads, as in TabM (Gorishniy et al., 2025). It always computes in fp32.
@@ -29,14 +31,16 @@ class FusionHead(nn.Module):
         self, embedding: Float[Array, "N D"], features: Features | None = None, *, train: bool = False
     ) -> Float[Array, "N M O"]:
         config = self.config
-        user = nn.LayerNorm(NORM_EPSILON, use_fast_variance=False, name="user_norm")(embedding.astype(jnp.float32))
+        # The embedding starts as faint as the features. At full strength the head would fit its noise first.
+        norm = nn.LayerNorm(NORM_EPSILON, use_fast_variance=False, scale_init=_FAINT, name="user_norm")
+        user = norm(embedding.astype(jnp.float32))
         x = EnsembleDense(config.num_members, config.mlp_size, name="user")(
             self._drop(user, config.feature_dropout, train)
         )
         if features is not None and (embedded := self._embed(features)):
             x0 = jnp.concatenate(embedded, axis=1)
             # Trees ignore useless features for free. A gate that learns much faster than the weights does that here.
-            x0 *= 2 * nn.sigmoid(GATE_SPEED * self.param("gate", nn.initializers.zeros, x0.shape[1:2]))[None, :, None]
+            x0 *= jnp.exp(GATE_SPEED * self.param("gate", nn.initializers.zeros, x0.shape[1:2]))[None, :, None]
             x0 = self._drop(x0, config.feature_dropout, train, shape=(*x0.shape[:2], 1)).reshape(len(x0), -1)
             dcn = DCNv2(
                 config.cross_layers,

@@ -20,7 +20,7 @@ _UNROLLED_LAYERS = 4  # a loop over so few costs more at each step than it saves
 def rotate(x: Float[Array, "B T H K"], positions: Int[Array, "B T"]) -> Float[Array, "B T H K"]:
     """Rotary position embedding (Su et al., 2021), pairing the two halves of a head as Llama does."""
     half = x.shape[-1] // 2
-    frequencies = (ROPE_THETA ** (-np.arange(half) / half)).astype(np.float32)
+    frequencies = 1 / (ROPE_THETA ** (np.arange(half) / half)).astype(np.float32)  # rounded as in transformers
     angles = np.arange(x.shape[1], dtype=np.float32)[:, None, None] * frequencies
     cos, sin = (jnp.asarray(table)[positions] for table in (np.cos(angles), np.sin(angles)))
     first, second = x[..., :half], x[..., half:]

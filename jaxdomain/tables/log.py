@@ -10,6 +10,7 @@ import numpy as np
 import polars as pl
 
 from jaxdomain.config.tables import Parsing
+from jaxdomain.histories import search_sorted_runs
 from jaxdomain.schema import Schema
 from jaxdomain.storage import digest
 from jaxdomain.tables.times import Clock
@@ -46,12 +47,7 @@ class Shard:
         """For users that this shard owns, the start and end of their events strictly before each limit."""
         local = np.asarray(users, np.int64) - self.first_user
         starts = self.offsets[local]
-        low, high = starts, self.offsets[local + 1]
-        while (searching := low < high).any():  # one binary search per example, all at once
-            middle = (low + high) // 2
-            before = searching & (self.times[np.minimum(middle, len(self.times) - 1)] < limits)
-            low, high = np.where(before, middle + 1, low), np.where(before, high, middle)
-        return starts, low
+        return starts, search_sorted_runs(self.times, starts, self.offsets[local + 1], limits)
 
     def filter(self, mask: np.ndarray) -> "Shard":
         """The same users with only these events."""

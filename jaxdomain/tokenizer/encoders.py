@@ -89,7 +89,9 @@ class Sign(_FieldEncoder):
         return [f"[{_quote(self.field)}:sign={sign}]" for sign in ("missing", "unseen", "-", "0", "+")]
 
     def encode(self, shard: Shard) -> np.ndarray:
-        return np.nan_to_num(FIRST_VALUE + 1 + np.sign(shard.fields[self.field].to_numpy()), nan=MISSING).astype(int)
+        return np.nan_to_num(FIRST_VALUE + 1 + np.sign(column_of(shard, self.field).to_numpy()), nan=MISSING).astype(
+            int
+        )
 
 
 class Bins(_FieldEncoder):
@@ -103,7 +105,7 @@ class Bins(_FieldEncoder):
         return _ranges(self.edges)
 
     def encode(self, shard: Shard) -> np.ndarray:
-        values = rounded(shard.fields[self.field], self.magnitude).to_numpy()
+        values = rounded(column_of(shard, self.field), self.magnitude).to_numpy()
         return np.where(np.isnan(values), MISSING, FIRST_VALUE + np.searchsorted(self.edges, values, side="right"))
 
 
@@ -118,8 +120,8 @@ class BinsPer(_FieldEncoder):
         return [f"{_quote(category)}:{span}" for category, edges in self.edges.items() for span in _ranges(edges)]
 
     def encode(self, shard: Shard) -> np.ndarray:
-        values = rounded(shard.fields[self.field]).to_numpy()
-        codes = _look_up(shard.fields[self.per], list(self.edges)).fill_null(-1).to_numpy()
+        values = rounded(column_of(shard, self.field)).to_numpy()
+        codes = _look_up(column_of(shard, self.per), list(self.edges)).fill_null(-1).to_numpy()
         firsts = np.cumsum([FIRST_VALUE, *(len(edges) + 1 for edges in self.edges.values())])
         ids = np.append(firsts[:-1], UNSEEN)[codes]
         for nth_edges in itertools.zip_longest(*self.edges.values(), (), fillvalue=np.inf):
@@ -137,7 +139,7 @@ class Category(_FieldEncoder):
         return [_quote(value) for value in self.values]
 
     def encode(self, shard: Shard) -> np.ndarray:
-        column = shard.fields[self.field]
+        column = column_of(shard, self.field)
         ids = (_look_up(column, list(self.values)) + FIRST_VALUE).fill_null(UNSEEN).to_numpy()
         return np.where(column.is_null().to_numpy(), MISSING, ids)
 
@@ -155,10 +157,17 @@ class Text(_FieldEncoder):
         return byte_level(tokenizers.models.BPE(vocabulary, list(self.merges)))
 
     def _values(self) -> list[str]:
-        return [_quote(piece.replace("Ġ", "▁")) for piece in self.pieces]
+        """A piece as its text, with ▁ for a space. One that is not whole, printable characters is shown as bytes."""
+        texts = ((piece, tokenizers.decoders.ByteLevel().decode([piece])) for piece in self.pieces)
+        return [
+            _quote(text.replace(" ", "▁"))
+            if text.isprintable() and not {"▁", "\ufffd"} & set(text)
+            else f"bytes:{piece}"
+            for piece, text in texts
+        ]
 
     def encode(self, shard: Shard) -> Pieces:
-        column = shard.fields[self.field]
+        column = column_of(shard, self.field)
         texts = column.drop_nulls().unique().to_list()
         ids = pl.Series([[MISSING]], dtype=pl.List(pl.Int32))
         for start in range(0, len(texts), 50_000):  # an Encoding is large, so few live at once
@@ -176,6 +185,11 @@ def byte_level(model: tokenizers.models.BPE) -> tokenizers.Tokenizer:
     tokenizer = tokenizers.Tokenizer(model)
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=True)
     return tokenizer
+
+
+def column_of(shard: Shard, field: str) -> pl.Series:
+    """Without its name, which polars would take for a pattern if it looked like one."""
+    return shard.fields.get_column(field).alias("")
 
 
 def rounded(values: pl.Series, magnitude: bool = False) -> pl.Series:

@@ -67,12 +67,12 @@ def fit_encoders(shards: Iterable[Shard], schema: Schema, config: TokenizerConfi
 
 def _count(shard: Shard, name: str, field: Field) -> pl.DataFrame:
     """How many events have each number, or how many users have each category or text."""
-    values = shard.fields[name]
+    values = encoders.column_of(shard, name)
     if field.is_numeric:
         frame = pl.DataFrame({"value": encoders.rounded(values, magnitude=field.type == "amount")})
     else:
         frame = pl.DataFrame({"value": values, "user": shard.owners}).unique().drop("user")
-    frame = frame.with_columns(per=shard.fields[field.per] if field.per else pl.lit(False)).drop_nulls()
+    frame = frame.with_columns(per=encoders.column_of(shard, field.per) if field.per else pl.lit(False)).drop_nulls()
     if field.type == "amount":  # the sign already tells a zero, so it needs no bin
         frame = frame.filter(pl.col("value") != 0)
     return frame.group_by("per", "value").agg(count=pl.len().cast(pl.Int64))

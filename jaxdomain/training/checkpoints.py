@@ -14,7 +14,6 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-import fsspec
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
@@ -92,7 +91,6 @@ class Checkpoints:
             self._writer.wait_until_finished()
             if not hosts.is_first_host():
                 return
-            _forget_listings(draft)
             for name, data in files.items():
                 with storage.write_file(draft / name) as file:
                     file.write_bytes(data)
@@ -136,7 +134,6 @@ def newest_whole(folder: epath.Path) -> epath.Path | None:
 
 
 def read_progress(path: epath.Path) -> Progress:
-    _forget_listings(path)
     return Progress(**json.loads((path / "progress.json").read_bytes()))
 
 
@@ -191,12 +188,6 @@ def _describe(params: PyTree) -> list[Any]:
 
 def _empty(x: Any) -> Any:
     return x if isinstance(x, np.ndarray) else jax.device_put(np.empty(x.shape, x.dtype), x.sharding)
-
-
-def _forget_listings(path: epath.Path) -> None:
-    """gcsfs remembers what a folder held, and does not see what TensorStore and the other hosts have written since."""
-    if storage.is_remote(path):
-        fsspec.filesystem("gcs", finalize_on_close=True).invalidate_cache()  # the instance that etils.epath uses
 
 
 def _delete(path: epath.Path) -> None:

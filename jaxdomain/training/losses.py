@@ -9,6 +9,16 @@ from jaxtyping import Array, Float
 
 from jaxdomain.errors import InputError
 
+__all__ = [
+    "accuracy",
+    "binary_accuracy",
+    "binary_crossentropy",
+    "categorical_crossentropy",
+    "huber",
+    "mean_absolute_error",
+    "mean_squared_error",
+]
+
 Measure = Callable[[Any, Any], Any]
 
 

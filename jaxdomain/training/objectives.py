@@ -3,7 +3,7 @@
 import collections
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -12,15 +12,17 @@ import optax
 from jaxtyping import Array, Float, Int
 
 from jaxdomain.batch import BOS, PAD, SEP, Part, PretrainBatch
-from jaxdomain.tokenizer import DomainTokenizer
 from jaxdomain.training.step import LossFn
+
+if TYPE_CHECKING:
+    from jaxdomain.tokenizer import DomainTokenizer
 
 Sums = tuple[Array, Array, dict[str, Any]]
 
 _MAX_LOGITS = 2**20  # of one row, at any moment
 
 
-def causal_lm_loss(tokenizer: DomainTokenizer) -> LossFn:
+def causal_lm_loss(tokenizer: "DomainTokenizer") -> LossFn:
     """The pre-training loss of a `DomainTransformerForCausalLM` on a `PretrainBatch`.
 
     In the flat layout it is next-token cross-entropy. In the event layout it is the cross-entropy of each part of the

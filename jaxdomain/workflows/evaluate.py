@@ -95,7 +95,7 @@ class _Shuffler:
         rng, featurizer = np.random.default_rng(0), self.dataset.featurizer
 
         def shuffled(shard: Shard) -> Shard:
-            column = shard.fields.get_column(name).gather(rng.permutation(len(shard.times)))
+            column = shard.fields.get_column(name).alias("").gather(rng.permutation(len(shard.times)))
             return dataclasses.replace(shard, fields=pl.DataFrame(shard.fields.to_dict() | {name: column}))
 
         log, examples = (

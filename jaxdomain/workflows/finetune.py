@@ -32,8 +32,6 @@ HEAD_STAGE, STAGE = "head", "finetune"
 BASE_FILE = "base.txt"
 """In a checkpoint that lacks the Transformer's weights: the `weights_digest` of those that it was trained on."""
 
-_METRICS = {"binary": "eval_auc", "multiclass": "eval_loss", "regression": "eval_rmse"}
-
 
 @dataclasses.dataclass(frozen=True)
 class FinetuneRun(training.Run):
@@ -175,7 +173,7 @@ class Finetuning:
             config,
             loss_fn=label_loss(task),
             eval_fn=evaluate if len(labels) else None,
-            metric="eval_loss" if task == "binary" and len(np.unique(labels)) < 2 else _METRICS[task],
+            metric="eval_rmse" if task == "regression" else "eval_loss",  # AUC is noisier, and blind to calibration
             keep_best=len(labels) > 0,
             penalty_fn=cross_penalty(self.config),
             fingerprint=fingerprint,
@@ -218,8 +216,7 @@ class Finetuning:
             scores[valid] = average_members(outputs, dataset.target.task) * dataset.target.std + dataset.target.mean
         used = np.flatnonzero(dataset.examples.splits != "test")
         examples, features = dataset.examples.take(used), facts.raw_features[used]
-        inputs = monitoring.observe(facts.log, examples, facts.tokenizer, features, scores[used])
-        profile = monitoring.profile_examples(facts.log, facts.holdout, inputs, dataset.featurizer)
+        profile = monitoring.profile_examples(facts.log, facts.holdout, examples, saved, features, scores[used])
         return Scorer(
             dataclasses.replace(saved, statistics=saved.statistics | {"profile": profile.model_dump()}), backend
         )

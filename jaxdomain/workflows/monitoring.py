@@ -6,8 +6,8 @@ import numpy as np
 import polars as pl
 
 from jaxdomain.evaluation import FieldCounts, Inputs, Profile, typical_silence
-from jaxdomain.features import Featurizer
-from jaxdomain.tables import NO_CUTOFF, EventLog, Examples, Holdout, examples_at
+from jaxdomain.saved import SavedModel
+from jaxdomain.tables import NO_CUTOFF, EventLog, Examples, Holdout, Shard, examples_at
 from jaxdomain.tokenizer import MISSING, UNSEEN, DomainTokenizer, Pieces
 
 _RECENT_EVENTS = 16
@@ -35,10 +35,7 @@ def observe(
         starts, ends = shard.locate(examples.users[mine], examples.limits[mine])
         lengths[mine] = ends - starts
         last_events[mine[ends > starts]] = shard.times[ends[ends > starts] - 1]
-        edges = np.zeros(len(shard.times) + 1, np.int64)
-        np.add.at(edges, np.maximum(starts, ends - _RECENT_EVENTS), 1)
-        np.add.at(edges, ends, -1)
-        recent = shard.filter(np.cumsum(edges)[:-1] > 0)
+        recent = _recent(shard, examples)
         num_events += len(recent.times)
         for name, (_, encoder) in parts.items():
             counts[name] += _histogram(encoder.encode(recent), len(counts[name]))
@@ -73,15 +70,34 @@ def profile_log(log: EventLog, holdout: Holdout, tokenizer: DomainTokenizer) -> 
     return Profile.of(observe(log, examples, tokenizer), typical_silence=_silence(log, holdout))
 
 
-def profile_examples(log: EventLog, holdout: Holdout, inputs: Inputs, featurizer: Featurizer) -> Profile:
-    """The profile of a fine-tuned model. Of the derived features, which never warn, it keeps those of the fields."""
-    of_time = [name for name, source in featurizer.sources.items() if source == log.schema.time]
-    return Profile.of(inputs, derived=featurizer.sources, skip=of_time, typical_silence=_silence(log, holdout))
+def profile_examples(
+    log: EventLog, holdout: Holdout, examples: Examples, saved: SavedModel, features: pl.DataFrame, scores: np.ndarray
+) -> Profile:
+    """The profile of a fine-tuned model. Derived features never warn, and those of the time column are left out."""
+    assert saved.featurizer is not None
+    sources, recent = saved.featurizer.sources, log.with_shards(_recent(shard, examples) for shard in log.shards())
+    return Profile.of(
+        observe(log, examples, saved.tokenizer, features, scores),
+        derived=sources,
+        skip=[name for name, source in sources.items() if source == log.schema.time],
+        typical_silence=_silence(log, holdout),
+        count_fields=lambda rows: observe(recent, examples.take(rows), saved.tokenizer).fields,
+    )
 
 
 def as_times(microseconds: np.ndarray) -> np.ndarray:
     """datetime64, with NaT for `NO_CUTOFF`."""
     return np.where(microseconds == NO_CUTOFF, np.iinfo(np.int64).min, microseconds).astype("datetime64[us]")
+
+
+def _recent(shard: Shard, examples: Examples) -> Shard:
+    """The events that are among the last few of any example."""
+    mine = shard.owns(examples.users)
+    starts, ends = shard.locate(examples.users[mine], examples.limits[mine])
+    edges = np.zeros(len(shard.times) + 1, np.int64)
+    np.add.at(edges, np.maximum(starts, ends - _RECENT_EVENTS), 1)
+    np.add.at(edges, ends, -1)
+    return shard.filter(np.cumsum(edges)[:-1] > 0)
 
 
 def _silence(log: EventLog, holdout: Holdout) -> float:

@@ -14,6 +14,7 @@ from jaxdomain.batch import Features
 from jaxdomain.config.tables import Parsing, Spelling
 from jaxdomain.errors import InputError
 from jaxdomain.evaluation import Profile, compare
+from jaxdomain.export import KIND as EXPORT_KIND
 from jaxdomain.saved import KIND, SavedModel
 from jaxdomain.tables import EventLog, Examples, examples_at, read_events, read_examples
 from jaxdomain.tokenizer import DomainTokenizer
@@ -24,7 +25,6 @@ logger = logging.getLogger(__name__)
 
 Cutoff = str | datetime.date | None
 
-EXPORT_KIND = "PyTorch export"
 _READOUTS = 32  # the same for every shard, so that one compilation serves them all
 
 

@@ -6,8 +6,8 @@ import pytest
 import jaxdomain as jd
 from jaxdomain.batch import BOS, EOS, PAD, SEP
 from jaxdomain.data import encode_log, open_store, write_store
-from jaxdomain.workflows.datasets import pack
 from jaxdomain.tables import Holdout
+from jaxdomain.workflows.datasets import pack
 from tests.synthetic import CUTOFFS, SCHEMA, START, fit_tokenizer, make_events, make_labels
 
 

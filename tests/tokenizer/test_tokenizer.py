@@ -64,8 +64,13 @@ def test_text_that_spells_a_special_token_stays_text(layout):
     assert "[x:missing]" not in tokenizer.decode(ids)
 
 
+def test_pieces_are_spelled_as_their_text():
+    _, spell = one_field("text", ["café au lait"] * 3)
+    assert spell(["café au lait"]) == ["[x=▁café]", "[x=▁au]", "[x=▁lait]"]
+
+
 def test_no_two_tokens_are_spelled_alike():
-    fields = {"a": "category", "a=b": "category", "@gap": "category", "a:sign": "category"}
+    fields = {"a": "category", "a=b": "category", "@gap": "category", "^a.*$": "category", "*": "text"}
     values = ["b=c", "c", "missing", "0", '"c"', "]"]
     events = pl.DataFrame({"user": 0, "time": START, **dict.fromkeys(fields, values)})
     tokens = jd.DomainTokenizer.fit(events, jd.Schema(user="user", time="time", fields=fields)).tokens

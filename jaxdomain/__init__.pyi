@@ -1,0 +1,79 @@
+from .batch import Features, FinetuneBatch, PretrainBatch, Tokens
+from .config.model import DomainTransformerConfig, HeadConfig
+from .config.run import RunConfig
+from .config.stages import FinetuneConfig
+from .config.tables import LabelsConfig, Parsing
+from .config.tokenizer import TokenizerConfig
+from .config.training import TrainConfig
+from .errors import InputError, RunError
+from .models import PLR, CrossLayer, DCNv2, DomainTransformerForCausalLM, JointFusionModel
+from .schema import Schema
+from .tables import read_events
+from .tokenizer import DomainTokenizer
+from .training import (
+    apply_gradients,
+    compute_gradients,
+    create_state,
+    eval_step,
+    evaluate,
+    fine_tune,
+    load_params,
+    losses,
+    make_optimizer,
+    save_params,
+    train_step,
+)
+from .training.client import Datum, TrainingClient
+from .training.objectives import causal_lm_loss, label_loss
+from .workflows.datasets import prepare_clm_dataset, prepare_finetune_dataset
+from .workflows.finetune import finetune_domain_model
+from .workflows.pipeline import run
+from .workflows.pretrain import pretrain_domain_model
+from .workflows.scoring import Scorer, load
+
+__all__ = [
+    "PLR",
+    "CrossLayer",
+    "DCNv2",
+    "Datum",
+    "DomainTokenizer",
+    "DomainTransformerConfig",
+    "DomainTransformerForCausalLM",
+    "Features",
+    "FinetuneBatch",
+    "FinetuneConfig",
+    "HeadConfig",
+    "InputError",
+    "JointFusionModel",
+    "LabelsConfig",
+    "Parsing",
+    "PretrainBatch",
+    "RunConfig",
+    "RunError",
+    "Schema",
+    "Scorer",
+    "TokenizerConfig",
+    "Tokens",
+    "TrainConfig",
+    "TrainingClient",
+    "apply_gradients",
+    "causal_lm_loss",
+    "compute_gradients",
+    "create_state",
+    "eval_step",
+    "evaluate",
+    "fine_tune",
+    "finetune_domain_model",
+    "label_loss",
+    "load",
+    "load_params",
+    "losses",
+    "make_optimizer",
+    "prepare_clm_dataset",
+    "prepare_finetune_dataset",
+    "pretrain_domain_model",
+    "read_events",
+    "run",
+    "save_params",
+    "train_step",
+]

@@ -1,0 +1,104 @@
+"""What is written down from the code: `python -m tests.reference` rewrites docs/config.md and tests/surface.txt."""
+
+import contextlib
+import inspect
+import io
+import json
+import pathlib
+import re
+import typing
+
+import pydantic
+
+import jaxdomain as jd
+from jaxdomain.cli.main import COMMANDS, main
+from jaxdomain.config.run import section_of
+
+ROOT = pathlib.Path(__file__).parents[1]
+
+INTRODUCTION = """\
+# Config keys
+
+Only `output` and the `path`, `user`, `time` and `fields` of `events` are needed. An unknown key is refused. A flag
+overrides the file, as in `--pretrain.max-steps 10`, and the file overrides what a [preset](model.md) brings.
+
+```yaml
+output: runs/cards              # paths are relative to the working directory, or gs://
+events:
+  path: events.parquet
+  user: card
+  time: date
+  fields:
+    amount: amount              # or number, category, text
+    unit: category
+    reading: {type: number, per: unit}
+labels: {path: labels.parquet}  # without it, a run stops after pre-training
+```
+"""
+
+
+def sections(record=jd.RunConfig, path=""):
+    """Each section's dotted name, and its keys that hold a value."""
+    fields = {name: field for name, field in record.model_fields.items() if name != "output_dir"}
+    yield path, {name: field for name, field in fields.items() if not section_of(field.annotation)}
+    for name, field in fields.items():
+        if section := section_of(field.annotation):
+            yield from sections(section, f"{path}.{name}".lstrip("."))
+
+
+def config_page():
+    lines, pretrain = [INTRODUCTION], dict(sections())["pretrain"]
+    for path, keys in list(sections())[1:]:
+        lines.append(f"## {path}\n")
+        if path == "finetune":
+            shared = [
+                name for name, field in keys.items() if name in pretrain and field.default == pretrain[name].default
+            ]
+            lines.append("It also takes these keys of `pretrain`: " + ", ".join(f"`{name}`" for name in shared) + ".\n")
+            keys = {name: field for name, field in keys.items() if name not in shared}
+        lines += ["| Key | Default | Meaning |", "|---|---|---|"]
+        for name, field in keys.items():
+            default = (
+                "needed" if field.is_required() else f"`{json.dumps(field.get_default(call_default_factory=True))}`"
+            )
+            options = typing.get_args(field.annotation) if typing.get_origin(field.annotation) is typing.Literal else ()
+            choices = f" One of {', '.join(f'`{option}`' for option in options)}." if options else ""
+            lines.append(f"| `{name}` | {default} | {' '.join(field.description.split())}{choices} |")
+        lines.append("")
+    return "\n".join(lines)
+
+
+def parameters(name, function):
+    """A line for each, with its place if it may be given by position."""
+    for place, parameter in enumerate(inspect.signature(function).parameters.values()):
+        if parameter.name not in ("self", "parent", "name"):
+            by_place = "" if parameter.kind is parameter.KEYWORD_ONLY else f"{place}: "
+            yield f"{name}({by_place}{parameter.name}{'' if parameter.default is parameter.empty else '=...'})"
+
+
+def surface():
+    """A line for each public name, argument, flag and config key."""
+    lines = [f"key {path}.{name}".replace(" .", " ") for path, keys in sections() for name in keys]
+    for name in jd.__all__:
+        value = getattr(jd, name)
+        lines.append(name)
+        if inspect.ismodule(value):
+            lines += [f"{name}.{member}" for member in value.__all__]
+        elif inspect.isclass(value) and issubclass(value, pydantic.BaseModel):
+            lines += [f"{name}({key}=)" for key in value.model_fields]
+        elif not (inspect.isclass(value) and issubclass(value, BaseException)):
+            lines += parameters(name, value)
+        for member in vars(value) if inspect.isclass(value) else ():
+            if not member.startswith("_") and inspect.isroutine(method := getattr(value, member, None)):
+                lines += [f"{name}.{member}", *parameters(f"{name}.{member}", method)] if method.__doc__ else []
+    for command in COMMANDS:
+        with contextlib.redirect_stdout(io.StringIO()) as printed, contextlib.suppress(SystemExit):
+            main([command, "--help"])
+        flags = re.findall(r"^\W*(--[a-z-]+)[ ,]", printed.getvalue(), re.MULTILINE)  # those with a dot are config keys
+        lines += [f"jaxdomain {command} {flag}".strip() for flag in ("", *flags)]
+    return "".join(f"{line}\n" for line in sorted(set(lines)))
+
+
+if __name__ == "__main__":
+    (ROOT / "docs" / "config.md").write_text(config_page(), encoding="utf-8")
+    (ROOT / "tests" / "surface.txt").write_text(surface(), encoding="utf-8")

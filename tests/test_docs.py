@@ -1,0 +1,63 @@
+"""The docs and the pinned public surface agree with the code."""
+
+import doctest
+import importlib
+import re
+
+import pytest
+
+import jaxdomain as jd
+from tests import reference
+from tests.reference import ROOT
+
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+MODULES = [
+    ".".join(path.relative_to(ROOT).with_suffix("").parts)
+    for path in sorted((ROOT / "jaxdomain").rglob("*.py"))
+    if ">>> " in path.read_text(encoding="utf-8")
+]
+
+
+def blocks(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", filter(blocks, PAGES), ids=lambda page: page.name)
+def test_a_pages_code_runs(page, tmp_path, monkeypatch):
+    code = "\n".join(blocks(page))
+    if re.search("torch|transformers", code):
+        pytest.importorskip("transformers")
+    monkeypatch.chdir(tmp_path)
+    exec(compile(code, page.name, "exec"), {"__name__": __name__})
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_a_modules_examples_run(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    failed, attempted = doctest.testmod(importlib.import_module(name))
+    assert attempted and not failed
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_the_readme_lists_every_page():
+    readme = PAGES[0].read_text(encoding="utf-8")
+    assert [page.name for page in PAGES[2:] if f"(docs/{page.name})" not in readme] == []
+
+
+def test_the_config_reference_is_current():
+    assert (ROOT / "docs" / "config.md").read_text(encoding="utf-8") == reference.config_page()
+
+
+def test_the_public_surface_is_the_pinned_one():
+    assert reference.surface().splitlines() == (ROOT / "tests" / "surface.txt").read_text(encoding="utf-8").splitlines()
+    assert all(getattr(jd, name).__doc__ for name in jd.__all__)
