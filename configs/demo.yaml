@@ -13,9 +13,4 @@ labels:
 tokenizer: {text_vocab_size: 384, text_slots: 4}
 model: {preset: tiny, context: 32}
 pretrain: {max_steps: 150}
-finetune:
-  max_steps: 100
-  eval_steps: 25
-  learning_rate: 2.0e-3
-  head_learning_rate: 2.0e-3
-  head: {num_members: 4, deep_sizes: [16], mlp_size: 32}
+finetune: {max_steps: 120, eval_steps: 40}

@@ -86,7 +86,9 @@ class FinetuneConfig(TrainConfig):
         if self.mode == "frozen" or preset not in ("tiny", "small"):
             return self
         rows = min(max(round(HEAD_BATCH_SIZE * num_rows / num_examples), 4), 32)
-        config = self.with_defaults(per_device_batch_size=rows, learning_rate=3e-4, head_learning_rate=3e-4)
+        # High enough for the Transformer to learn what pre-training did not. If that does harm, step 0 is kept.
+        rate = 2e-3 if preset == "tiny" else 5e-4
+        config = self.with_defaults(per_device_batch_size=rows, learning_rate=rate, head_learning_rate=rate / 2)
         return _limited(config.with_defaults(eval_steps=50), num_rows, 200 if preset == "tiny" else 2000)
 
     def for_head_alone(self, num_examples: int, num_devices: int) -> Self | None:

@@ -124,12 +124,13 @@ class _Change:
 def _field(name: str, old: FieldProfile, new: FieldCounts, judge: Judge) -> Entry:
     before, after = np.array(old.shares), normalize(new.counts)
     missing, unseen = new.rates()
-    warning = None
+    warning, lost, of_unseen = None, int((before - after).argmax()), judge
+    if after[lost] == 0 and before[lost] > unseen / 2:  # a value went as new ones came: twice the evidence
+        of_unseen = Judge(2 * judge.users_before, 2 * judge.users_after, judge.risk)
     if not (before.any() and after.any()):
         pass
-    elif unseen > old.most_unseen and judge.moved(old.most_unseen, unseen, RATE_MOVE):
+    elif unseen > old.most_unseen and of_unseen.moved(old.most_unseen, unseen, RATE_MOVE):
         warning = f"the share of values unknown to the model is {_against(old.unseen, unseen)}"
-        lost = int((before - after).argmax())
         if new.names and after[lost] < before[lost] / 2:
             warning += f", and that of {new.names[lost]!r} is {_against(before[lost], after[lost])}"
         warning += ". A category may have been renamed or recoded, or new ones have appeared."

@@ -21,7 +21,7 @@ def observe(
     scores: np.ndarray | None = None,
 ) -> Inputs:
     """The examples' history lengths, and the tokens of each one's most recent events."""
-    lengths, last_events = np.zeros(len(examples), np.int64), np.full(len(examples), NO_CUTOFF)
+    lengths, last_events = _histories(log, examples)
     # Of an amount's two parts the magnitude comes last, and so is the one that is kept.
     parts = {
         part.field: (part, encoder)
@@ -31,10 +31,6 @@ def observe(
     counts = {name: np.zeros(part.stop - part.start, np.int64) for name, (part, _) in parts.items()}
     num_events = 0
     for shard in log.shards():
-        mine = np.flatnonzero(shard.owns(examples.users))
-        starts, ends = shard.locate(examples.users[mine], examples.limits[mine])
-        lengths[mine] = ends - starts
-        last_events[mine[ends > starts]] = shard.times[ends[ends > starts] - 1]
         recent = _recent(shard, examples)
         num_events += len(recent.times)
         for name, (_, encoder) in parts.items():
@@ -54,7 +50,7 @@ def observe(
     return Inputs(
         users=examples.groups,
         cutoffs=as_times(examples.cutoffs),
-        last_events=as_times(last_events),
+        last_events=last_events,
         history_lengths=lengths,
         num_recent=np.minimum(lengths, _RECENT_EVENTS),
         fields=fields,
@@ -85,9 +81,31 @@ def profile_examples(
     )
 
 
+def active_users(log: EventLog, examples: Examples, profile: Profile) -> np.ndarray:
+    """The examples whose last event is as recent as was usual in training.
+
+    Labels are mostly made for active users, while a log keeps all who ever came. That difference is no drift.
+    """
+    if not profile.recency:
+        return np.arange(len(examples))
+    idle = (as_times(examples.cutoffs) - _histories(log, examples)[1]) / np.timedelta64(1, "s")
+    return np.flatnonzero(idle <= profile.recency[-1])
+
+
 def as_times(microseconds: np.ndarray) -> np.ndarray:
     """datetime64, with NaT for `NO_CUTOFF`."""
     return np.where(microseconds == NO_CUTOFF, np.iinfo(np.int64).min, microseconds).astype("datetime64[us]")
+
+
+def _histories(log: EventLog, examples: Examples) -> tuple[np.ndarray, np.ndarray]:
+    """The number of events that each example sees, and the time of the last."""
+    lengths, last_events = np.zeros(len(examples), np.int64), np.full(len(examples), NO_CUTOFF)
+    for shard in log.shards():
+        mine = np.flatnonzero(shard.owns(examples.users))
+        starts, ends = shard.locate(examples.users[mine], examples.limits[mine])
+        lengths[mine] = ends - starts
+        last_events[mine[ends > starts]] = shard.times[ends[ends > starts] - 1]
+    return lengths, as_times(last_events)
 
 
 def _recent(shard: Shard, examples: Examples) -> Shard:

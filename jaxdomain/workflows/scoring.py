@@ -88,6 +88,7 @@ class Scorer:
         config, featurizer = self.saved.config, None if embed else self.saved.featurizer
         if not embed and featurizer is None:
             raise InputError("This model is only pre-trained, so it has no scores. Use `embed`, or the run's `model`.")
+        everyone = examples is None
         log, examples = self._read(events, examples, features, cutoff, featurizer.given if featurizer else {}, parsing)
         embeddings, raw, scores = self.embed_examples(log, examples), None, None
         if featurizer is None:
@@ -97,7 +98,7 @@ class Scorer:
             raw = featurizer.compute(log, examples)
             outputs = self.outputs(embeddings, featurizer.encode(raw))
             columns, scores = config.target.decode(outputs), outputs * config.target.std + config.target.mean
-        return Scored(examples.keys.hstack(columns), self._drift(log, examples, raw, scores))
+        return Scored(examples.keys.hstack(columns), self._drift(log, examples, raw, scores, everyone))
 
     def embed_examples(self, log: EventLog, examples: Examples) -> np.ndarray:
         """float [N, D]. One shard of the log is in memory at a time."""
@@ -146,13 +147,26 @@ class Scorer:
         return log, read_examples(examples, log, labels, features=features, labelled=False, feature_names=needed)
 
     def _drift(
-        self, log: EventLog, examples: Examples, features: pl.DataFrame | None, scores: np.ndarray | None
+        self,
+        log: EventLog,
+        examples: Examples,
+        features: pl.DataFrame | None,
+        scores: np.ndarray | None,
+        everyone: bool,
     ) -> dict[str, Any]:
         if "profile" not in self.saved.statistics:  # it was exported from a checkpoint, before fine-tuning ended
             return {"warnings": []}
-        target = self.saved.config.target
+        profile, target = Profile.model_validate(self.saved.statistics["profile"]), self.saved.config.target
+        if everyone and 0 < len(active := monitoring.active_users(log, examples, profile)) < len(examples):
+            logger.info(
+                "%s of %s users have no event as recent as those of 95%% of the examples in training. Trust their rows "
+                "less; they are left out of the drift check.",
+                *(f"{count:,}" for count in (len(examples) - len(active), len(examples))),
+            )
+            examples = examples.take(active)
+            features, scores = (None if each is None else each[active] for each in (features, scores))
         drift = compare(
-            Profile.model_validate(self.saved.statistics["profile"]),
+            profile,
             monitoring.observe(log, examples, self.tokenizer, features, scores),
             log_end=np.datetime64(log.end, "us"),
             classes=[str(label) for label in target.classes] if target else (),

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxdomain as jd
-from tests.synthetic import HEAD, START, model_config
+from tests.synthetic import START, model_config
 
 pytestmark = pytest.mark.slow
 
@@ -24,12 +24,9 @@ def test_the_order_of_two_events_and_the_xor_of_an_event_and_a_feature_are_learn
     )
     options = dict(features=feature[:, None], max_length=5 if layout == "event" else 13, summaries=False)
     dataset = jd.prepare_finetune_dataset(histories, labels, tokenizer, **options)
-    model = jd.JointFusionModel(
-        model_config(tokenizer), jd.HeadConfig(**HEAD | dict(mlp_size=16, feature_dropout=0, dropout=0))
-    )
-    config = jd.FinetuneConfig(
-        max_steps=300, per_device_batch_size=8, learning_rate=1e-2, head_learning_rate=2e-2, head_first_steps=0
-    )
+    model = jd.JointFusionModel(model_config(tokenizer), jd.HeadConfig(num_members=2, feature_dropout=0, dropout=0))
+    rates = dict(learning_rate=5e-3, head_learning_rate=5e-3, lr_scheduler_type="constant")
+    config = jd.FinetuneConfig(max_steps=500, per_device_batch_size=16, head_first_steps=0, **rates)
     run = jd.finetune_domain_model(model, dataset, config)
 
     test = dataset.indices("test")

@@ -137,7 +137,7 @@ def test_embed_without_examples_gives_each_users_whole_history(trained):
 
 
 def test_a_missing_feature_is_refused(trained):
-    with pytest.raises(jd.InputError, match="'age'"):
+    with pytest.raises(jd.InputError, match="frame: age"):
         trained.run.scorer.predict(EVENTS, LABELS.drop("age"))
     with pytest.raises(jd.InputError, match="needs the features age, region"):
         trained.run.scorer.predict(EVENTS, cutoff="2024-03-01")
