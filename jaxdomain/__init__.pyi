@@ -1,11 +1,11 @@
 from .batch import Features, FinetuneBatch, PretrainBatch, Tokens
 from .config.model import DomainTransformerConfig, HeadConfig
 from .config.run import RunConfig
-from .config.stages import FinetuneConfig
+from .config.stages import FinetuneConfig, PretrainConfig
 from .config.tables import LabelsConfig, Parsing
 from .config.tokenizer import TokenizerConfig
 from .config.training import TrainConfig
-from .errors import InputError, RunError
+from .errors import InputError, Interrupted, RunError
 from .models import PLR, CrossLayer, DCNv2, DomainTransformerForCausalLM, JointFusionModel
 from .schema import Schema
 from .tables import read_events
@@ -26,6 +26,7 @@ from .training import (
 from .training.client import Datum, TrainingClient
 from .training.objectives import causal_lm_loss, label_loss
 from .workflows.datasets import prepare_clm_dataset, prepare_finetune_dataset
+from .workflows.export import export_to_torch
 from .workflows.finetune import finetune_domain_model
 from .workflows.pipeline import run
 from .workflows.pretrain import pretrain_domain_model
@@ -44,10 +45,12 @@ __all__ = [
     "FinetuneConfig",
     "HeadConfig",
     "InputError",
+    "Interrupted",
     "JointFusionModel",
     "LabelsConfig",
     "Parsing",
     "PretrainBatch",
+    "PretrainConfig",
     "RunConfig",
     "RunError",
     "Schema",
@@ -62,6 +65,7 @@ __all__ = [
     "create_state",
     "eval_step",
     "evaluate",
+    "export_to_torch",
     "fine_tune",
     "finetune_domain_model",
     "label_loss",

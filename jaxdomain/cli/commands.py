@@ -137,9 +137,9 @@ def export(model: str, /, output: str, hub_model_id: str | None = None, hub_priv
         hub_model_id: Also upload it to this repository on the Hugging Face Hub.
         hub_private: A vocabulary holds values from your data, so the repository is private unless you say otherwise.
     """
-    from jaxdomain.workflows.export import export
+    from jaxdomain.workflows.export import export_to_torch
 
-    print(export(model, output, hub_model_id=hub_model_id, hub_private=hub_private))
+    print(export_to_torch(model, output, hub_model_id=hub_model_id, hub_private=hub_private))
 
 
 def plan(config: Config, /, topology: str, keys: RunFlags) -> None:

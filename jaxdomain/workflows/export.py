@@ -31,7 +31,7 @@ TOLERANCE = 1e-4
 
 @dataclasses.dataclass(frozen=True)
 class Exported:
-    """What `export` did."""
+    """What `export_to_torch` did."""
 
     source: epath.Path
     path: epath.Path
@@ -51,7 +51,7 @@ class Exported:
         return "\n".join([*lines, f"Uploaded it to {self.url}."] if self.url else lines)
 
 
-def export(
+def export_to_torch(
     model: storage.PathLike, output: storage.PathLike, *, hub_model_id: str | None = None, hub_private: bool = True
 ) -> Exported:
     """Writes a folder that stock transformers loads, and with which `load` scores in PyTorch.

@@ -23,7 +23,7 @@ from jaxdomain.saved import Params, SavedConfig, SavedModel, load_pretrained, we
 from jaxdomain.training.objectives import label_loss
 from jaxdomain.workflows import monitoring
 from jaxdomain.workflows.jax_backend import JaxBackend, head_of
-from jaxdomain.workflows.pretrain import configure, init_params
+from jaxdomain.workflows.pretrain import ModelRun, configure, init_params
 from jaxdomain.workflows.scoring import Scorer, average_members
 
 logger = logging.getLogger(__name__)
@@ -33,17 +33,12 @@ BASE_FILE = "base.txt"
 """In a checkpoint that lacks the Transformer's weights: the `weights_digest` of those that it was trained on."""
 
 
-@dataclasses.dataclass(frozen=True)
-class FinetuneRun(training.Run):
-    """A `Run` with a `scorer`. Its `params` are the whole model's at the best step, with any adapters merged."""
-
-    scorer: Scorer = dataclasses.field(repr=False)
-
-
 def finetune_domain_model(
     model: JointFusionModel, dataset: FinetuneDataset, config: TrainConfig | None = None, *, pretrained: Any = None
-) -> FinetuneRun:
+) -> ModelRun:
     """Fine-tunes on the dataset's train examples, and keeps the step that is best on its valid ones.
+
+    The run's `params` and `scorer` are the whole model's at that step, with any adapters merged.
 
     With `config.output_dir` it writes checkpoints, log.jsonl and the saved model `model/` there, and resumes when it
     is called again.
@@ -61,8 +56,8 @@ def finetune_domain_model(
     if "head" in config.model_fields_set:
         model = model.clone(head_config=config.head)
     pretrained = config.pretrained if pretrained is None else pretrained
-    if isinstance(pretrained, training.Run):
-        base = SavedModel(SavedConfig.model_construct(), dataset.facts.tokenizer, pretrained.params)
+    if isinstance(pretrained, ModelRun):
+        base = pretrained.scorer.saved
     else:
         base = None if pretrained is None else load_pretrained(pretrained)
     run = Finetuning(model, dataset, config, base).run()
@@ -99,7 +94,7 @@ class Finetuning:
         )
         self.saved = SavedModel(shape, self.facts.tokenizer, featurizer=dataset.featurizer, seen=base and base.seen)
 
-    def run(self) -> FinetuneRun:
+    def run(self) -> ModelRun:
         if not len(self.valid_examples):
             logger.warning("There are no valid examples, so the last step is kept, not the best.")
         head, history = self._init_head(), []
@@ -111,7 +106,7 @@ class Finetuning:
             run = self._train_jointly(head)
             params, history = jax.device_get(self._whole(run.params)), history + run.history
         saved = self.saved.trained(params, run.history, run.best_step)
-        return FinetuneRun(run.state, history, params, run.best_step, self._profiled(saved))
+        return ModelRun(run.state, history, params, run.best_step, self._profiled(saved))
 
     def _train_head(self, params: Params, config: FinetuneConfig, stage: str) -> training.Run:
         """The Transformer runs once for each example, and not at all if this stage is finished."""
@@ -123,8 +118,10 @@ class Finetuning:
         def apply_fn(variables: Params, *inputs: Any, **mode: Any) -> jax.Array:
             return head.apply({"params": variables["params"]["head"]}, *inputs, **mode)
 
+        def evaluate(params: Params) -> dict[str, float]:
+            return self._metrics(JaxBackend(self.model, params), valid_embeddings())
+
         rows = _LazyArrays(len(train), lambda: (frozen.embed(self.train_rows.windows), *rest))
-        evaluate = lambda params: self._metrics(JaxBackend(self.model, params), valid_embeddings())  # noqa: E731
         return self._fit(apply_fn, {"head": params}, rows, config, evaluate, stage=stage)
 
     def _train_jointly(self, head: Params) -> training.Run:
@@ -196,11 +193,13 @@ class Finetuning:
         return {"transformer": _merge(self.transformer, trained["adapters"]), "head": trained["head"]}
 
     def _transformer_from(self, base: SavedModel | None) -> Params:
-        language_model = DomainTransformerForCausalLM(self.model.config)
         if base is None:
-            return init_params(language_model, self.config.seed)["transformer"]
-        if base.tokenizer.encoders != self.facts.tokenizer.encoders:
+            return init_params(DomainTransformerForCausalLM(self.model.config), self.config.seed)["transformer"]
+        if dataclasses.replace(base.tokenizer, schema=self.facts.tokenizer.schema) != self.facts.tokenizer:
             raise InputError("The pre-trained model has another tokenizer. Make the dataset with that model's.")
+        for key in ("num_layers", "num_heads", "hidden_size", "mlp_size", "positions"):
+            if (theirs := getattr(base.config.transformer, key)) != (ours := getattr(self.model.config, key)):
+                raise InputError(f"The pre-trained model's {key} is {theirs}, not {ours}. Build both from one config.")
         return base.params["transformer"]
 
     def _init_head(self) -> Params:

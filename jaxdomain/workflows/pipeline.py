@@ -71,8 +71,7 @@ class _Pipeline:
             content = self._pretrain(fingerprint)
         else:
             logger.info("pretrain: finished already.")
-        if config.hub_model_id:
-            on_first_host(lambda: self._upload(content))
+        on_first_host(lambda: pretrain.upload_once(config, results.folder, content))
         return content
 
     def finetune(self, pretrained: str) -> str:
@@ -88,6 +87,8 @@ class _Pipeline:
         train = dataset.indices("train")
         config = self.config.finetune.sized(self.config.model.preset, len(dataset.rows(train)), len(train))
         self._record("finetune", config)
+        if config.mode == "frozen" or config.head_first_steps == 0:  # or the report would show an earlier run's curve
+            on_first_host(lambda: training.set_aside(results.folder, finetune.HEAD_STAGE))
         model = JointFusionModel(self.transformer, config.head)
         config = config.replace(output_dir=self.config.output)
         saved = finetune.Finetuning(model, dataset, config, base, self._train_or_start_anew).run().scorer.saved
@@ -158,14 +159,3 @@ class _Pipeline:
                 file.write_text(yaml.safe_dump(keys, sort_keys=False, allow_unicode=True), encoding="utf-8")
 
         on_first_host(write)
-
-    def _upload(self, content: str) -> None:
-        from jaxdomain.workflows.export import export
-
-        config, receipt = self.config.pretrain, self.results.folder / "uploaded.txt"
-        text = f"{config.hub_model_id} {content}\n"
-        if not receipt.exists() or receipt.read_text() != text:
-            source, target = self.results.folder / PRETRAINED, self.results.folder / "pretrained-export"
-            export(source, target, hub_model_id=config.hub_model_id, hub_private=config.hub_private)
-            with storage.write_file(receipt) as file:
-                file.write_text(text, encoding="utf-8")

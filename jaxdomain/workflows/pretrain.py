@@ -1,13 +1,17 @@
 """Pre-training: a causal Transformer learns to predict the next event."""
 
+import dataclasses
 import functools
+import logging
 from collections.abc import Callable
 from typing import Any
 
 import jax
+from etils import epath
 from flax.training.train_state import TrainState
 
 from jaxdomain import storage, training
+from jaxdomain.config.stages import PretrainConfig
 from jaxdomain.config.training import TrainConfig
 from jaxdomain.data import PackedDataset
 from jaxdomain.errors import InputError
@@ -16,8 +20,21 @@ from jaxdomain.saved import SavedConfig, SavedModel
 from jaxdomain.tokenizer import DomainTokenizer
 from jaxdomain.training.objectives import causal_lm_loss
 from jaxdomain.windows import Windowing
+from jaxdomain.workflows.export import export_to_torch
+from jaxdomain.workflows.jax_backend import JaxBackend
+from jaxdomain.workflows.results import PRETRAINED
+from jaxdomain.workflows.scoring import Scorer
+
+logger = logging.getLogger(__name__)
 
 STAGE = "pretrain"
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelRun(training.Run):
+    """A `Run` of one of our models, with a `scorer` that embeds, predicts and saves."""
+
+    scorer: Scorer = dataclasses.field(repr=False)
 
 
 def pretrain_domain_model(
@@ -29,8 +46,8 @@ def pretrain_domain_model(
     eval_dataset: PackedDataset | None = None,
     state: TrainState | None = None,
     callback: Callable[[dict[str, Any]], bool | None] | None = None,
-) -> training.Run:
-    """Pre-trains on all devices, and returns the `state`, `params` and `history`.
+) -> ModelRun:
+    """Pre-trains on all devices, and returns the `state`, `params`, `history` and a `scorer`.
 
     With `config.output_dir` it writes checkpoints, log.jsonl and the saved model `pretrained/` there, and resumes when
     it is called again.
@@ -39,16 +56,33 @@ def pretrain_domain_model(
         model: Its `field_slots` are taken from the tokenizer, and its precision and remat from `config`.
         tokenizer: The one that made the dataset.
         dataset: From `prepare_clm_dataset`.
-        config: By default `TrainConfig()`.
+        config: By default `TrainConfig()`. A `PretrainConfig` may also name a `hub_model_id` to upload to.
         eval_dataset: Other users' rows, on which the loss of each field is reported.
         state: An earlier run's, to go on from. The config's steps include those that it has taken.
         callback: Gets each log record, and may return True to stop.
     """
     config = config or TrainConfig()
+    uploads = isinstance(config, PretrainConfig) and config.hub_model_id is not None
+    if uploads and config.output_dir is None:
+        raise InputError("hub_model_id needs an output_dir, so that a failed upload loses nothing.")
     run, saved = fit(model, tokenizer, dataset, config, eval_dataset=eval_dataset, state=state, callback=callback)
     if config.output_dir is not None:
-        training.hosts.on_first_host(functools.partial(saved.save, storage.as_path(config.output_dir) / "pretrained"))
-    return run
+        folder = storage.as_path(config.output_dir)
+        training.hosts.on_first_host(functools.partial(saved.save, folder / PRETRAINED))
+        if isinstance(config, PretrainConfig):
+            training.hosts.on_first_host(functools.partial(upload_once, config, folder, saved.digest()))
+    return ModelRun(**vars(run), scorer=Scorer(saved, JaxBackend.of(saved)))
+
+
+def upload_once(config: PretrainConfig, folder: epath.Path, content: str) -> None:
+    """Exports and uploads a run's pre-trained model, if the config asks for that and this content has not gone yet."""
+    receipt, text = folder / "uploaded.txt", f"{config.hub_model_id} {content}\n"
+    if config.hub_model_id is None or (receipt.exists() and receipt.read_text() == text):
+        return
+    hub: dict[str, Any] = config.model_dump(include={"hub_model_id", "hub_private"})
+    logger.info(export_to_torch(folder / PRETRAINED, folder / f"{PRETRAINED}-export", **hub))
+    with storage.write_file(receipt) as file:
+        file.write_text(text, encoding="utf-8")
 
 
 def fit(

@@ -14,7 +14,7 @@ from huggingface_hub import constants
 
 import jaxdomain as jd
 from jaxdomain.saved import SavedConfig, SavedModel
-from jaxdomain.workflows.export import export
+from jaxdomain.workflows.export import export_to_torch
 from jaxdomain.workflows.jax_backend import JaxBackend
 
 SCHEMA = jd.Schema(user="card", time="date", fields={"net amount": "amount", "shop": "category", "note": "text"})
@@ -160,7 +160,7 @@ def exports(torch, tmp_path_factory, untrained, lora):
         folder, (saved, dataset) = tmp_path_factory.mktemp(task), untrained(*shapes[task], task)
         saved.save(folder / "model")
         source, saved = (lora.checkpoint, lora.saved) if task == "binary" else (folder / "model", saved)
-        result = export(source, folder / "export")
+        result = export_to_torch(source, folder / "export")
         return types.SimpleNamespace(saved=saved, dataset=dataset, source=source, result=result, path=result.path)
 
     return make

@@ -14,7 +14,7 @@ from jaxdomain.errors import DamagedError
 from jaxdomain.export import names, read_export, to_torch
 from jaxdomain.export.card import model_card
 from jaxdomain.saved import SavedModel
-from jaxdomain.workflows.export import export
+from jaxdomain.workflows.export import export_to_torch
 
 
 def assert_holds(folder, params):
@@ -40,7 +40,7 @@ def test_a_wrong_conversion_fails_and_leaves_nothing(torch, model, tmp_path, mon
     swapped = {one: names.NAMES[other] for one, other in (pair, pair[::-1])}
     monkeypatch.setattr(names, "NAMES", names.NAMES | swapped)
     with pytest.raises(jd.RunError, match="differ by more than 1e-04"):
-        export(model, tmp_path / "export")
+        export_to_torch(model, tmp_path / "export")
     assert list(tmp_path.iterdir()) == [model]
 
 
@@ -54,7 +54,7 @@ def test_diverged_weights_are_refused(without_torch, model, tmp_path):
     saved.params["transformer"]["norm"]["scale"] = np.full(16, np.nan, np.float32)
     saved.save(tmp_path / "diverged")
     with pytest.raises(jd.InputError, match=r"model\.norm\.weight is not finite"):
-        export(tmp_path / "diverged", tmp_path / "export")
+        export_to_torch(tmp_path / "diverged", tmp_path / "export")
 
 
 def test_writing_needs_no_torch_but_scoring_does(without_torch, model, tmp_path, capsys):
@@ -70,7 +70,7 @@ def test_writing_needs_no_torch_but_scoring_does(without_torch, model, tmp_path,
 @pytest.mark.parametrize("source", [".", "pretrained", "checkpoints/pretrain", "checkpoints/pretrain/8"])
 def test_a_run_and_its_sharded_checkpoint_give_its_model(pretraining, without_torch, tmp_path, source):
     saved = SavedModel.load(pretraining / "pretrained")
-    export(pretraining / source, tmp_path)
+    export_to_torch(pretraining / source, tmp_path)
     assert_holds(tmp_path, saved.params)
     assert saved.seen is not None and not (tmp_path / "seen.safetensors").exists()
     assert jd.DomainTokenizer.load(tmp_path) == saved.tokenizer
@@ -81,7 +81,7 @@ def test_an_unfinished_run_points_to_its_newest_checkpoint(pretraining, tmp_path
     shutil.copytree(pretraining / "checkpoints", tmp_path / "run" / "checkpoints")
     for source in ("run", "run/checkpoints"):
         with pytest.raises(jd.InputError, match=r"no finished model.*checkpoints/pretrain/8"):
-            export(tmp_path / source, tmp_path / "export")
+            export_to_torch(tmp_path / source, tmp_path / "export")
 
 
 @pytest.mark.slow
@@ -92,24 +92,24 @@ def test_adapters_are_merged_only_into_the_weights_they_were_trained_on(lora, mo
     other.params["transformer"]["norm"]["scale"] = np.ones(16, np.float32)
     other.save(run / "pretrained")
     with pytest.raises(jd.InputError, match=r"frozen Transformer.*pretrained has other weights"):
-        export(checkpoint, tmp_path / "export")
+        export_to_torch(checkpoint, tmp_path / "export")
     named = {"finetune": {"pretrained": str(lora.folder / "pretrained")}}
     (run / "resolved.finetune.yaml").write_text(json.dumps(named))
-    export(checkpoint, tmp_path / "export")
+    export_to_torch(checkpoint, tmp_path / "export")
     assert_holds(tmp_path / "export", lora.saved.params)
 
 
 def test_only_an_earlier_export_is_replaced(without_torch, model, tmp_path):
     for taken in (model, tmp_path, model / "model.json"):
         with pytest.raises(jd.InputError, match="is not an earlier export"):
-            export(model, taken)
-    export(model, tmp_path / "export")
-    export(model, tmp_path / "export")
+            export_to_torch(model, taken)
+    export_to_torch(model, tmp_path / "export")
+    export_to_torch(model, tmp_path / "export")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["export", "export.old-1", "model"]
 
 
 def test_every_file_but_the_card_is_checked(without_torch, model, tmp_path):
-    folder = export(model, tmp_path / "export").path
+    folder = export_to_torch(model, tmp_path / "export").path
     (folder / "README.md").write_text("My own words.")
     read_export(folder)
     for file in [path for path in folder.iterdir() if path.name != "README.md"]:
@@ -130,11 +130,11 @@ def test_foreign_folders_are_named_as_such(without_torch, model, tmp_path):
     with pytest.raises(jd.InputError, match="not a jaxdomain saved model or PyTorch export"):
         jd.load(foreign)
     with pytest.raises(jd.InputError, match="not a jaxdomain saved model or checkpoint"):
-        export(foreign, tmp_path / "export")
+        export_to_torch(foreign, tmp_path / "export")
     with pytest.raises(jd.InputError, match="does not exist"):
-        export(tmp_path / "nowhere", tmp_path / "export")
+        export_to_torch(tmp_path / "nowhere", tmp_path / "export")
     with pytest.raises(jd.InputError, match="holds a PyTorch export"):
-        export(export(model, tmp_path / "export").path, tmp_path / "twice")
+        export_to_torch(export(model, tmp_path / "export").path, tmp_path / "twice")
     storage.seal(foreign, "PyTorch export")
     with pytest.raises(DamagedError, match="cannot be read as a PyTorch export"):
         jd.load(foreign)

@@ -14,7 +14,8 @@ from huggingface_hub.utils._http import default_client_factory
 import jaxdomain as jd
 from jaxdomain.cli import main
 from jaxdomain.export import read_export, upload
-from jaxdomain.workflows.export import export
+from jaxdomain.workflows.export import export_to_torch
+from tests.synthetic import write_run
 
 
 class Hub(http.server.BaseHTTPRequestHandler):
@@ -86,7 +87,7 @@ def test_an_upload_is_whole_and_private_unless_asked(hub, model, tmp_path, capsy
 def test_nothing_goes_to_a_repository_that_is_public_already(hub, model, tmp_path):
     hub.private = False
     with pytest.raises(jd.InputError, match="team/cards is public"):
-        export(model, tmp_path / "export", hub_model_id="team/cards")
+        export_to_torch(model, tmp_path / "export", hub_model_id="team/cards")
     assert not hub.files
 
 
@@ -94,7 +95,7 @@ def test_nothing_goes_to_a_repository_that_is_public_already(hub, model, tmp_pat
 def test_a_failed_upload_loses_nothing(hub, model, tmp_path, step):
     hub.refuses, folder = step, tmp_path / "export"
     with pytest.raises(jd.RunError, match=r"(?s)quota is used up.*is intact"):
-        export(model, folder, hub_model_id="team/cards")
+        export_to_torch(model, folder, hub_model_id="team/cards")
     read_export(folder)
     assert not hub.files
 
@@ -106,5 +107,19 @@ def test_a_failed_upload_loses_nothing(hub, model, tmp_path, step):
 
 def test_a_bad_model_id_is_refused_before_any_work(hub, model, tmp_path):
     with pytest.raises(jd.InputError, match="hub_model_id"):
-        export(model, tmp_path / "export", hub_model_id="team/cards/v2")
+        export_to_torch(model, tmp_path / "export", hub_model_id="team/cards/v2")
     assert not (tmp_path / "export").exists() and hub.private is None
+
+
+@pytest.mark.slow
+def test_pre_training_uploads_once_and_a_failure_is_made_good_by_running_again(hub, tmp_path):
+    config = jd.RunConfig.read(write_run(tmp_path, pretrain={"max_steps": 1, "hub_model_id": "team/cards"}))
+    hub.refuses = "commit"
+    with pytest.raises(jd.RunError, match="is intact"):
+        jd.run(config, "pretrain")
+    hub.refuses = None
+    jd.run(config, "pretrain")
+    assert hub.private and hub.files == contents(tmp_path / "run" / "pretrained-export")
+    hub.files = {}
+    jd.run(config, "pretrain")
+    assert not hub.files

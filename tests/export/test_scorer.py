@@ -12,7 +12,7 @@ from polars.testing import assert_frame_equal
 
 import jaxdomain as jd
 from jaxdomain.export import to_torch
-from jaxdomain.workflows.export import export
+from jaxdomain.workflows.export import export_to_torch
 from jaxdomain.workflows.jax_backend import JaxBackend, head_of
 
 pytestmark = pytest.mark.slow
@@ -122,7 +122,7 @@ def test_a_head_may_lack_numbers_or_categories(torch, untrained, tmp_path, kind)
     shapes = jax.eval_shape(head.init, jax.random.key(0), *inputs)["params"]
     params = jax.tree.map(lambda x: rng.normal(0, 0.3, x.shape).astype(np.float32), shapes)
     dataclasses.replace(saved, params=saved.params | {"head": params}).save(tmp_path / "model")
-    assert export(tmp_path / "model", tmp_path / "export").differences["head outputs"] < 1e-4
+    assert export_to_torch(tmp_path / "model", tmp_path / "export").differences["head outputs"] < 1e-4
 
 
 def test_a_split_that_is_not_there_is_refused(exports, events, labels):

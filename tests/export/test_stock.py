@@ -6,7 +6,7 @@ import pytest
 
 import jaxdomain as jd
 from jaxdomain.saved import SavedModel
-from jaxdomain.workflows.export import export
+from jaxdomain.workflows.export import export_to_torch
 
 pytestmark = pytest.mark.slow
 
@@ -18,7 +18,7 @@ def transformers(torch):
 
 @pytest.fixture(scope="module")
 def flat(transformers, pretraining, tmp_path_factory):
-    return export(pretraining, tmp_path_factory.mktemp("flat")).path
+    return export_to_torch(pretraining, tmp_path_factory.mktemp("flat")).path
 
 
 def jax_logits(saved, input_ids):
