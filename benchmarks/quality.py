@@ -135,7 +135,10 @@ def from_init(log: Log) -> None:
     path = log.output / log.name / "proposed.yaml"
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(propose_config(str(log.table("events")), labels=str(log.table("labels")), parsing=jd.Parsing()))
-    show(log.run("init", jd.RunConfig.read(path)))
+    config, default = jd.RunConfig.read(path), path.with_name("default")
+    if config.events == log.config.events and default.exists() and not path.with_name("init").exists():
+        shutil.copytree(default, path.with_name("init"))  # `run` skips whichever stages come out the same
+    show(log.run("init", config))
 
 
 def show(result: dict[str, object]) -> None:

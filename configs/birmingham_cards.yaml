@@ -10,6 +10,7 @@ events:
     TRANS VAT DESC: category
     TRANS CAC DESC 1: category
     TRANS CAC DESC 2: category
+    TRANS CAC CODE 3: category
     Directorate: category
 labels:
   path: data/birmingham_cards/labels.parquet

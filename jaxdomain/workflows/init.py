@@ -13,7 +13,7 @@ from jaxdomain.config.model import ModelConfig, Preset
 from jaxdomain.config.stages import PretrainConfig
 from jaxdomain.config.tables import LabelsConfig, Parsing
 from jaxdomain.errors import InputError
-from jaxdomain.tables import EventLog, Examples, Proposal, propose_schema, read_events, read_examples
+from jaxdomain.tables import EventLog, Examples, Holdout, Proposal, propose_schema, read_events, read_examples
 from jaxdomain.workflows.prepare import fit_target
 
 _ENOUGH_EVENTS: dict[Preset, int] = {"330m": 2_000_000_000, "24m": 100_000_000, "small": 2_000_000}
@@ -45,14 +45,15 @@ def propose_config(
         _line(0, "output", output or f"runs/{name}"),
         *_events(proposal, log),
     ]
+    examples = None
     if labels is None:
         lines.append(_NO_LABELS)
     else:
         # What the flags say of the log's spelling is the only way to settle the label table's.
         spelling = parsing.model_dump(include={"encoding", "decimal", "time_format"}, exclude_unset=True)
         config = LabelsConfig(path=labels, features=features, **spelling)
-        lines += _labels(config, read_examples(None, log, config))
-    return "\n".join([*lines, *_sizes(log)]) + "\n"
+        lines += _labels(config, examples := read_examples(None, log, config))
+    return "\n".join([*lines, *_sizes(log, Holdout.of(log, examples))]) + "\n"
 
 
 def _events(proposal: Proposal, log: EventLog) -> Iterator[str]:
@@ -82,7 +83,7 @@ def _labels(config: LabelsConfig, examples: Examples) -> Iterator[str]:
         yield from (f"    - {_scalar(name)}" for name in examples.features.columns)
 
 
-def _sizes(log: EventLog) -> Iterator[str]:
+def _sizes(log: EventLog, holdout: Holdout) -> Iterator[str]:
     import jax
 
     on_cpu, count = jax.default_backend() == "cpu", jax.device_count()
@@ -90,14 +91,17 @@ def _sizes(log: EventLog) -> Iterator[str]:
     preset = next(larger, "tiny")
     longest = max(int(np.diff(shard.offsets).max()) for shard in log.shards()) + 1
     context = min(ModelConfig(preset=preset).to_transformer(1).context, max(1 << (longest - 1).bit_length(), 16))
-    num_rows = math.ceil((log.num_events + len(log.users)) / context)
-    pretrain = PretrainConfig().sized(preset, num_rows)
+    positions = len(log.users) + sum(len(holdout.apply(shard).times) for shard in log.shards())
+    pretrain = PretrainConfig().sized(preset, math.ceil(positions / context))
     yield "model:"
     yield _line(1, "preset", preset, f"for this many events on {count} x {jax.devices()[0].device_kind}")
     yield _line(1, "context", context, f"events that the Transformer sees; the longest history has {longest - 1:,}")
     yield "pretrain:"
     yield _line(1, "per_device_batch_size", pretrain.per_device_batch_size)
-    yield _line(1, "max_steps", pretrain.steps_for(num_rows, min(num_rows, pretrain.rows_per_device * count)))
+    if pretrain.max_steps is None:
+        yield _line(1, "num_epochs", pretrain.num_epochs)
+    else:
+        yield _line(1, "max_steps", pretrain.max_steps, "the preset's budget; raise it if you have the time")
     if context > 512:
         yield _line(1, "gradient_checkpointing", True, "`jaxdomain plan` says whether it fits a TPU")
     yield "# Fine-tuning sizes its batch and steps from the examples. `jaxdomain run --help` lists every key."
