@@ -59,6 +59,8 @@ class SavedConfig(Record):
     transformer: DomainTransformerConfig
     windowing: Windowing
     parsing: Parsing = Parsing()
+    zoned: bool = False
+    """Whether the log's times had a zone, so that its calendar parts are those of UTC."""
     labels: LabelsConfig = LabelsConfig()
     """Only the keys that say how to read a table of examples."""
     head: HeadConfig | None = None

@@ -66,17 +66,20 @@ def write_file(path: PathLike) -> Iterator[pathlib.Path]:
 def write_folder(path: PathLike, kind: str, **facts: Any) -> Iterator[pathlib.Path]:
     """Yields a local folder to fill, which is sealed and appears at `path` when the block ends.
 
-    Whatever was at `path` is moved aside, never deleted. `facts` are kept in the manifest.
+    A sealed folder at `path` is moved aside, and anything else there is refused. `facts` are kept in the manifest.
     """
     path = as_path(path)
     if pathlib.Path.cwd().is_relative_to(path):
         raise InputError(f"{path} is or holds the working directory. Name a new folder to write.")
+    is_taken = path.exists() and not (path.is_dir() and not any(path.iterdir()))
+    if is_taken and not (path / MANIFEST).exists():
+        raise InputError(f"{path} exists, and is not something that jaxdomain wrote. Name a new folder to write.")
     with _draft(path) as folder:
         draft = folder / path.name
         draft.mkdir()
         yield draft
         seal(draft, kind, **facts)
-        if path.exists() and not (path.is_dir() and not any(path.iterdir())):
+        if is_taken:
             move_aside(path)
         if is_remote(path):  # a bucket cannot rename a folder, so the manifest goes last
             for name in [*_files(epath.Path(draft)), MANIFEST]:

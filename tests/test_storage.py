@@ -58,6 +58,14 @@ def test_a_folder_that_is_in_the_way_is_moved_aside(folder):
     assert (folder.with_name("thing.old-1") / "inner" / "data").read_bytes() == b"some bytes"
 
 
+def test_a_folder_of_the_users_is_refused(folder):
+    with (
+        pytest.raises(InputError, match="not something that jaxdomain wrote"),
+        storage.write_folder(folder / "inner", "x"),
+    ):
+        pass
+
+
 def test_the_working_directory_is_never_moved_aside(folder, monkeypatch):
     monkeypatch.chdir(folder / "inner")
     for path in (".", ".."):

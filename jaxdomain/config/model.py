@@ -1,6 +1,7 @@
 """The shapes of the Transformer and of the head, and the presets that name them."""
 
-from typing import Annotated, Any, Literal, Self
+import math
+from typing import Annotated, Any, Literal, Self, get_args
 
 import pydantic
 from pydantic import NonNegativeInt, PositiveInt
@@ -56,6 +57,16 @@ class DomainTransformerConfig(Record):
     @property
     def head_size(self) -> int:
         return self.hidden_size // self.num_heads
+
+    @property
+    def nearest_preset(self) -> Preset:
+        def distance(preset: Preset) -> float:
+            shape = _SHAPES[preset]
+            return abs(
+                math.log(shape["num_layers"] * shape["hidden_size"] ** 2 / self.num_layers / self.hidden_size**2)
+            )
+
+        return min(get_args(Preset), key=distance)
 
     @property
     def flops_per_position(self) -> int:

@@ -45,7 +45,7 @@ class RunConfig(Record):
             )
         try:
             keys = yaml.load(file.read_bytes(), _Loader)
-        except (yaml.YAMLError, RecursionError) as error:
+        except (yaml.YAMLError, ValueError, RecursionError) as error:
             raise InputError(f"{path} is not a valid YAML config: {error}") from None
         if not isinstance(keys, dict):
             raise InputError(f"{path} should hold keys such as `output` and `events`. `jaxdomain init` writes them.")

@@ -104,7 +104,8 @@ class FinetuneConfig(TrainConfig):
             weight_decay=min(200 / usual, 0.3),  # no more pull in all on a long run than on a short one
         )
         if self.mode == "frozen":
-            config = self.with_defaults(head_learning_rate=self.head_first_learning_rate, **settings)
+            rate = self.learning_rate if "learning_rate" in self.model_fields_set else self.head_first_learning_rate
+            config = self.with_defaults(head_learning_rate=rate, **settings)
             config = config if "num_epochs" in self.model_fields_set else config.with_defaults(max_steps=steps or 1)
             return config.replace(learning_rate=config.head_learning_rate)
         if not steps:

@@ -42,7 +42,7 @@ class FinetuneDataset(grain.MapDataset[dict[str, np.ndarray]]):
         self.featurizer, self.features, self.target, self.facts = featurizer, features, target, facts
         self.counts, self.windows = counts, windowing.find(histories, examples.users, counts)
         self.labels = target.encode(examples.labels)
-        self._values = examples.labels.to_numpy().astype(np.float32) if target.task == "regression" else self.labels
+        self._values = examples.labels.to_numpy() if examples.labels.dtype.is_numeric() else self.labels
         self._separate = WindowRows.separate(histories, self.windows, windowing.max_length)
         places = {name: place for place, name in enumerate(featurizer.numeric_names + featurizer.categorical_names)}
         self._given, self._derived = (
@@ -63,7 +63,7 @@ class FinetuneDataset(grain.MapDataset[dict[str, np.ndarray]]):
             "attention_mask": tokens.segment_ids,
             "tabular_features": features[self._given],
             "summaries": features[self._derived],
-            "labels": self._values[index],
+            "labels": np.float32(self._values[index]) if self.target.task == "regression" else self.labels[index],
         }
 
     def indices(self, split: str) -> np.ndarray:

@@ -18,12 +18,12 @@ logger = logging.getLogger(__name__)
 
 
 def infer_task(labels: pl.Series) -> Task:
-    """Two values are binary; text, or up to 20 whole numbers, are multiclass; other numbers are regression."""
+    """Two values are binary; text, or up to 20 whole numbers that repeat, are multiclass; else regression."""
     labels = _plain(labels)
     count = labels.n_unique()
     if count <= 2:
         return "binary"
-    if labels.dtype == pl.String or (labels.dtype.is_integer() and count <= MAX_INFERRED_CLASSES):
+    if labels.dtype == pl.String or (labels.dtype.is_integer() and count <= min(MAX_INFERRED_CLASSES, len(labels) - 1)):
         return "multiclass"
     return "regression"
 

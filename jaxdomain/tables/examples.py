@@ -38,6 +38,8 @@ class Examples:
     """Under a split by time, the first cutoff after those of train."""
     notes: tuple[str, ...] = ()
     """What was decided or left out while reading."""
+    time_format: str | None = None
+    """How the cutoffs were spelled, if that had to be settled."""
 
     def __len__(self) -> int:
         return len(self.users)

@@ -66,7 +66,7 @@ def read_examples(
         examples = with_splits(examples, keyed.splits, config, keyed.name)
     for note in examples.notes:
         logger.info(note)
-    return examples
+    return dataclasses.replace(examples, time_format=None if table is None else table.parsing.time_format)
 
 
 def examples_at(
@@ -191,8 +191,8 @@ def _describe(keyed: Keyed, row: int) -> str:
 
 
 def _match(keyed: Keyed, log: EventLog, delay: str | datetime.timedelta | None, labelled: bool) -> Examples:
-    if log.schema.user == "cutoff":
-        raise InputError(f"The user column of {log.name} is called 'cutoff', as each example's time is. Rename it.")
+    if (user := log.schema.user) in ("cutoff", "label", "split", "score", "prediction", "embedding"):
+        raise InputError(f"The user column of {log.name} is called '{user}', as a column of the results is. Rename it.")
     ids, cutoffs, notes = as_text(keyed.ids), keyed.cutoffs, list(keyed.notes)
     users, timed = match_ids(ids, log.users, keyed.name, log.name), cutoffs[0] != NO_CUTOFF
     limits = cutoffs - microseconds(delay) if timed else cutoffs

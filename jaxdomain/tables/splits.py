@@ -20,6 +20,7 @@ SPELLINGS = {name: name for name in SPLITS.tolist()} | {
     "dev": "valid",
     "testing": "test",
 }
+_FEW_CLASSES = 20
 
 
 def with_splits(examples: Examples, given: np.ndarray | None, config: LabelsConfig, name: str) -> Examples:
@@ -39,6 +40,7 @@ def with_splits(examples: Examples, given: np.ndarray | None, config: LabelsConf
         notes.append(f"The examples are split by time: {_sizes(splits)}.")
     else:
         splits = _by_user(ids, config.valid_share, config.test_share)
+        _train_on_every_class(splits, examples)
         notes.append(f"With no split column, the examples are split by a hash of the user: {_sizes(splits)}.")
     split_time = _split_time(examples.cutoffs, splits)
     examples = dataclasses.replace(examples, splits=splits, split_time=split_time)
@@ -75,6 +77,16 @@ def _by_user(ids: pl.Series, valid: float, test: float) -> np.ndarray:
         num_test = min(int(np.ceil(test * len(draws))), len(draws) - 1 - num_valid)
         parts = (ranks < num_test + num_valid).astype(int) + (ranks < num_test)
     return SPLITS[parts[index_in(ids, distinct)]]
+
+
+def _train_on_every_class(splits: np.ndarray, examples: Examples) -> None:
+    """In a very small table, moves to train the first user of each class that chance has kept out of it."""
+    assert examples.labels is not None
+    if examples.labels.n_unique() <= _FEW_CLASSES:
+        classes = examples.labels.rank("dense").to_numpy()
+        for each in np.unique(classes):
+            if "train" not in splits[classes == each]:
+                splits[examples.groups == examples.groups[np.argmax(classes == each)]] = "train"
 
 
 def _by_time(cutoffs: np.ndarray, config: LabelsConfig, name: str) -> np.ndarray:

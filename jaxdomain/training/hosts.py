@@ -19,7 +19,12 @@ def initialize(config: DistributedConfig) -> None:
     # JAX's own service would swallow SIGTERM wherever nothing polls it. The loop has a handler of its own.
     jax.config.update("jax_enable_preemption_service", False)
     if config.coordinator_address is None:
-        jax.distributed.initialize()
+        try:
+            jax.distributed.initialize()
+        except ValueError as error:
+            raise errors.InputError(
+                f"JAX found no other hosts ({error}) Set distributed.coordinator_address."
+            ) from None
         return
     local = config.coordinator_address.startswith(("127.", "localhost:", "[::1]:"))
     jax.distributed.initialize(

@@ -7,7 +7,7 @@ from typing import Any
 from etils import epath
 
 from jaxdomain import storage
-from jaxdomain.errors import DamagedError, RunError
+from jaxdomain.errors import DamagedError, InputError, RunError
 
 LogRecord = dict[str, Any]
 
@@ -17,9 +17,12 @@ def read_log(output_dir: storage.PathLike) -> list[LogRecord]:
     path = _path(output_dir)
     lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []  # a kill may have cut the last line short
     try:
-        return [json.loads(line) for line in lines if line.strip()]
+        records = [json.loads(line) for line in lines if line.strip()]
     except ValueError as error:
         raise DamagedError(f"{path} is damaged. Move it away and run again: checkpoints hold its records.") from error
+    if not all(isinstance(record, dict) and {"stage", "step"} <= record.keys() for record in records):
+        raise InputError(f"{path} is not a run's log. Choose another output, or move that file.")
+    return records
 
 
 def append(output_dir: storage.PathLike, record: LogRecord) -> None:

@@ -28,6 +28,7 @@ class PretrainFacts:
 
     fingerprint: dict[str, str]
     parsing: Parsing
+    zoned: bool
     seen: Seen
     profile: Profile
 
@@ -119,7 +120,7 @@ def pack(
         "held-out cutoffs": holdout.fingerprint(),
         "tokenizer": tokenizer.fingerprint(),
     }
-    facts = PretrainFacts(fingerprint, log.parsing, seen, monitoring.profile_log(log, holdout, tokenizer))
+    facts = PretrainFacts(fingerprint, log.parsing, log.zoned, seen, monitoring.profile_log(log, holdout, tokenizer))
 
     users = users[np.argsort(hashes, kind="stable")]
     positions = np.cumsum(histories.stop_after(users, counts[users]) - histories.starts[users])

@@ -12,7 +12,6 @@ from etils import epath
 
 from jaxdomain import storage, training
 from jaxdomain.data import FinetuneDataset
-from jaxdomain.errors import InputError
 from jaxdomain.evaluation import Evidence, assess, render_report
 from jaxdomain.saved import flatten
 from jaxdomain.tables import Shard, write_table
@@ -30,8 +29,6 @@ def evaluate(dataset: FinetuneDataset, folder: epath.Path, fingerprint: str, syn
     examples, target, scorer = dataset.examples, dataset.target, load(folder / MODEL)
     assert examples.labels is not None
     held = np.flatnonzero(examples.splits != "train")
-    if not len(held):
-        raise InputError(f"All examples are train, so there is nothing to evaluate on. The model is {folder / MODEL}.")
     logger.info("evaluate: scoring %s examples, and fitting boosted trees to compare with.", f"{len(held):,}")
     embeddings = np.zeros((len(dataset), scorer.saved.config.transformer.hidden_size), np.float32)
     embeddings[held] = scorer.backend.embed(dataset.rows(held).windows)

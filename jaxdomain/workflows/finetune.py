@@ -51,7 +51,9 @@ def finetune_domain_model(
             `config.pretrained`, and without either the Transformer starts from random weights.
     """
     if not isinstance(config := config or FinetuneConfig(), FinetuneConfig):
-        keys = config.model_dump(include=config.model_fields_set & FinetuneConfig.model_fields.keys())
+        keys = config.model_dump(
+            include=config.model_fields_set & FinetuneConfig.model_fields.keys() | {"learning_rate"}
+        )
         config = FinetuneConfig(**keys, head_learning_rate=config.learning_rate)
     if "head" in config.model_fields_set:
         model = model.clone(head_config=config.head)
@@ -83,12 +85,16 @@ class Finetuning:
         self.transformer = self._transformer_from(base)
         self.train_examples, self.valid_examples = dataset.indices("train"), dataset.indices("valid")
         self.train_rows, self.valid_rows = dataset.rows(self.train_examples), dataset.rows(self.valid_examples)
-        reading = {*Spelling.model_fields, "user", "cutoff", "delay"}
+        # Scoring must give a row for each example, so it never inherits the permission to skip one.
+        reading = {*Spelling.model_fields, "user", "cutoff", "delay"} - {"skip_unreadable", "time_format", "separator"}
         shape = SavedConfig(
             transformer=self.model.config,
             windowing=dataset.windowing,
             parsing=self.facts.log.parsing,
-            labels=LabelsConfig(**self.facts.labels.model_dump(include=reading)),
+            zoned=self.facts.log.zoned,
+            labels=LabelsConfig(
+                **self.facts.labels.model_dump(include=reading), time_format=dataset.examples.time_format
+            ),
             head=self.model.head_config,
             target=dataset.target,
         )

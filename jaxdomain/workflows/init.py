@@ -74,7 +74,9 @@ def _events(proposal: Proposal, log: EventLog) -> Iterator[str]:
 def _labels(config: LabelsConfig, examples: Examples) -> Iterator[str]:
     target = fit_target(examples, config)
     yield "labels:"
-    for key, value in config.model_dump(mode="json", exclude_defaults=True).items():
+    for key, value in (
+        config.replace(time_format=examples.time_format).model_dump(mode="json", exclude_defaults=True).items()
+    ):
         yield _line(1, key, value)
     yield _line(1, "task", target.task, f"{len(examples):,} examples")
     yield from (f"  # {_comment(note)}" for note in examples.notes)

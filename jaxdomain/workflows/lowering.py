@@ -42,7 +42,7 @@ def lower_stages(inputs: Inputs, devices: Sequence[Any]) -> Iterator[tuple[str, 
     if config.labels is not None and config.finetune.mode != "frozen":
         dataset = datasets.window_run(inputs, tokenizer, histories)
         rows = dataset.rows(dataset.indices("train"))
-        tuning = config.finetune.sized(config.model.preset, len(rows), len(rows.indices))
+        tuning = config.finetune.sized(inputs.preset, len(rows), len(rows.indices))
         model = JointFusionModel(shape, tuning.head, dataset.target.num_outputs, dataset.featurizer.cardinalities)
         model = on_tpu(model, tuning)
         divide = functools.partial(finetune.divide_weights, config=tuning)

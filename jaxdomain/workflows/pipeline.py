@@ -6,6 +6,7 @@ import json
 import logging
 from typing import Any, Literal
 
+import jax
 import yaml
 
 from jaxdomain import storage, training
@@ -40,6 +41,7 @@ def run(config: RunConfig, until: Stage | None = None, *, synthetic: bool = Fals
     with contextlib.ExitStack() as stack:
         on_first_host(lambda: stack.enter_context(storage.lock(results.folder)))
         pipeline = _Pipeline(prepare.Inputs.read(config), results)
+        _check(pipeline.inputs, until)
         on_first_host(pipeline.prepare)
         if until == "prepare":
             return None
@@ -48,6 +50,21 @@ def run(config: RunConfig, until: Stage | None = None, *, synthetic: bool = Fals
             return None
         model = pipeline.finetune(pretrained)
         return None if until == "finetune" else on_first_host(lambda: pipeline.evaluate(model, synthetic))
+
+
+def _check(inputs: prepare.Inputs, until: Stage | None) -> None:
+    """Refuses now what would otherwise fail after some training."""
+    if inputs.examples is not None and until in (None, "evaluate") and "valid" not in inputs.examples.splits:
+        raise InputError(
+            "There are no valid examples to evaluate on. Add some, set labels.split_by: time if there are few users, "
+            "or stop before evaluating with `jaxdomain finetune`."
+        )
+    attention = inputs.config.model.attention
+    if until != "prepare" and (needed := {"splash": "tpu", "cudnn": "gpu"}.get(attention)) not in (
+        None,
+        jax.default_backend(),
+    ):
+        raise InputError(f"model.attention: {attention} needs a {needed}, and JAX found none. Set it to auto.")
 
 
 class _Pipeline:
@@ -85,7 +102,7 @@ class _Pipeline:
         on_first_host(lambda: results.retire(MODEL))
         dataset, base = self.dataset, inputs.base or SavedModel.load(results.folder / PRETRAINED)
         train = dataset.indices("train")
-        config = self.config.finetune.sized(self.config.model.preset, len(dataset.rows(train)), len(train))
+        config = self.config.finetune.sized(inputs.preset, len(dataset.rows(train)), len(train))
         self._record("finetune", config)
         if config.mode == "frozen" or config.head_first_steps == 0:  # or the report would show an earlier run's curve
             on_first_host(lambda: training.set_aside(results.folder, finetune.HEAD_STAGE))

@@ -30,15 +30,16 @@ def score_files(
     """
     check_output(output)
     path = storage.as_path(output)
-    if path in [storage.as_path(given) for given in (events, examples, features) if given]:
-        raise InputError(f"{output} is one of the inputs. Choose another --output.")
+    for given in filter(None, (events, examples, features)):
+        if path.is_relative_to(source := storage.as_path(given)) or path.match(str(source)):
+            raise InputError(f"{output} would be one of the inputs ({given}). Choose an --output outside them.")
     table, drift = load(model).score(events, examples, features, cutoff=cutoff, embed=embed, parsing=parsing)
     report = path.with_suffix(".drift.json")
     with storage.write_file(report) as file:
         file.write_text(json.dumps(drift, indent=1), encoding="utf-8")
     if strict and drift["warnings"]:
         raise InputError(
-            f"The input differs from that of training, so --strict did not write {output}. {report} has the details."
+            f"The input differs from that of training, so --strict left {output} as it was. {report} has the details."
         )
     write_table(table, path)
     logger.info("Wrote %s rows to %s, and the drift report to %s.", f"{len(table):,}", output, report.name)

@@ -7,7 +7,7 @@ import pathlib
 import tempfile
 
 from jaxdomain import storage
-from jaxdomain.config.model import DomainTransformerConfig
+from jaxdomain.config.model import DomainTransformerConfig, Preset
 from jaxdomain.config.run import RunConfig
 from jaxdomain.config.tables import LabelsConfig
 from jaxdomain.errors import ChangedError, InputError
@@ -21,6 +21,7 @@ from jaxdomain.workflows.results import TOKENS, Results
 logger = logging.getLogger(__name__)
 
 STORE_KIND = "token store"
+_MAY_DIFFER = {"context", "dropout", "attention"}  # from the pre-trained model that a run starts from
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,9 +40,8 @@ class Inputs:
     def read(cls, config: RunConfig) -> "Inputs":
         schema = config.events.to_schema()
         base = None if config.finetune.pretrained is None else load_pretrained(config.finetune.pretrained)
-        if base is not None and base.tokenizer.schema.fields != schema.fields:
-            fields = ", ".join(f"{name}: {field.type}" for name, field in base.tokenizer.schema.fields.items())
-            raise InputError(f"{config.finetune.pretrained} has other fields. Set events.fields to these: {fields}.")
+        if base is not None:
+            _check_base(config, base)
         log = read_events(config.events.path, schema, config.events.to_parsing())
         examples = None if config.labels is None else read_examples(None, log, config.labels)
         target = None if config.labels is None or examples is None else fit_target(examples, config.labels)
@@ -53,12 +53,17 @@ class Inputs:
         layout, sizes = self.config.model.layout, self.config.tokenizer
         return DomainTokenizer.fit(self.log, self.log.schema, holdout=self.holdout, layout=layout, config=sizes)
 
+    @property
+    def preset(self) -> Preset:
+        """The one whose training defaults apply: for another run's model, the nearest in size."""
+        return self.config.model.preset if self.base is None else self.base.config.transformer.nearest_preset
+
     def transformer(self, tokenizer: DomainTokenizer) -> DomainTransformerConfig:
         """The config's shape, or that of the other run's model, with the keys that may differ from it."""
         model = self.config.model
         if self.base is None:
             return model.to_transformer(tokenizer.vocab_size, tokenizer.field_slots)
-        changes = model.model_dump(include={"context", "dropout", "attention"}, exclude_unset=True, exclude_none=True)
+        changes = model.model_dump(include=_MAY_DIFFER, exclude_unset=True, exclude_none=True)
         return self.base.config.transformer.replace(**changes)
 
     @functools.cached_property
@@ -76,11 +81,22 @@ class Inputs:
         }
 
 
+def _check_base(config: RunConfig, base: SavedModel) -> None:
+    path, known = config.finetune.pretrained, base.config.transformer.model_dump() | {"layout": base.tokenizer.layout}
+    if base.tokenizer.schema.fields != config.events.fields:
+        fields = ", ".join(f"{name}: {field.type}" for name, field in base.tokenizer.schema.fields.items())
+        raise InputError(f"{path} has other fields. Set events.fields to these: {fields}.")
+    for key, value in config.model.model_dump(exclude={"preset", *_MAY_DIFFER}, exclude_unset=True).items():
+        if value not in (None, known[key]):
+            raise InputError(f"model.{key} is {value}, but that of {path} is {known[key]}. Remove the key.")
+
+
 def fit_target(examples: Examples, config: LabelsConfig) -> Target:
     """The task and its classes. An error names the label table."""
     assert examples.labels is not None
+    task = config.task or ("regression" if config.rule and config.rule.target in ("count", "sum") else None)
     try:
-        return Target.fit(examples.labels, examples.splits == "train", config.task)
+        return Target.fit(examples.labels, examples.splits == "train", task)
     except InputError as error:
         where = f"{config.path}, column '{config.label}'" if config.path else "The labels"
         raise InputError(f"{where}: {error}") from None
@@ -116,6 +132,8 @@ def open_prepared(results: Results) -> tuple[DomainTokenizer, Histories]:
     from jaxdomain.data import open_store
 
     source = results.folder / TOKENS
+    if not source.exists():
+        raise InputError(f"This host cannot see {source}. All hosts need the same output, on a shared disk or gs://.")
     tokenizer = DomainTokenizer.from_json((source / TOKENIZER_FILE).read_bytes())
     if not storage.is_remote(source):
         return tokenizer, open_store(pathlib.Path(source))

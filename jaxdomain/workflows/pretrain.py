@@ -99,7 +99,10 @@ def fit(
     if facts.fingerprint["tokenizer"] != tokenizer.fingerprint():
         raise InputError("The dataset was made by another tokenizer. Make it again with this one.")
     shape = SavedConfig(
-        transformer=model.config, windowing=Windowing(max_length=dataset.block_size), parsing=facts.parsing
+        transformer=model.config,
+        windowing=Windowing(max_length=dataset.block_size),
+        parsing=facts.parsing,
+        zoned=facts.zoned,
     )
     saved = SavedModel(shape, tokenizer, statistics={"profile": facts.profile.model_dump()}, seen=facts.seen)
     run = training.train(

@@ -16,7 +16,7 @@ from jaxdomain.errors import InputError
 from jaxdomain.evaluation import Profile, compare
 from jaxdomain.export import KIND as EXPORT_KIND
 from jaxdomain.saved import KIND, SavedModel
-from jaxdomain.tables import EventLog, Examples, examples_at, read_events, read_examples
+from jaxdomain.tables import NO_CUTOFF, EventLog, Examples, examples_at, read_events, read_examples
 from jaxdomain.tokenizer import DomainTokenizer
 from jaxdomain.windows import WindowRows
 from jaxdomain.workflows import monitoring
@@ -171,6 +171,16 @@ class Scorer:
             log_end=np.datetime64(log.end, "us"),
             classes=[str(label) for label in target.classes] if target else (),
         )
+        if log.zoned != self.saved.config.zoned:
+            drift["warnings"].append(
+                f"The log's times have {'a' if log.zoned else 'no'} time zone, unlike those of training, so hours and "
+                "days may be shifted. Export them as for training."
+            )
+        if scores is not None and profile.recency and examples.cutoffs[0] == NO_CUTOFF:
+            drift["warnings"].append(
+                "The model was trained with cutoffs, but there are none here, so each user is scored as of their last "
+                f"event. Give --cutoff, or examples with the column '{self.saved.config.labels.cutoff}'."
+            )
         for warning in drift["warnings"]:
             logger.warning(warning)
         return drift

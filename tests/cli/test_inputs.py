@@ -11,6 +11,7 @@ import jaxdomain as jd
 from jaxdomain import training
 from jaxdomain.cli.main import COMMANDS
 from jaxdomain.workflows import demo
+from jaxdomain.workflows.prepare import Inputs
 from tests.synthetic import make_events, make_labels, write_run
 
 EVENTS, LABELS = make_events(), make_labels()
@@ -55,9 +56,14 @@ def test_bad_input_is_refused_before_training(cli, tmp_path, monkeypatch, name, 
 
 def test_other_mistakes_exit_with_2(cli, tmp_path):
     config = write_run(tmp_path)
+    LABELS.filter(pl.col("split") != "valid").write_parquet(no_valid := tmp_path / "no_valid.parquet")
     assert "no command 'train'" in cli("train", status=2).err
     assert "no config file" in cli("run", tmp_path / "none.yaml", status=2).err
     assert "pretrain.max_steps" in cli("run", config, "--pretrain.max-steps", 0, status=2).err
+    assert "no valid examples" in cli("run", config, "--labels.path", no_valid, "--labels.valid-share", 0, status=2).err
+    assert "needs a tpu" in cli("run", config, "--model.attention", "splash", status=2).err
+    for events in ("logs", "logs/*.csv"):
+        assert "one of the inputs" in cli("embed", "m", "--events", events, "--output", "logs/e.csv", status=2).err
     assert "v5e:2x4" in cli("plan", config, "--topology", "a100", status=2).err
     assert (
         "does not exist"
@@ -83,17 +89,22 @@ def test_init_writes_a_config_that_reads_the_log_with_no_editing(cli, tmp_path):
     awkward = 'no: "#1", [x]'
     events = make_events(300).with_row_index("row").with_columns(constant=pl.lit("same")).rename({"kind": awkward})
     events.write_csv(tmp_path / "log.csv", separator=";", decimal_comma=True, datetime_format="%d/%m/%Y")
-    make_labels(300).write_csv(tmp_path / "labels.csv")
+    make_labels(300).write_csv(tmp_path / "labels.csv", datetime_format="%d/%m/%Y")
     text = cli("init", tmp_path / "log.csv", "--labels", tmp_path / "labels.csv", "--output", tmp_path / "run").out
     (tmp_path / "config.yaml").write_text(text)
     config = jd.RunConfig.read(tmp_path / "config.yaml")
     assert (config.events.user, config.events.time, config.events.decimal) == ("card", "date", ",")
-    assert config.events.time_format is not None
+    assert config.events.time_format == config.labels.time_format == "day-first"
     assert config.events.fields["size"].per == awkward
     assert "# row is left out" in text and "# constant is left out" in text
     assert (config.labels.task, config.labels.use_features) == ("binary", ("age", "region"))
     assert (config.model.preset, config.model.context) == ("tiny", 32)
     assert f"{len(events):,} events of 300 users" in cli("prepare", tmp_path / "config.yaml").err
+
+
+def test_counts_made_by_a_rule_are_a_regression(tmp_path):
+    labels = {"path": None, "rule": {"target": "count", "cutoffs": ["2024-02-01"]}, "horizon": "7d"}
+    assert Inputs.read(jd.RunConfig.read(write_run(tmp_path, labels=labels))).target.task == "regression"
 
 
 def test_the_demos_label_depends_on_the_order_of_events_and_on_the_feature(tmp_path):

@@ -85,3 +85,13 @@ def test_tables_of_unequal_length_are_refused(tokenizer):
         jd.prepare_finetune_dataset(lists(), np.arange(29) % 2, tokenizer)
     with pytest.raises(jd.InputError, match="31 rows of features for 30 examples"):
         jd.prepare_finetune_dataset(lists(), np.arange(30) % 2, tokenizer, features=np.zeros((31, 2)))
+
+
+@pytest.mark.parametrize(
+    ("labels", "task"),
+    [([0, 1], "binary"), ([0, 1, 0], "binary"), ([10, 30, 20, 30], "multiclass"), ([1.0, 5.0, 9.0], "regression")],
+)
+def test_a_handful_of_users_is_enough(tokenizer, labels, task):
+    dataset = jd.prepare_finetune_dataset(lists(len(labels)), labels, tokenizer)
+    assert dataset.target.task == task
+    assert dataset.get_stats()["label_distribution"]["max"] == max(labels)

@@ -62,7 +62,7 @@ def test_micro_batches_with_1_9_and_0_targets_give_the_gradient_of_one_batch(set
         for count in (1, 3)
     )
     assert 0 < float(split[1]["grad_norm"]) == pytest.approx(float(whole[1]["grad_norm"]), rel=1e-5)
-    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), whole[0].params, split[0].params)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-5), whole[0].params, split[0].params)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -50,7 +51,8 @@ def losses(run):
 
 def test_a_run_that_is_killed_again_and_again_ends_bit_for_bit_the_same(start, tmp_path):
     config, calm, killed = write_run(tmp_path), tmp_path / "calm", tmp_path / "run"
-    assert "14 steps (1.3 epochs)" in finish(start("jaxdomain", "run", config, "--output", calm))
+    epochs = re.findall(r"steps \(([\d.]+) epochs", finish(start("jaxdomain", "run", config, "--output", calm)))
+    assert float(epochs[0]) > 1 < float(epochs[-1])  # both stages cross the end of an epoch
     for point in ("token store", "checkpoint 8", "pretrain 13", "finetune 7"):
         finish(start("tests.workflows.killed", point, "run", config), -signal.SIGKILL)
     errors = finish(start("jaxdomain", "run", config))

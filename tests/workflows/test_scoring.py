@@ -136,6 +136,13 @@ def test_embed_without_examples_gives_each_users_whole_history(trained):
         scorer.predict(EVENTS, LABELS)
 
 
+def test_scoring_without_the_cutoffs_or_in_another_kind_of_time_warns(trained):
+    warnings = trained.run.scorer.score(EVENTS, LABELS.rename({"cutoff": "as_of"})).drift["warnings"]
+    assert "trained with cutoffs" in warnings[-1]
+    zoned = EVENTS.with_columns(pl.col("date").dt.replace_time_zone("Asia/Tokyo"))
+    assert "time zone" in trained.run.scorer.score(zoned, embed=True).drift["warnings"][-1]
+
+
 def test_a_missing_feature_is_refused(trained):
     with pytest.raises(jd.InputError, match="frame: age"):
         trained.run.scorer.predict(EVENTS, LABELS.drop("age"))
