@@ -145,7 +145,7 @@ def weights_digest(params: Params) -> str:
 
 def flatten(params: Params, prefix: str = "") -> dict[str, np.ndarray]:
     """Nested weights by their paths, such as `transformer/norm/scale`. safetensors needs them contiguous."""
-    flat = {}
+    flat: dict[str, np.ndarray] = {}
     for name, value in params.items():
         is_branch = isinstance(value, Mapping)
         flat |= flatten(value, f"{prefix}{name}/") if is_branch else {prefix + name: np.ascontiguousarray(value)}

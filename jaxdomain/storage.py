@@ -49,17 +49,17 @@ def digest(value: Any) -> str:
 @contextlib.contextmanager
 def write_file(path: PathLike) -> Iterator[pathlib.Path]:
     """Yields a local path to write to, whose content replaces `path` in one step when the block ends."""
-    path = as_path(path)
-    if path.is_dir():
-        raise InputError(f"{path} is a folder. Name a file to write.")
-    with _draft(path) as folder:
-        draft = folder / path.name
+    target = as_path(path)
+    if target.is_dir():
+        raise InputError(f"{target} is a folder. Name a file to write.")
+    with _draft(target) as folder:
+        draft = folder / target.name
         yield draft
-        if is_remote(path):
-            epath.Path(draft).copy(path, overwrite=True)
+        if is_remote(target):
+            epath.Path(draft).copy(target, overwrite=True)
         else:
             _sync(draft)
-            os.replace(draft, path)
+            os.replace(draft, target)
 
 
 @contextlib.contextmanager
@@ -68,81 +68,81 @@ def write_folder(path: PathLike, kind: str, **facts: Any) -> Iterator[pathlib.Pa
 
     A sealed folder at `path` is moved aside, and anything else there is refused. `facts` are kept in the manifest.
     """
-    path = as_path(path)
-    if pathlib.Path.cwd().is_relative_to(path):
-        raise InputError(f"{path} is or holds the working directory. Name a new folder to write.")
-    is_taken = path.exists() and not (path.is_dir() and not any(path.iterdir()))
-    if is_taken and not (path / MANIFEST).exists():
-        raise InputError(f"{path} exists, and is not something that jaxdomain wrote. Name a new folder to write.")
-    with _draft(path) as folder:
-        draft = folder / path.name
+    target = as_path(path)
+    if pathlib.Path.cwd().is_relative_to(target):
+        raise InputError(f"{target} is or holds the working directory. Name a new folder to write.")
+    is_taken = target.exists() and not (target.is_dir() and not any(target.iterdir()))
+    if is_taken and not (target / MANIFEST).exists():
+        raise InputError(f"{target} exists, and is not something that jaxdomain wrote. Name a new folder to write.")
+    with _draft(target) as folder:
+        draft = folder / target.name
         draft.mkdir()
         yield draft
         seal(draft, kind, **facts)
         if is_taken:
-            move_aside(path)
-        if is_remote(path):  # a bucket cannot rename a folder, so the manifest goes last
+            move_aside(target)
+        if is_remote(target):  # a bucket cannot rename a folder, so the manifest goes last
             for name in [*_files(epath.Path(draft)), MANIFEST]:
-                (path / name).parent.mkdir(parents=True, exist_ok=True)
-                epath.Path(draft / name).copy(path / name, overwrite=True)
+                (target / name).parent.mkdir(parents=True, exist_ok=True)
+                epath.Path(draft / name).copy(target / name, overwrite=True)
         else:
             for name in _files(epath.Path(draft)):
                 _sync(draft / name)
-            os.replace(draft, path)
+            os.replace(draft, target)
 
 
 def seal(folder: PathLike, kind: str, **facts: Any) -> None:
     """Writes the manifest of a finished folder."""
-    folder = as_path(folder)
-    checksums = {name: _checksum(folder / name) for name in _files(folder)}
+    root = as_path(folder)
+    checksums = {name: _checksum(root / name) for name in _files(root)}
     manifest = {"kind": kind, "format_version": FORMAT_VERSION, "facts": facts, "checksums": checksums}
-    with write_file(folder / MANIFEST) as file:
+    with write_file(root / MANIFEST) as file:
         file.write_text(json.dumps(manifest | {"digest": digest(manifest)}, indent=1), encoding="utf-8")
 
 
 def read_manifest(folder: PathLike, *kinds: str) -> dict[str, Any]:
     """The manifest of a sealed folder of one of these kinds. The other files are not checked: see `verify`."""
-    folder, wanted = as_path(folder), " or ".join(kinds)
-    if not folder.exists():
-        raise InputError(f"There is no {wanted} at {folder}: it does not exist.")
-    if not folder.is_dir() or not (folder / MANIFEST).exists():
-        raise DamagedError(f"{folder} is not a jaxdomain {wanted}, or is incomplete: it has no {MANIFEST}.")
+    root, wanted = as_path(folder), " or ".join(kinds)
+    if not root.exists():
+        raise InputError(f"There is no {wanted} at {root}: it does not exist.")
+    if not root.is_dir() or not (root / MANIFEST).exists():
+        raise DamagedError(f"{root} is not a jaxdomain {wanted}, or is incomplete: it has no {MANIFEST}.")
     try:
-        manifest = json.loads((folder / MANIFEST).read_bytes())
+        manifest = json.loads((root / MANIFEST).read_bytes())
         version = int(manifest["format_version"])
     except (ValueError, KeyError, TypeError) as error:
-        raise DamagedError(f"{folder / MANIFEST} is damaged, or was not written by jaxdomain.") from error
+        raise DamagedError(f"{root / MANIFEST} is damaged, or was not written by jaxdomain.") from error
     if version > FORMAT_VERSION:
         raise InputError(
-            f"{folder} has format_version {version}, which is newer than this jaxdomain reads ({FORMAT_VERSION}). "
+            f"{root} has format_version {version}, which is newer than this jaxdomain reads ({FORMAT_VERSION}). "
             "Upgrade jaxdomain."
         )
     if manifest.pop("digest", None) != digest(manifest):
-        raise DamagedError(f"{folder / MANIFEST} is damaged: it does not match its checksum.")
+        raise DamagedError(f"{root / MANIFEST} is damaged: it does not match its checksum.")
     if manifest["kind"] not in kinds:
-        raise InputError(f"{folder} holds a {manifest['kind']}, not a {wanted}.")
+        raise InputError(f"{root} holds a {manifest['kind']}, not a {wanted}.")
     return manifest
 
 
 def verify(folder: PathLike, *kinds: str) -> dict[str, Any]:
     """Checks every file of a sealed folder against its checksum, and returns the manifest."""
-    folder = as_path(folder)
-    manifest = read_manifest(folder, *kinds)
+    root = as_path(folder)
+    manifest = read_manifest(root, *kinds)
     for name, checksum in manifest["checksums"].items():
-        if not (folder / name).exists():
-            raise DamagedError(f"{folder} is damaged: {name} is missing.")
-        if _checksum(folder / name) != checksum:
-            raise DamagedError(f"{folder} is damaged: {name} does not match its checksum.")
+        if not (root / name).exists():
+            raise DamagedError(f"{root} is damaged: {name} is missing.")
+        if _checksum(root / name) != checksum:
+            raise DamagedError(f"{root} is damaged: {name} does not match its checksum.")
     return manifest
 
 
 def move_aside(path: PathLike, reason: str = "old") -> epath.Path:
     """Renames `path` to the first free `NAME.REASON-N` beside it, keeping a file's ending, and returns that."""
-    path = as_path(path)
-    stem, suffix = (path.name, "") if path.is_dir() else (path.stem, path.suffix)
-    names = (path.with_name(f"{stem}.{reason}-{number}{suffix}") for number in itertools.count(1))
+    source = as_path(path)
+    stem, suffix = (source.name, "") if source.is_dir() else (source.stem, source.suffix)
+    names = (source.with_name(f"{stem}.{reason}-{number}{suffix}") for number in itertools.count(1))
     target = next(name for name in names if not name.exists())
-    path.rename(target)
+    source.rename(target)
     return target
 
 

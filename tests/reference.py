@@ -1,20 +1,21 @@
 """What is written down from the code: `python -m tests.reference` rewrites docs/config.md and tests/surface.txt."""
 
-import contextlib
 import inspect
-import io
 import json
 import pathlib
-import re
 import typing
 
 import pydantic
 
 import jaxdomain as jd
-from jaxdomain.cli.main import COMMANDS, main
+from jaxdomain.cli import commands
+from jaxdomain.cli.main import COMMANDS
 from jaxdomain.config.run import section_of
 
 ROOT = pathlib.Path(__file__).parents[1]
+
+INTERNAL = {"setup", "model_post_init", "columns", "encode_shard", "encoder_parts", "embed_examples", "outputs"}
+INTERNAL |= {"sized", "for_head_alone", "steps_for", "warmup_for", "to_parsing", "fingerprint"}
 
 INTRODUCTION = """\
 # Config keys
@@ -90,12 +91,12 @@ def surface():
             lines += parameters(name, value)
         for member in vars(value) if inspect.isclass(value) else ():
             if not member.startswith("_") and inspect.isroutine(method := getattr(value, member, None)):
-                lines += [f"{name}.{member}", *parameters(f"{name}.{member}", method)] if method.__doc__ else []
+                signature = parameters(f"{name}.{member}", method) if callable(method) else []
+                lines += [f"{name}.{member}", *signature] if member not in INTERNAL else []
     for command in COMMANDS:
-        with contextlib.redirect_stdout(io.StringIO()) as printed, contextlib.suppress(SystemExit):
-            main([command, "--help"])
-        flags = re.findall(r"^\W*(--[a-z-]+)[ ,]", printed.getvalue(), re.MULTILINE)  # those with a dot are config keys
-        lines += [f"jaxdomain {command} {flag}".strip() for flag in ("", *flags)]
+        lines.append(f"jaxdomain {command}")
+        if hasattr(commands, command):  # its arguments are its flags; the stages have only the config's keys
+            lines += parameters(f"jaxdomain {command}", getattr(commands, command))
     return "".join(f"{line}\n" for line in sorted(set(lines)))
 
 

@@ -14,7 +14,8 @@ from jaxdomain.config.tables import Parsing
 from jaxdomain.errors import InputError
 
 if TYPE_CHECKING:
-    RunFlags = ParsingFlags = dict[str, Any]
+    RunFlags = dict[str, Any]
+    ParsingFlags = dict[str, Any]
 else:
     RunFlags, ParsingFlags = (Annotated[flags_of(keys), tyro.conf.arg(name="")] for keys in (RunConfig, Parsing))
 

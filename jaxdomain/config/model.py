@@ -19,7 +19,7 @@ ROPE_THETA = 10_000.0
 NORM_EPSILON = 1e-6
 GATE_SPEED = 5.0
 
-_SHAPES: dict[str, dict[str, int]] = {
+_SHAPES: dict[str, dict[str, Any]] = {
     "tiny": dict(num_layers=2, num_heads=2, hidden_size=64, mlp_size=192, context=128),
     "small": dict(num_layers=6, num_heads=4, hidden_size=256, mlp_size=768, context=512),
     "24m": dict(num_layers=24, num_heads=16, hidden_size=256, mlp_size=896, context=2048),
@@ -96,7 +96,7 @@ class HeadConfig(Record):
     """DCNv2's cross layers."""
     cross_rank: PositiveInt = 16
     """The rank of a cross layer's matrix."""
-    deep_sizes: tuple[PositiveInt, ...] = pydantic.Field((32,), min_length=1)
+    deep_sizes: tuple[PositiveInt, ...] = pydantic.Field(default=(32,), min_length=1)
     """The widths of DCNv2's deep net."""
     mlp_size: PositiveInt = 32
     """The width of the layer that joins both sides."""

@@ -20,7 +20,7 @@ class TokenizerConfig(Record):
     """The most values that a category keeps; the others become its `unseen` token."""
     min_users: PositiveInt = 3
     """Distinct users who must have a value for it to get a token, or half of all users if that is fewer."""
-    text_vocab_size: int = pydantic.Field(1024, ge=256)
+    text_vocab_size: int = pydantic.Field(default=1024, ge=256)
     """BPE pieces of a text field, the 256 bytes included."""
     text_slots: PositiveInt = 8
     """Pieces of a text that the event layout keeps."""

@@ -1,6 +1,7 @@
 """Causal attention within segments, with a kernel for each platform."""
 
 from collections.abc import Callable
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +28,8 @@ def attend(q: Heads, k: Heads, v: Heads, segment_ids: Int[Array, "B T"], kernel:
     if kernel == "splash":
         return _on_each_device(splash_attention, q, k, v, segment_ids)
     same_segment = segment_ids[:, None, :, None] == segment_ids[:, None, None, :]
-    return jax.nn.dot_product_attention(q, k, v, mask=same_segment, is_causal=True, implementation=kernel)
+    implementation: Literal["cudnn", "xla"] = "cudnn" if kernel == "cudnn" else "xla"
+    return jax.nn.dot_product_attention(q, k, v, mask=same_segment, is_causal=True, implementation=implementation)
 
 
 def splash_attention(q: Heads, k: Heads, v: Heads, segment_ids: Int[Array, "B T"], *, interpret: bool = False) -> Heads:
@@ -38,10 +40,11 @@ def splash_attention(q: Heads, k: Heads, v: Heads, segment_ids: Int[Array, "B T"
     extra = -length % _SPLASH_TILE  # padding comes last, where causal attention never looks
     padded = length + extra
     block = next(size for size in (512, 256, _SPLASH_TILE) if padded % size == 0)
-    blocks = ("q", "kv", "kv_compute", "q_dkv", "kv_dkv", "kv_dkv_compute", "q_dq", "kv_dq")
+    names = ("q", "kv", "kv_compute", "q_dkv", "kv_dkv", "kv_dkv_compute", "q_dq", "kv_dq")
+    sizes: dict[str, Any] = {f"block_{name}": block for name in names}
     kernel = splash.make_splash_mha_single_device(
         splash.MultiHeadMask([splash.CausalMask((padded, padded))] * num_heads),
-        block_sizes=splash.BlockSizes(**{f"block_{name}": block for name in blocks}),
+        block_sizes=splash.BlockSizes(**sizes),
         interpret=interpret,
     )
     q, k, v = (jnp.pad(x, ((0, 0), (0, extra), (0, 0), (0, 0))).swapaxes(1, 2) for x in (q * head_size**-0.5, k, v))

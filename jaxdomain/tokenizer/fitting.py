@@ -29,7 +29,7 @@ def fit_encoders(shards: Iterable[Shard], schema: Schema, config: TokenizerConfi
     calendar: dict[CalendarPart, set[int]] = {part: set() for part in typing.get_args(CalendarPart)}
     num_users = 0
     for shard in shards:
-        num_users += np.count_nonzero(np.diff(shard.offsets))
+        num_users += int(np.count_nonzero(np.diff(shard.offsets)))
         for part, seen in calendar.items():
             seen.update(np.flatnonzero(np.bincount(encoders.Calendar(part=part).encode(shard))))
         for name, field in schema.fields.items():

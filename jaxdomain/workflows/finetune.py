@@ -58,10 +58,9 @@ def finetune_domain_model(
     if "head" in config.model_fields_set:
         model = model.clone(head_config=config.head)
     pretrained = config.pretrained if pretrained is None else pretrained
-    if isinstance(pretrained, ModelRun):
-        base = pretrained.scorer.saved
-    else:
-        base = None if pretrained is None else load_pretrained(pretrained)
+    base = None
+    if pretrained is not None:
+        base = pretrained.scorer.saved if isinstance(pretrained, ModelRun) else load_pretrained(pretrained)
     run = Finetuning(model, dataset, config, base).run()
     if config.output_dir is not None:
         training.hosts.on_first_host(functools.partial(run.scorer.save, storage.as_path(config.output_dir) / "model"))
@@ -98,7 +97,9 @@ class Finetuning:
             head=self.model.head_config,
             target=dataset.target,
         )
-        self.saved = SavedModel(shape, self.facts.tokenizer, featurizer=dataset.featurizer, seen=base and base.seen)
+        self.saved = SavedModel(
+            shape, self.facts.tokenizer, featurizer=dataset.featurizer, seen=base.seen if base else None
+        )
 
     def run(self) -> ModelRun:
         if not len(self.valid_examples):
@@ -121,7 +122,7 @@ class Finetuning:
         valid_embeddings = functools.cache(lambda: frozen.embed(self.valid_rows.windows))
         rest = dataset.features.take(train), dataset.labels[train], dataset.examples.weights[train]
 
-        def apply_fn(variables: Params, *inputs: Any, **mode: Any) -> jax.Array:
+        def apply_fn(variables: Params, *inputs: Any, **mode: Any) -> Any:
             return head.apply({"params": variables["params"]["head"]}, *inputs, **mode)
 
         def evaluate(params: Params) -> dict[str, float]:

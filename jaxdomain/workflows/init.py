@@ -90,7 +90,7 @@ def _sizes(log: EventLog, holdout: Holdout) -> Iterator[str]:
 
     on_cpu, count = jax.default_backend() == "cpu", jax.device_count()
     larger = (preset for preset, enough in _ENOUGH_EVENTS.items() if log.num_events >= enough and not on_cpu)
-    preset = next(larger, "tiny")
+    preset: Preset = next(larger, "tiny")
     longest = max(int(np.diff(shard.offsets).max()) for shard in log.shards()) + 1
     context = min(ModelConfig(preset=preset).to_transformer(1).context, max(1 << (longest - 1).bit_length(), 16))
     positions = len(log.users) + sum(len(holdout.apply(shard).times) for shard in log.shards())

@@ -31,8 +31,8 @@ class JaxBackend:
         model = JointFusionModel(saved.config.transformer.replace(attention="auto"))
         if saved.config.head is not None:
             assert saved.config.target is not None and saved.featurizer is not None
-            sizes = dict(num_outputs=saved.config.target.num_outputs, cardinalities=saved.featurizer.cardinalities)
-            model = model.clone(head_config=saved.config.head, **sizes)
+            sizes = saved.config.target.num_outputs, saved.featurizer.cardinalities
+            model = JointFusionModel(model.config, saved.config.head, *sizes)
         return cls(model, saved.params, jax.local_devices())
 
     def embed(self, rows: WindowRows) -> np.ndarray:

@@ -164,7 +164,8 @@ class Scorer:
                 *(f"{count:,}" for count in (len(examples) - len(active), len(examples))),
             )
             examples = examples.take(active)
-            features, scores = (None if each is None else each[active] for each in (features, scores))
+            if features is not None and scores is not None:
+                features, scores = features[active], scores[active]
         drift = compare(
             profile,
             monitoring.observe(log, examples, self.tokenizer, features, scores),
