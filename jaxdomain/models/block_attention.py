@@ -1,12 +1,11 @@
 """Attention for CPUs, in pieces that stay in the cache.
 
-A few heads of one row are taken at a time. Their queries go in blocks, each against only the keys up to its end, which
+Heads are taken a group at a time. Their queries go in blocks, each against only the keys up to its end, which
 skips most of what the causal mask would discard. The backward pass recomputes the probabilities from their
 log-normaliser, as FlashAttention does (Dao et al., 2022), so no [T, T] array is ever kept.
 """
 
 import math
-import os
 from collections.abc import Iterator
 
 import jax
@@ -15,8 +14,9 @@ from jaxtyping import Array, Float, Int
 
 Group = Float[Array, "G T K"]
 
-_BLOCK = int(os.environ.get("BLK", 128))
-_HEADS = int(os.environ.get("HDS", 4))
+_GROUP = 16
+_MIN_BLOCK = 64
+_MAX_BLOCKS = 16  # each is compiled on its own
 
 
 def block_attention(
@@ -24,11 +24,11 @@ def block_attention(
 ) -> Float[Array, "B T H K"]:
     """Causal attention within segments, computed in fp32."""
     num_rows, length, num_heads, head_size = q.shape
-    group = math.gcd(num_heads, _HEADS)
+    group = math.gcd(num_rows * num_heads, _GROUP)
     inputs = (
         x.astype(jnp.float32).swapaxes(1, 2).reshape(-1, group, length, head_size) for x in (q * head_size**-0.5, k, v)
     )
-    out = _attend(*inputs, jnp.repeat(segment_ids, num_heads // group, axis=0))
+    out = _attend(*inputs, jnp.repeat(segment_ids, num_heads, axis=0).reshape(-1, group, length))
     return out.reshape(num_rows, num_heads, length, head_size).swapaxes(1, 2).astype(q.dtype)
 
 
@@ -49,16 +49,18 @@ def _attend_backward(saved: tuple[Array, ...], d_out: Array) -> tuple[Array | No
 _attend.defvjp(_attend_forward, _attend_backward)
 
 
-def _scores(q: Group, k: Group, segment_ids: Int[Array, " T"]) -> Iterator[tuple[slice, slice, Array]]:
+def _scores(q: Group, k: Group, segment_ids: Int[Array, "G T"]) -> Iterator[tuple[slice, slice, Array]]:
     """Each block's queries, the keys that they may see, and their masked scores."""
-    index = jnp.arange(len(segment_ids))
-    for start in range(0, len(index), _BLOCK):
-        queries, keys = slice(start, start + _BLOCK), slice(start + _BLOCK)
-        allowed = (segment_ids[queries, None] == segment_ids[None, keys]) & (index[queries, None] >= index[None, keys])
-        yield queries, keys, jnp.where(allowed[None], q[:, queries] @ k[:, keys].mT, -1e30)
+    length = q.shape[1]
+    index, block = jnp.arange(length)[None], max(_MIN_BLOCK, length // _MAX_BLOCKS)
+    for start in range(0, length, block):
+        queries, keys = slice(start, start + block), slice(start + block)
+        is_earlier = index[:, None, keys] <= index[:, queries, None]
+        allowed = is_earlier & (segment_ids[:, None, keys] == segment_ids[:, queries, None])
+        yield queries, keys, jnp.where(allowed, q[:, queries] @ k[:, keys].mT, -1e30)
 
 
-def _forward(q: Group, k: Group, v: Group, segment_ids: Int[Array, " T"]) -> tuple[Group, Float[Array, "G T 1"]]:
+def _forward(q: Group, k: Group, v: Group, segment_ids: Int[Array, "G T"]) -> tuple[Group, Float[Array, "G T 1"]]:
     outs, log_norms = [], []
     for _, keys, scores in _scores(q, k, segment_ids):
         peak = scores.max(axis=-1, keepdims=True)
@@ -70,7 +72,7 @@ def _forward(q: Group, k: Group, v: Group, segment_ids: Int[Array, " T"]) -> tup
 
 
 def _backward(
-    q: Group, k: Group, v: Group, segment_ids: Int[Array, " T"], out: Group, log_norm: Array, d_out: Group
+    q: Group, k: Group, v: Group, segment_ids: Int[Array, "G T"], out: Group, log_norm: Array, d_out: Group
 ) -> tuple[Group, Group, Group]:
     expected = (d_out * out).sum(axis=-1, keepdims=True)
     d_q, d_k, d_v = [], jnp.zeros_like(k.mT), jnp.zeros_like(v.mT)

@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
@@ -25,6 +26,11 @@ def rotate(x: Float[Array, "B T H K"], positions: Int[Array, "B T"]) -> Float[Ar
     cos, sin = (jnp.asarray(table)[positions] for table in (np.cos(angles), np.sin(angles)))
     first, second = x[..., :half], x[..., half:]
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
+
+
+@functools.partial(jax.checkpoint, prevent_cse=False)  # cheaper to recompute than to carry through the scan
+def _swiglu(gate: Array, up: Array) -> Array:
+    return nn.silu(gate) * up
 
 
 class FieldEmbedding(nn.Module):
@@ -73,7 +79,7 @@ class Layer(nn.Module):
         x += dropout(dense(config.hidden_size, name="out")(h))
 
         h = norm(name="mlp_norm")(x)
-        h = nn.silu(dense(config.mlp_size, name="gate")(h)) * dense(config.mlp_size, name="up")(h)
+        h = _swiglu(dense(config.mlp_size, name="gate")(h), dense(config.mlp_size, name="up")(h))
         return x + dropout(dense(config.hidden_size, name="down")(h)), None
 
 
