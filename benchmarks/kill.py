@@ -1,7 +1,7 @@
 """Kills a small run with SIGKILL at random moments, reruns it, and compares the results: python benchmarks/kill.py
 
-Each trial is a fresh run with dropout on and one kill. Processes are forked with the libraries already imported, so
-that the moments fall in the run's own work.
+A run, with dropout on, is killed and restarted until it ends, and then the next begins. Processes are forked with the
+libraries already imported, so that the moments fall in the run's own work.
 """
 
 import argparse
@@ -51,8 +51,8 @@ def outcome(folder: pathlib.Path) -> object:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trials", type=int, default=50)
-    trials, rng = parser.parse_args().trials, random.Random(0)
+    parser.add_argument("--kills", type=int, default=50)
+    kills, rng = parser.parse_args().kills, random.Random(0)
     PROCESSES.set_forkserver_preload(
         ["jaxdomain.cli.commands", "jaxdomain.workflows.pipeline", "sklearn.ensemble", "matplotlib.figure"]
     )
@@ -69,19 +69,18 @@ def main() -> None:
             pretrain=steps,
             finetune=dict(steps, eval_steps=20, head_first_steps=8, summaries=False, head=dict(num_members=2)),
         )
-        for name in ("cold", "calm"):  # the first fills the compilation cache
-            start = time.monotonic()
-            run(save_config(config, folder / name))
-            duration = time.monotonic() - start
-        expected, stages, identical = outcome(folder / "calm"), collections.Counter(), 0
-        while stages.total() < trials:
-            output = pathlib.Path(tempfile.mkdtemp(dir=folder)) / "run"
-            if run(path := save_config(config, output), kill_after=rng.uniform(0, duration)):
+        run(save_config(config, folder / "cold"))  # fills the compilation cache
+        start = time.monotonic()
+        run(save_config(config, folder / "calm"))
+        duration, stages, same = time.monotonic() - start, collections.Counter(), []
+        while stages.total() < kills:
+            output = folder / f"run-{len(same)}"
+            path = save_config(config, output)
+            while run(path, rng.uniform(0, duration / 2) if stages.total() < kills else None):
                 stages[next((stage for name, stage in STAGES.items() if not (output / name).exists()), "exit")] += 1
-                run(path)
-                identical += outcome(output) == expected
-                print(f"{identical} of {stages.total()} identical", flush=True)
-    print(json.dumps({"kills": trials, "identical": identical, "killed in": stages}))
+            same.append(outcome(output) == outcome(folder / "calm"))
+            print(f"{stages.total()} kills; {sum(same)} of {len(same)} runs identical", flush=True)
+    print(json.dumps({"kills": kills, "runs": len(same), "identical": sum(same), "killed in": stages}))
 
 
 if __name__ == "__main__":

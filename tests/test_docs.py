@@ -23,7 +23,7 @@ def blocks(page):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", filter(blocks, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
 def test_a_pages_code_runs(page, tmp_path, monkeypatch):
     code = "\n".join(blocks(page))
     if re.search("torch|transformers", code):

@@ -42,4 +42,4 @@ def test_the_checkpoint_resumes(stored):
     jd.run(jd.RunConfig.read("config.yaml", {"pretrain": {"max_steps": 3}}), "pretrain")
     after = pathlib.Path("run/log.jsonl").read_text().splitlines()
     assert after[:2] == before  # speeds included, so these steps were not repeated
-    assert json.loads(after[2])["step"] == 3
+    assert [record["step"] for record in map(json.loads, after) if record["stage"] == "pretrain"] == [1, 2, 3]

@@ -89,7 +89,8 @@ def untrained(events, labels):
         shapes, rng = jax.eval_shape(model.init, jax.random.key(0), *batch[:3])["params"], np.random.default_rng(2)
 
         def draw(path, x):
-            return rng.normal(path[-1].key == "scale", min(0.3, 3 / x.shape[0] ** 0.5), x.shape).astype(np.float32)
+            spread = 0.05 if path[-1].key == "gate" else min(0.3, 3 / x.shape[0] ** 0.5)  # the gate is an exponent
+            return rng.normal(path[-1].key == "scale", spread, x.shape).astype(np.float32)
 
         return dataclasses.replace(saved, params=jax.tree.map_with_path(draw, shapes)), dataset
 

@@ -134,7 +134,7 @@ def test_foreign_folders_are_named_as_such(without_torch, model, tmp_path):
     with pytest.raises(jd.InputError, match="does not exist"):
         export_to_torch(tmp_path / "nowhere", tmp_path / "export")
     with pytest.raises(jd.InputError, match="holds a PyTorch export"):
-        export_to_torch(export(model, tmp_path / "export").path, tmp_path / "twice")
+        export_to_torch(export_to_torch(model, tmp_path / "export").path, tmp_path / "twice")
     storage.seal(foreign, "PyTorch export")
     with pytest.raises(DamagedError, match="cannot be read as a PyTorch export"):
         jd.load(foreign)

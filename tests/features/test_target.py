@@ -19,10 +19,11 @@ def fit(labels, task=None, train=None):
         ([-1, 1], "binary"),
         (["no", "yes"], "binary"),
         (["a", "b", "c"], "multiclass"),
-        ([0, 1, 2], "multiclass"),
-        ([0.0, 1.0, 2.0], "multiclass"),
+        ([0, 1, 2, 1], "multiclass"),
+        ([0.0, 1.0, 2.0, 1.0], "multiclass"),
+        ([0, 1, 2], "regression"),
         ([0.0, 1.5, 2.0], "regression"),
-        (range(21), "regression"),
+        ([*range(21), 0], "regression"),
     ],
 )
 def test_the_task_is_inferred(labels, task):
