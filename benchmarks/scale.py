@@ -52,6 +52,7 @@ def main() -> None:
         configs = {"1x": small, f"{COPIES}x": large}
         for name, config in configs.items():
             figures[f"prepare {name}"] = command("prepare", save_config(config, folder / name))._asdict()
+            print(json.dumps(figures), flush=True)
         brief = "--pretrain.max-steps", 1, "--finetune.max-steps", 1, "--finetune.mode", "frozen"
         command("finetune", folder / "1x.yaml", *brief)
         for name, config in configs.items():
