@@ -1,30 +1,18 @@
-"""The shapes of the Transformer and of the head, and the presets that name them."""
+"""The shapes of the Transformer and of the head."""
 
 import math
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Self, get_args
 
 import pydantic
 from pydantic import NonNegativeInt, PositiveInt
 
+from jaxdomain.config.presets import GATE_SPEED, NORM_EPSILON, ROPE_THETA  # noqa
+from jaxdomain.config.presets import SHAPES, Attention, Positions, Preset, flops_per_position
 from jaxdomain.config.tokenizer import Layout
 from jaxdomain.errors import InputError
 from jaxdomain.schema import Record
 
-Preset = Literal["tiny", "small", "24m", "330m"]
-Positions = Literal["rope", "none"]
-Attention = Literal["auto", "xla", "blocks", "splash", "cudnn"]
 Rate = Annotated[float, pydantic.Field(ge=0, lt=1)]
-
-ROPE_THETA = 10_000.0
-NORM_EPSILON = 1e-6
-GATE_SPEED = 5.0
-
-_SHAPES: dict[str, dict[str, Any]] = {
-    "tiny": dict(num_layers=2, num_heads=2, hidden_size=64, mlp_size=192, context=128),
-    "small": dict(num_layers=6, num_heads=4, hidden_size=256, mlp_size=768, context=512),
-    "24m": dict(num_layers=24, num_heads=16, hidden_size=256, mlp_size=896, context=2048),
-    "330m": dict(num_layers=24, num_heads=16, hidden_size=1024, mlp_size=3072, context=2048),
-}
 
 
 class DomainTransformerConfig(Record):
@@ -50,18 +38,14 @@ class DomainTransformerConfig(Record):
     @classmethod
     def from_preset(cls, preset: str, *, vocab_size: int, **changes: Any) -> Self:
         """One of `tiny`, `small`, `24m` and `330m`, with any key changed."""
-        if preset not in _SHAPES:
-            raise InputError(f"There is no preset '{preset}'. Choose one of: {', '.join(_SHAPES)}.")
-        return cls(vocab_size=vocab_size, **_SHAPES[preset] | changes)
-
-    @property
-    def head_size(self) -> int:
-        return self.hidden_size // self.num_heads
+        if preset not in SHAPES:
+            raise InputError(f"There is no preset '{preset}'. Choose one of: {', '.join(SHAPES)}.")
+        return cls(vocab_size=vocab_size, **SHAPES[preset] | changes)
 
     @property
     def nearest_preset(self) -> Preset:
         def distance(preset: Preset) -> float:
-            shape = _SHAPES[preset]
+            shape = SHAPES[preset]
             return abs(
                 math.log(shape["num_layers"] * shape["hidden_size"] ** 2 / self.num_layers / self.hidden_size**2)
             )
@@ -70,9 +54,8 @@ class DomainTransformerConfig(Record):
 
     @property
     def flops_per_position(self) -> int:
-        """Of a forward and a backward pass: 6 for each weight in a product, and attention over half the context."""
-        layer = 4 * self.hidden_size**2 + 3 * self.hidden_size * self.mlp_size + self.hidden_size * self.context
-        return 6 * (self.num_layers * layer + self.hidden_size * self.vocab_size)
+        """Of a forward and a backward pass."""
+        return flops_per_position(self.num_layers, self.hidden_size, self.mlp_size, self.context, self.vocab_size)
 
     @pydantic.model_validator(mode="after")
     def _check_heads(self) -> Self:

@@ -5,7 +5,8 @@ from typing import Any, Literal, Self
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from jaxdomain.config.model import HeadConfig, Preset, Rate
+from jaxdomain.config.model import HeadConfig, Rate
+from jaxdomain.config.presets import Preset
 from jaxdomain.config.training import TrainConfig
 
 SIDE_EFFECTS = {

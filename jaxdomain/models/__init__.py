@@ -1,15 +1,5 @@
-"""Flax modules."""
+"""Flax modules. The names are those in `__init__.pyi`, and each is imported when it is first used."""
 
-from jaxdomain.models.fusion import FusionHead, JointFusionModel
-from jaxdomain.models.tabular import PLR, CrossLayer, DCNv2
-from jaxdomain.models.transformer import DomainTransformer, DomainTransformerForCausalLM
+import lazy_loader
 
-__all__ = [
-    "PLR",
-    "CrossLayer",
-    "DCNv2",
-    "DomainTransformer",
-    "DomainTransformerForCausalLM",
-    "FusionHead",
-    "JointFusionModel",
-]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
-from jaxdomain.config.model import Attention
+from jaxdomain.config.presets import Attention
 from jaxdomain.models.block_attention import block_attention
 
 Heads = Float[Array, "B T H K"]

@@ -8,7 +8,8 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxdomain.batch import Features, Tokens
-from jaxdomain.config.model import GATE_SPEED, NORM_EPSILON, DomainTransformerConfig, HeadConfig
+from jaxdomain.config.model import DomainTransformerConfig, HeadConfig
+from jaxdomain.config.presets import GATE_SPEED, NORM_EPSILON
 from jaxdomain.models.tabular import PLR, DCNv2, EnsembleDense, drop
 from jaxdomain.models.transformer import DomainTransformer
 

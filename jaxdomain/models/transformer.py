@@ -1,7 +1,7 @@
 """The causal Transformer, laid out as a Llama: pre-RMSNorm, SwiGLU, no biases, tied embeddings."""
 
 import functools
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import flax.linen as nn
 import jax
@@ -10,9 +10,12 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxdomain.batch import PAD
-from jaxdomain.config.model import NORM_EPSILON, ROPE_THETA, DomainTransformerConfig
+from jaxdomain.config.presets import NORM_EPSILON, ROPE_THETA
 from jaxdomain.errors import InputError
 from jaxdomain.models.attention import attend
+
+if TYPE_CHECKING:
+    from jaxdomain.config.model import DomainTransformerConfig
 
 _INIT = nn.initializers.normal(0.02)
 _UNROLLED_LAYERS = 4  # a loop over so few costs more at each step than it saves in compiling
@@ -36,7 +39,7 @@ def _swiglu(gate: Array, up: Array) -> Array:
 class FieldEmbedding(nn.Module):
     """The input of a position: the sum over its fields, where a field with several slots gives their average."""
 
-    config: DomainTransformerConfig
+    config: "DomainTransformerConfig"
 
     def setup(self) -> None:
         self.embedding = self.param("embedding", _INIT, (self.config.vocab_size, self.config.hidden_size))
@@ -55,23 +58,27 @@ class FieldEmbedding(nn.Module):
 
 
 class Layer(nn.Module):
-    """Attention, then a gated MLP, each added to the residual stream."""
+    """Attention, then a gated MLP, each added to the residual stream.
 
-    config: DomainTransformerConfig
+    The stream has one axis for all rows' positions. With two, XLA transposes a copy of each activation for the
+    weights' gradients, which costs a CPU a fifth of the step.
+    """
+
+    config: "DomainTransformerConfig"
     dtype: Any
     train: bool
 
     @nn.compact
     def __call__(
-        self, x: Float[Array, "B T D"], segment_ids: Int[Array, "B T"], positions: Int[Array, "B T"]
-    ) -> tuple[Float[Array, "B T D"], None]:
+        self, x: Float[Array, "B*T D"], segment_ids: Int[Array, "B T"], positions: Int[Array, "B T"]
+    ) -> tuple[Float[Array, "B*T D"], None]:
         config = self.config
         dense = functools.partial(nn.Dense, use_bias=False, kernel_init=_INIT, dtype=self.dtype)
         norm = functools.partial(nn.RMSNorm, epsilon=NORM_EPSILON, dtype=self.dtype)
         dropout = nn.Dropout(config.dropout, deterministic=not self.train)
 
         h = norm(name="attention_norm")(x)
-        heads = (*x.shape[:2], config.num_heads, config.head_size)
+        heads = (*positions.shape, config.num_heads, -1)
         q, k, v = (dense(config.hidden_size, name=name)(h).reshape(heads) for name in ("query", "key", "value"))
         if config.positions == "rope":
             q, k = rotate(q, positions), rotate(k, positions)
@@ -86,7 +93,7 @@ class Layer(nn.Module):
 class DomainTransformer(nn.Module):
     """Token ids to one hidden state a position. The layers' weights are stacked along a leading axis."""
 
-    config: DomainTransformerConfig
+    config: "DomainTransformerConfig"
     dtype: Any = jnp.float32
     remat: bool = False
 
@@ -114,9 +121,9 @@ class DomainTransformer(nn.Module):
             length=self.config.num_layers,
             unroll=self.config.num_layers if self.config.num_layers <= _UNROLLED_LAYERS else 1,
         )
-        x = self.embed(input_ids.reshape(*shape, -1)).astype(self.dtype)
+        x = self.embed(input_ids.reshape(*shape, -1)).astype(self.dtype).reshape(-1, self.config.hidden_size)
         x, _ = layers(self.config, self.dtype, train, name="layers")(x, segment_ids, positions)
-        return nn.RMSNorm(epsilon=NORM_EPSILON, dtype=self.dtype, name="norm")(x)
+        return nn.RMSNorm(epsilon=NORM_EPSILON, dtype=self.dtype, name="norm")(x).reshape(*shape, -1)
 
 
 class DomainTransformerForCausalLM(nn.Module):
@@ -128,7 +135,7 @@ class DomainTransformerForCausalLM(nn.Module):
         remat: Whether the backward pass recomputes each layer.
     """
 
-    config: DomainTransformerConfig
+    config: "DomainTransformerConfig"
     dtype: Any = jnp.float32
     remat: bool = False
 

@@ -24,6 +24,7 @@ from jaxdomain.training.objectives import label_loss
 from jaxdomain.workflows import monitoring
 from jaxdomain.workflows.jax_backend import JaxBackend, head_of
 from jaxdomain.workflows.pretrain import ModelRun, configure, init_params
+from jaxdomain.workflows.results import MODEL
 from jaxdomain.workflows.scoring import Scorer, average_members
 
 logger = logging.getLogger(__name__)
@@ -63,7 +64,7 @@ def finetune_domain_model(
         base = pretrained.scorer.saved if isinstance(pretrained, ModelRun) else load_pretrained(pretrained)
     run = Finetuning(model, dataset, config, base).run()
     if config.output_dir is not None:
-        training.hosts.on_first_host(functools.partial(run.scorer.save, storage.as_path(config.output_dir) / "model"))
+        training.hosts.on_first_host(functools.partial(run.scorer.save, storage.as_path(config.output_dir) / MODEL))
     return run
 
 

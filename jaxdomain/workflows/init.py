@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import yaml
 
-from jaxdomain.config.model import ModelConfig, Preset
+from jaxdomain.config.model import ModelConfig
+from jaxdomain.config.presets import Preset
 from jaxdomain.config.stages import PretrainConfig
 from jaxdomain.config.tables import LabelsConfig, Parsing
 from jaxdomain.errors import InputError

@@ -7,7 +7,8 @@ import pathlib
 import tempfile
 
 from jaxdomain import storage
-from jaxdomain.config.model import DomainTransformerConfig, Preset
+from jaxdomain.config.model import DomainTransformerConfig
+from jaxdomain.config.presets import Preset
 from jaxdomain.config.run import RunConfig
 from jaxdomain.config.tables import LabelsConfig
 from jaxdomain.errors import ChangedError, InputError
