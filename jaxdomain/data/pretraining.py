@@ -48,15 +48,21 @@ class PackedDataset(grain.MapDataset[PretrainBatch]):
         if isinstance(index, slice):
             return self.slice(index)
         row = index % len(self)  # Grain asks beyond the end when it repeats a dataset
-        following = self.plan.sources(row)[0] + 1
-        targets = self.histories.tokens.take(following, axis=0, mode="clip")
-        lengths = self.plan.lengths[self.plan.offsets[row] : self.plan.offsets[row + 1]]
-        lasts = np.cumsum(lengths) - 1
-        users = np.searchsorted(self._stops, following[lasts])
-        ending = self._stops[users] == following[lasts]
-        targets[lasts[ending]] = PAD
-        targets[lasts[ending], 0] = self._last_targets[users[ending]]
-        return PretrainBatch(self.plan.tokens(self.histories, row), self.plan.pad(targets))
+        tokens, pieces = self.plan.tokens(self.histories, row), slice(*self.plan.offsets[row : row + 2])
+        targets = np.zeros_like(tokens.input_ids)
+        targets[:-1] = tokens.input_ids[1:]
+        lengths = self.plan.lengths[pieces]
+        targets[np.cumsum(lengths) - 1] = self._following(self.plan.starts[pieces] + lengths)
+        return PretrainBatch(tokens, targets)
+
+    def _following(self, stops: np.ndarray) -> np.ndarray:
+        """The target after each piece's last position: its history's next one, or else EOS or nothing."""
+        targets = self.histories.tokens.take(stops, axis=0, mode="clip")
+        users = np.searchsorted(self._stops, stops)
+        ending = self._stops[users] == stops
+        targets[ending] = PAD
+        targets[ending, 0] = self._last_targets[users[ending]]
+        return targets
 
     def get_stats(self) -> dict[str, Any]:
         """The numbers of rows, users and events, the block size, and the share of positions that are filled."""
