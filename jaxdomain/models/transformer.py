@@ -20,6 +20,9 @@ if TYPE_CHECKING:
 _INIT = nn.initializers.normal(0.02)
 _UNROLLED_LAYERS = 4  # a loop over so few costs more at each step than it saves in compiling
 
+# Norms and activations are cheaper to compute again than to carry through the scan to the backward pass.
+_keep_only_products = functools.partial(nn.remat, policy=jax.checkpoint_policies.dots_saveable, prevent_cse=False)
+
 
 def rotate(x: Float[Array, "B T H K"], positions: Int[Array, "B T"]) -> Float[Array, "B T H K"]:
     """Rotary position embedding (Su et al., 2021), pairing the two halves of a head as Llama does."""
@@ -29,11 +32,6 @@ def rotate(x: Float[Array, "B T H K"], positions: Int[Array, "B T"]) -> Float[Ar
     cos, sin = (jnp.asarray(table)[positions] for table in (np.cos(angles), np.sin(angles)))
     first, second = x[..., :half], x[..., half:]
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
-
-
-@functools.partial(jax.checkpoint, prevent_cse=False)  # cheaper to recompute than to carry through the scan
-def _swiglu(gate: Array, up: Array) -> Array:
-    return nn.silu(gate) * up
 
 
 class FieldEmbedding(nn.Module):
@@ -68,26 +66,31 @@ class Layer(nn.Module):
     dtype: Any
     train: bool
 
-    @nn.compact
+    def setup(self) -> None:
+        dense = functools.partial(nn.Dense, use_bias=False, kernel_init=_INIT, dtype=self.dtype)
+        self.attention_norm, self.mlp_norm = (nn.RMSNorm(NORM_EPSILON, self.dtype) for _ in range(2))
+        self.query, self.key, self.value, self.out, self.down = (dense(self.config.hidden_size) for _ in range(5))
+        self.gate, self.up = (dense(self.config.mlp_size) for _ in range(2))
+        self.dropout = nn.Dropout(self.config.dropout, deterministic=not self.train)
+
     def __call__(
         self, x: Float[Array, "B*T D"], segment_ids: Int[Array, "B T"], positions: Int[Array, "B T"]
     ) -> tuple[Float[Array, "B*T D"], None]:
-        config = self.config
-        dense = functools.partial(nn.Dense, use_bias=False, kernel_init=_INIT, dtype=self.dtype)
-        norm = functools.partial(nn.RMSNorm, epsilon=NORM_EPSILON, dtype=self.dtype)
-        dropout = nn.Dropout(config.dropout, deterministic=not self.train)
-
-        h = norm(name="attention_norm")(x)
-        heads = (*positions.shape, config.num_heads, -1)
-        q, k, v = (dense(config.hidden_size, name=name)(h).reshape(heads) for name in ("query", "key", "value"))
-        if config.positions == "rope":
+        q, k, v = (each.reshape(*positions.shape, self.config.num_heads, -1) for each in self.project(x))
+        if self.config.positions == "rope":
             q, k = rotate(q, positions), rotate(k, positions)
-        h = attend(q, k, v, segment_ids, config.attention).reshape(x.shape)
-        x += dropout(dense(config.hidden_size, name="out")(h))
+        x += self.dropout(self.out(attend(q, k, v, segment_ids, self.config.attention).reshape(x.shape)))
+        return x + self.dropout(self.mlp(x)), None
 
-        h = norm(name="mlp_norm")(x)
-        h = _swiglu(dense(config.mlp_size, name="gate")(h), dense(config.mlp_size, name="up")(h))
-        return x + dropout(dense(config.hidden_size, name="down")(h)), None
+    @_keep_only_products
+    def project(self, x: Float[Array, "N D"]) -> tuple[Float[Array, "N D"], ...]:
+        h = self.attention_norm(x)
+        return self.query(h), self.key(h), self.value(h)
+
+    @_keep_only_products
+    def mlp(self, x: Float[Array, "N D"]) -> Float[Array, "N D"]:
+        h = self.mlp_norm(x)
+        return self.down(nn.silu(self.gate(h)) * self.up(h))
 
 
 class DomainTransformer(nn.Module):
