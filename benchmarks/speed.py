@@ -1,16 +1,20 @@
 """Pre-training speed beside transformers' Trainer, on the card log: python benchmarks/speed.py DATA_DIR
 
-Both sides run their whole training loop in this process, in turn, on the same rows, in fp32 and under the same malloc
-settings. The baseline is a stock Llama of the same shape with sdpa and fused AdamW. It attends across packed users,
-which is its fastest path. The last line is a JSON object of our speed over its speed.
+Both sides run their whole training loop in this process, in fp32 and under the same malloc settings. They take turns
+step by step, so that a machine whose speed drifts treats them alike. The baseline is a stock Llama of the same shape
+with sdpa and fused AdamW, on the flat layout's rows. It attends across packed users, which is its fastest path. The
+last line is a JSON object of our speed over its speed.
 """
 
 import argparse
+import functools
 import json
 import pathlib
-import statistics
 import tempfile
+import threading
 import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -20,35 +24,56 @@ from common import shipped_config
 from step import matmul_peak
 
 import jaxdomain as jd
-from jaxdomain.batch import BOS, PAD, SEP
+from jaxdomain.batch import PAD
 from jaxdomain.cli.process import keep_freed_memory
 
 LENGTH = 512
-SIZES = {"tiny": (8, 16), "24m": (2, 6)}  # rows in a batch, and steps
+SIZES = {"tiny": (8, 32), "24m": (2, 10)}  # rows in a batch, and steps
+WARM_UP = 2  # steps
+PATIENCE = 600  # seconds that one side waits for the other, which may have failed
 
 
-def step_seconds(ends: list[float]) -> float:
-    """The median, after two steps of warming up."""
-    return statistics.median(np.diff(ends[1:]))
+Loop = Callable[[Callable[..., None]], None]
+"""A training loop, which calls its argument after each step."""
 
 
-def ours(
-    tokenizer: jd.DomainTokenizer, rows: Any, config: jd.DomainTransformerConfig, preset: str
-) -> tuple[float, float]:
-    """Seconds for a step, and seconds until the first one has ended, which are mostly compiling."""
-    (batch_size, steps), ends, start = SIZES[preset], [], time.perf_counter()
+def take_turns(first: Loop, second: Loop) -> np.ndarray:
+    """Runs two loops of equally many steps, one step at a time. Returns the seconds of each, as [steps, 2]."""
+    turns, moments = (threading.Semaphore(0), threading.Semaphore(0)), [time.perf_counter()]
+
+    def wait(side: int) -> None:
+        if not turns[side].acquire(timeout=PATIENCE):
+            raise TimeoutError("The other loop has stopped.")
+
+    def hand_over(side: int) -> None:
+        moments.append(time.perf_counter())
+        turns[1 - side].release()
+        wait(side)
+
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(lambda: (wait(1), second(lambda *_: hand_over(1))))
+        first(lambda *_: hand_over(0))
+        turns[1].release()
+        other.result()
+    return np.diff(moments).reshape(-1, 2)
+
+
+def ours(tokenizer: jd.DomainTokenizer, rows: Any, preset: str, after_step: Callable[..., None]) -> None:
+    batch_size, steps = SIZES[preset]
     settings = dict(per_device_batch_size=batch_size, gradient_accumulation_steps=1, logging_steps=1, precision="fp32")
-    model, train = jd.DomainTransformerForCausalLM(config), jd.TrainConfig(max_steps=steps, **settings)
-    jd.pretrain_domain_model(model, tokenizer, rows, train, callback=lambda _: ends.append(time.perf_counter()))
-    return step_seconds(ends), ends[0] - start
+    model, train = (
+        jd.DomainTransformerForCausalLM(shape_of(tokenizer, preset)),
+        jd.TrainConfig(max_steps=steps, **settings),
+    )
+    jd.pretrain_domain_model(model, tokenizer, rows, train, callback=after_step)
 
 
-def trainer(ids: np.ndarray, config: jd.DomainTransformerConfig, preset: str) -> float:
-    (batch_size, steps), ends = SIZES[preset], []
+def trainer(config: jd.DomainTransformerConfig, ids: np.ndarray, preset: str, after_step: Callable[..., None]) -> None:
+    batch_size, steps = SIZES[preset]
 
     class Clock(transformers.TrainerCallback):
         def on_step_end(self, *_: Any, **__: Any) -> None:
-            ends.append(time.perf_counter())
+            after_step()
 
     shape = transformers.LlamaConfig(
         vocab_size=config.vocab_size,
@@ -68,7 +93,10 @@ def trainer(ids: np.ndarray, config: jd.DomainTransformerConfig, preset: str) ->
         run = transformers.Trainer(model, arguments, train_dataset=rows, callbacks=[Clock()])
         run.remove_callback(transformers.PrinterCallback)
         run.train()
-    return step_seconds(ends)
+
+
+def shape_of(tokenizer: jd.DomainTokenizer, preset: str) -> jd.DomainTransformerConfig:
+    return jd.DomainTransformerConfig.from_preset(preset, vocab_size=tokenizer.vocab_size, context=LENGTH)
 
 
 def main() -> None:
@@ -76,32 +104,30 @@ def main() -> None:
     parser.add_argument("data", type=pathlib.Path)
     cards = shipped_config(parser.parse_args().data, "birmingham_cards")
     keep_freed_memory()
-    log, peak = jd.read_events(cards.events.path, cards.events.to_schema()), matmul_peak()
-    print(f"matmul peak: {peak / 1e9:.0f} GFLOP/s", flush=True)
+    log = jd.read_events(cards.events.path, cards.events.to_schema())
+    tokenizers = {layout: jd.DomainTokenizer.fit(log, log.schema, layout=layout) for layout in ("flat", "event")}
+    rows = {layout: jd.prepare_clm_dataset(log, tokenizer, LENGTH) for layout, tokenizer in tokenizers.items()}
+    events_in_row = {layout: packed.num_events / len(packed) for layout, packed in rows.items()}
+    ids = np.stack([row.tokens.input_ids[:, 0] for row in rows["flat"]])
 
-    ratios, baseline_events = {}, {}
+    ratios, peak = {}, matmul_peak()
     for layout, preset in (("flat", "tiny"), ("flat", "24m"), ("event", "24m")):
-        tokenizer = jd.DomainTokenizer.fit(log, log.schema, layout=layout)
-        rows = jd.prepare_clm_dataset(log, tokenizer, LENGTH)
-        ids = np.stack([row.tokens.input_ids[:, 0] for row in rows])
-        config = jd.DomainTransformerConfig.from_preset(preset, vocab_size=tokenizer.vocab_size, context=LENGTH)
-        positions = SIZES[preset][0] * LENGTH
-        events = positions * np.mean(ids == SEP if layout == "flat" else ids > BOS)
-        seconds, first = ours(tokenizer, rows, config, preset)
-        share = positions * config.flops_per_position / seconds / peak
-        print(
-            f"{layout} {preset}, ours: {positions / seconds:,.0f} positions/s, {events / seconds:,.0f} events/s,",
-            end=" ",
+        seconds = take_turns(
+            functools.partial(ours, tokenizers[layout], rows[layout], preset),
+            functools.partial(trainer, shape_of(tokenizers["flat"], preset), ids, preset),
         )
-        print(f"{share:.0%} of the matmul peak, {first:.0f} s to start and compile", flush=True)
-        if layout == "flat":
-            theirs = trainer(ids, config, preset)
-            baseline_events[preset] = events / theirs
-            print(f"{layout} {preset}, Trainer: {positions / theirs:,.0f} tokens/s, {events / theirs:,.0f} events/s")
-        ratios[f"{layout}_{preset}"] = round(events / seconds / baseline_events[preset], 2)
+        events = SIZES[preset][0] * np.array([events_in_row[layout], events_in_row["flat"]]) / seconds[WARM_UP:]
+        positions = SIZES[preset][0] * LENGTH / np.median(seconds[WARM_UP:], axis=0)
+        low, ratio, high = np.quantile(events[:, 0] / events[:, 1], [0.25, 0.5, 0.75])
+        ratios[f"{layout}_{preset}"], peak = round(ratio, 2), max(peak, matmul_peak())
+        share = positions[0] * shape_of(tokenizers[layout], preset).flops_per_position / peak
+        print(f"{layout} {preset}: {ratio:.2f} times Trainer's events/s (quartiles {low:.2f} and {high:.2f})")
+        for name, *figures in zip(("ours", "Trainer"), positions, np.median(events, axis=0), seconds[0], strict=True):
+            print("  {}: {:,.0f} positions/s, {:,.0f} events/s, {:.0f} s to start and compile".format(name, *figures))
+        print(f"  ours reaches {share:.0%} of the matmul peak, {peak / 1e9:.0f} GFLOP/s", flush=True)
 
     examples = jd.prepare_finetune_dataset(
-        log, cards.labels.path, tokenizer, max_length=128, share_rows=True, summaries=False
+        log, cards.labels.path, tokenizers["event"], max_length=128, share_rows=True, summaries=False
     )
     shared = examples.rows(examples.indices("train"))
     count = len(shared.indices)

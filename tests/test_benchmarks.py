@@ -17,6 +17,6 @@ import runpy, sys
 sys.modules.update(dict.fromkeys({ABSENT.split()}))
 runpy.run_path("benchmarks/step.py", run_name="__main__")
 """
-    flags = "--rows 1 --length 16 --vocab 64 --repeats 1".split()
+    flags = "--rows=1", "--length=16", "--vocab=64", "--repeats=1"
     printed = subprocess.run([sys.executable, "-c", code, *flags], cwd=ROOT, stdout=subprocess.PIPE, check=True).stdout
     assert json.loads(printed)["loss"] == pytest.approx(math.log(64), abs=0.2)
