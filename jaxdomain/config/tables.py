@@ -12,12 +12,14 @@ from jaxdomain.errors import InputError
 from jaxdomain.schema import Record, Schema
 
 SECOND = 1_000_000
-DAY = 86_400 * SECOND
+MINUTE = 60 * SECOND
+HOUR = 60 * MINUTE
+DAY = 24 * HOUR
 ORDERS = ("day-first", "month-first", "year-first")
 EPOCHS = {
     "epoch-days": DAY,
-    "epoch-hours": 3600 * SECOND,
-    "epoch-minutes": 60 * SECOND,
+    "epoch-hours": HOUR,
+    "epoch-minutes": MINUTE,
     "epoch-seconds": SECOND,
     "epoch-milliseconds": 1000,
     "epoch-microseconds": 1,
@@ -25,8 +27,8 @@ EPOCHS = {
 }
 _UNITS = {
     **dict.fromkeys(["s", "second", "seconds"], SECOND),
-    **dict.fromkeys(["min", "minute", "minutes"], 60 * SECOND),
-    **dict.fromkeys(["h", "hour", "hours"], 3600 * SECOND),
+    **dict.fromkeys(["min", "minute", "minutes"], MINUTE),
+    **dict.fromkeys(["h", "hour", "hours"], HOUR),
     **dict.fromkeys(["", "d", "day", "days"], DAY),
     **dict.fromkeys(["w", "week", "weeks"], 7 * DAY),
 }
@@ -93,6 +95,7 @@ def _as_text(value: Any) -> Any:
     return value.isoformat() if isinstance(value, datetime.date) else value
 
 
+Task = Literal["binary", "multiclass", "regression"]
 Text = Annotated[str, BeforeValidator(_as_text)]
 Duration = Annotated[str, AfterValidator(_duration)]
 Span = Annotated[str, AfterValidator(_span)]
@@ -130,6 +133,13 @@ class Parsing(Spelling):
     """For one file per account with no user column: the file's name, without its ending, is the user's id."""
     join_continued_rows: bool = False
     """Append a row whose first cell is empty to the row above, as where a description runs on."""
+    time_of_day: str | None = None
+    """Where the time column holds only dates: the column of times of day, such as 18:30, that go with them."""
+
+    @property
+    def supplies_user(self) -> bool:
+        """Whether the log can do without a user column."""
+        return self.constant_user is not None or self.user_from_file_name
 
     @pydantic.model_validator(mode="after")
     def _check_user(self) -> Self:
@@ -195,7 +205,7 @@ class _Labels(Record):
     """In place of `path`: how to make labels from the log."""
     features: str | None = None
     """A table of more features, keyed by the user column and cutoff."""
-    task: Literal["binary", "multiclass", "regression"] | None = None
+    task: Task | None = None
     """By default it is inferred from the labels."""
     user: str | None = None
     """The user column, if its name is not the same as in the log."""

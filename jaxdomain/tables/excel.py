@@ -9,9 +9,9 @@ import numpy as np
 import polars as pl
 
 from jaxdomain.errors import InputError
-from jaxdomain.tables.header import HEAD_ROWS, count_named, filled, find_header, name_columns, no_header
-from jaxdomain.tables.table import Part, Rows, listing
-from jaxdomain.tables.text import File
+from jaxdomain.tables.header import HEAD_ROWS, count_named, filled, find_header, name_columns, no_header_error
+from jaxdomain.tables.names import listing
+from jaxdomain.tables.parts import File, Part, Rows, empty_error
 
 
 def open_workbook(file: File, wanted: Sequence[str]) -> Part:
@@ -19,11 +19,9 @@ def open_workbook(file: File, wanted: Sequence[str]) -> Part:
         book = fastexcel.read_excel(os.fspath(file.path))
         sheet, head = _choose_sheet(file, book, wanted)
         given = file.parsing.columns
-        header = find_header(head, given or wanted)
-        if given and (header is None or count_named(head[header], given) < len(set(given))):
-            header = None
-        elif header is None:
-            raise InputError(no_header(file.name, file.section, next(row for row in head if filled(row))))
+        header = find_header(head, wanted, given)
+        if header is None and not given:
+            raise no_header_error(file, head)
         skip = 0 if header is None else header + 1
         frame = _load(book, sheet, skip_rows=skip, schema_sample_rows=None)
     except fastexcel.FastExcelError as error:
@@ -58,7 +56,7 @@ def _choose_sheet(file: File, book: fastexcel.ExcelReader, wanted: Sequence[str]
         if any(map(filled, rows)):
             heads[sheet] = rows
     if not heads:
-        raise InputError(f"{file.name} is empty. Check that it is the right file, and a complete one.")
+        raise empty_error(file.name)
     named = {sheet: max(count_named(row, wanted) for row in rows) for sheet, rows in heads.items()}
     best = [sheet for sheet in heads if named[sheet] == max(named.values())]
     if len(best) > 1:

@@ -4,7 +4,9 @@ import collections
 import re
 from collections.abc import Sequence
 
-from jaxdomain.tables.table import fold
+from jaxdomain.errors import InputError
+from jaxdomain.tables.names import fold
+from jaxdomain.tables.parts import File
 
 HEAD_ROWS = 200
 UNNAMED = re.compile(r"|column_\d+|Unnamed: \d+|__index_level_\d+__")
@@ -28,8 +30,14 @@ def count_named(cells: Sequence[str], wanted: Sequence[str]) -> int:
     return len({fold(cell) for cell in cells} & {fold(name) for name in wanted})
 
 
-def find_header(rows: Sequence[Sequence[str]], wanted: Sequence[str]) -> int | None:
-    """The first row that names most of the wanted columns, or else the first of the fullest rows of plain words."""
+def find_header(rows: Sequence[Sequence[str]], wanted: Sequence[str], given: Sequence[str] | None = None) -> int | None:
+    """The first row that names most of the wanted columns, or else the first of the fullest rows of plain words.
+
+    Where the config has `given` the columns their names, only a row with all of those names is a header.
+    """
+    if given:
+        header = find_header(rows, given)
+        return header if header is not None and count_named(rows[header], given) == len(set(given)) else None
     named = [count_named(row, wanted) for row in rows]
     if any(named):
         return max(range(len(rows)), key=lambda index: (named[index], filled(rows[index])))
@@ -49,7 +57,8 @@ def name_columns(cells: Sequence[str], width: int) -> list[str]:
     return [name or f"column_{number}" for number, name in enumerate(names, 1)]
 
 
-def no_header(name: str, section: str, first: Sequence[str]) -> str:
-    remedy = f"name its {len(first)} columns in events.columns" if section == "events" else "add one"
+def no_header_error(file: File, rows: Sequence[Sequence[str]]) -> InputError:
+    first = next((row for row in rows if filled(row)), [])
+    remedy = f"name its {len(first)} columns in events.columns" if file.section == "events" else "add one"
     start = ", ".join(cell.strip()[:20] for cell in first[:6])
-    return f"{name} has no header row: it starts with the values {start}. To read it, {remedy}."
+    return InputError(f"{file.name} has no header row: it starts with the values {start}. To read it, {remedy}.")

@@ -8,8 +8,9 @@ import numpy as np
 import polars as pl
 
 from jaxdomain.errors import InputError
-from jaxdomain.tables.table import Part, Rows, find_column, quote
-from jaxdomain.tables.text import BLOCK_CHARS, File
+from jaxdomain.tables.names import find_column, quote
+from jaxdomain.tables.parts import File, Part, Rows, empty_error
+from jaxdomain.tables.text import BLOCK_CHARS
 
 
 def open_json_lines(file: File, wanted: Sequence[str]) -> Part:
@@ -21,7 +22,7 @@ def open_json_lines(file: File, wanted: Sequence[str]) -> Part:
         if file.section == "events" and all(find_column(name, list(names)) for name in wanted):
             break
     if not names:
-        raise InputError(f"{file.name} is empty. Check that it is the right file, and a complete one.")
+        raise empty_error(file.name)
     columns = list(names)
 
     def read(positions: list[int], _: int) -> Iterator[Rows]:

@@ -7,15 +7,18 @@ from typing import Literal
 import numpy as np
 import polars as pl
 
-from jaxdomain.config.tables import LabelsConfig
+from jaxdomain.config.tables import ORDERS, LabelsConfig
 from jaxdomain.errors import InputError
 from jaxdomain.tables.examples import NO_CUTOFF
+from jaxdomain.tables.ids import as_given
 from jaxdomain.tables.log import EventLog
 from jaxdomain.tables.numbers import is_missing, looks_numeric, parse_numbers
+from jaxdomain.tables.parts import empty_error
+from jaxdomain.tables.spelling import settle_decimal, settle_time_format
 from jaxdomain.tables.splits import SPELLINGS
 from jaxdomain.tables.table import Chunk, Table
-from jaxdomain.tables.times import Clock
-from jaxdomain.tables.values import as_given, as_text
+from jaxdomain.tables.times import Clock, parse_times
+from jaxdomain.tables.values import as_text
 
 Kind = Literal["numeric", "categorical"]
 
@@ -34,6 +37,10 @@ class Keyed:
     weights: np.ndarray | None = None
     cutoff_type: pl.DataType | None = None
     notes: Sequence[str] = ()
+
+    @property
+    def has_cutoffs(self) -> bool:
+        return bool(self.cutoffs[0] != NO_CUTOFF)
 
 
 def check_clock(clock: Clock | None, log: EventLog, name: str, remedy: str) -> list[str]:
@@ -54,37 +61,34 @@ def read_keyed(
     table: Table, log: EventLog, config: LabelsConfig, kinds: Mapping[str, Kind | None], *, labelled: bool
 ) -> Keyed:
     """Reads the keys, the features in `kinds` (inferring the kinds that are None) and, if `labelled`, the labels."""
-    user = user_column(table, log, config)
-    roles = {"user": user}
-    for role in ("cutoff", "label", "split", "weight") if labelled else ("cutoff",):
-        column = getattr(config, role)
-        if role == "label" or column not in (None, role):
-            if role == "cutoff" and not labelled and not table.has(column):
-                column = role
-            else:
-                table.require(column, f"Set labels.{role} to the right column.")
-        if column is not None and (table.has(column) or role == "weight"):
-            roles[role] = column
-    for column in [*roles.values(), *kinds]:
+    roles = _find_roles(table, log, config, labelled)
+    for column in kinds:
         table.require(column, "Add it.")
     chunks = list(table.chunks([*roles.values(), *kinds]))
     if not chunks:
-        raise InputError(f"{table.name} has no rows. Check that it is the right file, and a complete one.")
+        raise empty_error(table.name, "has no rows")
     if "cutoff" in roles and all(is_missing(chunk.raw[roles["cutoff"]]).all() for chunk in chunks):
         del roles["cutoff"]
     if "cutoff" in roles:
-        table.settle_time_format(roles["cutoff"])
+        settle_time_format(table, roles["cutoff"])
+    inferred = [name for name, kind in kinds.items() if kind is None]
     kinds = {name: kind or _infer_kind(chunks, name) for name, kind in kinds.items()}
     numeric = [name for name, kind in kinds.items() if kind == "numeric"]
     if "weight" in roles:
         numeric.append(roles["weight"])
     if labelled and _has_numeric_labels(chunks, roles["label"], config):
         numeric.append(roles["label"])
-    table.settle_decimal(numeric)
+    settle_decimal(table, numeric)
 
     rows = pl.concat([_parse(table, chunk, roles, list(kinds), numeric) for chunk in chunks], how="vertical_relaxed")
     notes = table.report_skipped()
     notes += check_clock(table.clock, log, table.name, "Set labels.time_zone, such as UTC or Europe/London.")
+    notes += [
+        f"Column '{name}' of {table.name} holds dates, which are used as categories. If it is the cutoff, set "
+        "labels.cutoff to it; if not, list it in labels.ignore_features."
+        for name in inferred
+        if kinds[name] == "categorical" and _holds_dates(chunks[0].raw[name])
+    ]
     if rows.is_empty():
         raise InputError(f"No row of {table.name} can be read. Remove labels.skip_unreadable to see why.")
     given = chunks[0].raw[roles["cutoff"]].dtype if "cutoff" in roles else None
@@ -101,11 +105,26 @@ def read_keyed(
     )
 
 
-def user_column(table: Table, log: EventLog, config: LabelsConfig) -> str:
-    renamed = config.user is not None and (table.has(config.user) or not table.has(log.schema.user))
-    user = config.user if renamed and config.user else log.schema.user
-    table.require(user, "Set labels.user to the column of user ids.")
-    return user
+def _find_roles(table: Table, log: EventLog, config: LabelsConfig, labelled: bool) -> dict[str, str]:
+    """The columns of the user, cutoff, label, split and weight, as far as the table has them or must have them.
+
+    A table of features, or of examples to score, need not follow the label table in renaming the user and the cutoff.
+    """
+    roles = {"user": log.schema.user, "cutoff": "cutoff"}
+    if config.user is not None and (table.has(config.user) or not table.has(log.schema.user)):
+        roles["user"] = config.user
+    if labelled or table.has(config.cutoff):
+        roles["cutoff"] = config.cutoff
+    if labelled:
+        roles |= {"label": config.label, "split": config.split}
+        if config.weight is not None:
+            roles["weight"] = config.weight
+    for optional in ("cutoff", "split"):
+        if roles.get(optional) == optional and not table.has(optional):
+            del roles[optional]
+    for role, column in roles.items():
+        table.require(column, f"Set labels.{role} to the right column.")
+    return roles
 
 
 def _parse(table: Table, chunk: Chunk, roles: dict[str, str], features: list[str], numeric: list[str]) -> pl.DataFrame:
@@ -146,6 +165,13 @@ def _infer_kind(chunks: list[Chunk], name: str) -> Kind:
     if any(chunk.part.typed for chunk in texts):
         return "categorical"
     return "numeric" if all(looks_numeric(chunk.raw[name]) for chunk in texts) else "categorical"
+
+
+def _holds_dates(column: pl.Series) -> bool:
+    text = as_text(column.drop_nulls().head(100)).drop_nulls()
+    if text.is_empty() or text.str.contains("^[0-9]+$").any():
+        return False
+    return any(not parse_times(text, order, None)[0].has_nulls() for order in ORDERS)
 
 
 def _has_numeric_labels(chunks: list[Chunk], name: str, config: LabelsConfig) -> bool:

@@ -6,7 +6,7 @@ import polars as pl
 
 from jaxdomain.tables.values import per_distinct
 
-MISSING = ["", "-", "--", "\u2013", "\u2014", "?", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n"]
+_MISSING = ["", "-", "--", "\u2013", "\u2014", "?", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n"]
 
 _CODES = (
     "AED|ARS|AUD|BGN|BRL|CAD|CHF|CLP|CNY|COP|CZK|DKK|EGP|EUR|GBP|HKD|HUF|IDR|ILS|INR|ISK|JPY|KES|KRW|MXN|MYR|NGN|NOK|"
@@ -19,9 +19,8 @@ _SPACE = r"[ '\u2019\u00a0\u202f\u2009]"
 def is_missing(values: pl.Series) -> pl.Series:
     """Empty cells, and the words that programs write into them."""
     if values.dtype == pl.String:
-        return per_distinct(values, lambda text: text.str.strip_chars().str.to_lowercase().is_in(MISSING)).fill_null(
-            True
-        )
+        missing = per_distinct(values, lambda text: text.str.strip_chars().str.to_lowercase().is_in(_MISSING))
+        return missing.fill_null(True)
     return values.is_nan().fill_null(True) if values.dtype.is_float() else values.is_null()
 
 

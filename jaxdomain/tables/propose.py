@@ -15,11 +15,14 @@ from jaxdomain.schema import MAX_FIELDS, Field
 from jaxdomain.storage import PathLike
 from jaxdomain.tables.events import DEFAULT_PARSING
 from jaxdomain.tables.header import UNNAMED
+from jaxdomain.tables.names import find_column, listing, quote
+from jaxdomain.tables.parts import empty_error
 from jaxdomain.tables.profile import Column, determines, private_share, sample_columns, scale_share
-from jaxdomain.tables.roles import ID, choose_time, choose_user, time_evidence
+from jaxdomain.tables.roles import ID, choose_time, choose_time_of_day, choose_user, holds_times_of_day, time_evidence
 from jaxdomain.tables.sources import open_table
-from jaxdomain.tables.table import Table, find_column, listing, quote
-from jaxdomain.tables.times import show
+from jaxdomain.tables.spelling import settle_decimal, settle_time_format
+from jaxdomain.tables.table import Table
+from jaxdomain.tables.times import parse_times, parse_times_of_day, show
 
 _MONEY = (
     "amount amt price cost sale spend spent revenue total fee disc discount balance paid debit credit withdrawal "
@@ -55,31 +58,40 @@ def propose_schema(
     labels: Any = None,
 ) -> Proposal:
     """Proposes the user, the time and the fields from a sample of a log. A label table helps to find the user."""
-    anonymous = parsing.constant_user is not None or parsing.user_from_file_name
     table = open_table(path, parsing, "events", [name for name in (time, user) if name])
-    for flag, name in (("--time", time), ("--user", None if anonymous else user)):
+    flags = {"--time": time, "--time-of-day": parsing.time_of_day, "--user": None if parsing.supplies_user else user}
+    for flag, name in flags.items():
         if name is not None:
             table.require(name, f"Give one of those as {flag}.")
     names, left_out = _readable_columns(table)
     columns = sample_columns(table, names) if names else []
     if not columns:
-        raise InputError(f"{table.name} holds no events. Check that it is the right file, and a complete one.")
+        raise empty_error(table.name, "holds no events")
     evidence = {column.name: time_evidence(column, parsing.time_format) for column in columns}
 
     users, times = _named(columns, user), _named(columns, time)
     why_user = "as given" if users else "not a column: the id comes from the config or the file's name"
-    if users is None and not anonymous:
+    if users is None and not parsing.supplies_user:
         label_columns = [] if labels is None else open_table(labels, Parsing(), "labels", [*names, "label"]).columns
         others = [column for column in columns if evidence[column.name] < 2 and column is not times]
         users, why_user = choose_user(others, label_columns, table)
     times = times or choose_time(columns, evidence, users, table)
-    table.settle_time_format(times.name)
-    stamps = table.peek_times(times.raw)
-    calendar = _calendar(stamps)
-
+    settle_time_format(table, times.name)
+    stamps = parse_times(times.raw, table.time_format, None)[0]
     rest = [column for column in columns if column is not users and column is not times]
+    time_of_day, has_only_dates = _named(columns, parsing.time_of_day), bool((stamps % DAY == 0).all())
+    if time_of_day is None and has_only_dates:
+        time_of_day = choose_time_of_day(rest)
+    if time_of_day is not None:
+        table.parsing = table.parsing.replace(time_of_day=time_of_day.name)
+        stamps += parse_times_of_day(time_of_day.raw)
+        rest = [column for column in rest if column is not time_of_day]
+
+    calendar = _calendar(stamps)
     for column in rest:
-        if reason := _why_not(column, users, calendar, evidence[column.name]):
+        if has_only_dates and time_of_day is None and holds_times_of_day(column):
+            left_out[column.name] = f"times of day; if they go with '{times.name}', set events.time_of_day to it"
+        elif reason := _why_not(column, users, calendar, evidence[column.name]):
             left_out[column.name] = reason
     typed = {column: _choose_type(column) for column in rest if column.name not in left_out}
     left_out |= _redundant(typed)
@@ -90,7 +102,7 @@ def propose_schema(
         why = "; ".join(f"'{name}': {reason}" for name, reason in left_out.items()) or "it has no other column"
         raise InputError(f"{table.name} has no field to learn from ({why}). Add one, such as the kind of event.")
 
-    table.settle_decimal([column.name for column, (field, _) in typed.items() if field.is_numeric])
+    settle_decimal(table, [column.name for column, (field, _) in typed.items() if field.is_numeric])
     settled = table.parsing
     if len(separators := {part.separator for part in table.parts}) == 1:
         settled = settled.replace(separator=separators.pop())
@@ -107,6 +119,9 @@ def propose_schema(
         first = stamps.is_not_null().arg_true()[0]
         why_time += f"; the first is read as {show(stamps[first])}"
     reasons = {user: why_user, times.name: why_time}
+    if time_of_day is not None:
+        reasons[times.name] += f", with the time of day from '{time_of_day.name}'"
+        reasons[time_of_day.name] = f"the time of day of '{times.name}'"
     return Proposal(events, reasons | {column.name: why for column, (_, why) in typed.items()}, left_out)
 
 
@@ -141,7 +156,7 @@ def _why_not(column: Column, users: Column | None, calendar: list[np.ndarray], e
     rows = len(column.text)
     if column.distinct.is_empty():
         return "empty"
-    if evidence > 1 or column.share(r"^\d{1,2}:\d\d(:\d\d(\.\d+)?)?( ?[AaPp][Mm])?$") > 0.9:
+    if evidence > 1 or holds_times_of_day(column):
         return "another time; only one is read"
     if column.counts[0] == rows >= 10:
         return f"constant: always {_examples(column)}"

@@ -7,14 +7,17 @@ import polars as pl
 
 from jaxdomain.config.tables import DAY, EPOCHS, ORDERS
 from jaxdomain.errors import InputError
+from jaxdomain.tables.names import find_column, listing
 from jaxdomain.tables.profile import Column, determines
-from jaxdomain.tables.table import Table, find_column, listing
-from jaxdomain.tables.times import parse_times, weigh_formats
+from jaxdomain.tables.table import Table
+from jaxdomain.tables.times import parse_times, parse_times_of_day, weigh_formats
 
 ID = "id no nr num number key code uuid guid ref reference hash token"
 
 _TIME = "time timestamp datetime date ts t dt at when created epoch day step datum data fecha zeit zeitpunkt"
+_TIME_OF_DAY = "time hour clock uhrzeit zeit heure hora ora tijd čas"
 _OTHER_TIME = "birth dob signup registered registration joined opened expiry expires due updated modified end value"
+_DURATION = "duration length elapsed total wait talk hold lap play watch"
 _PERSON = (
     "user uid customer cust client household member patient subscriber player visitor person shopper buyer cardholder "
     "student learner employee guest rider entity subject kunde kundennummer cliente usuario utilisateur username"
@@ -35,7 +38,7 @@ _NOT_A_USER = (
 def time_evidence(column: Column, time_format: str | None) -> int:
     """3 for dates, 2 for numbers that are named and sized like times, 1 for numbers only named so, or else 0."""
     if isinstance(column.raw.dtype, pl.Date | pl.Datetime):
-        return 3 if column.raw.count() else 0
+        return 3 if column.raw.count() and not holds_times_of_day(column) else 0
     text = column.text.drop_nulls()
     text = text.gather_every(len(text) // 500 + 1)
     if text.is_empty() or column.raw.dtype.is_temporal():
@@ -67,6 +70,22 @@ def choose_time(columns: Sequence[Column], evidence: dict[str, int], user: Colum
             "Name it with --time, and if it is spelled in an unusual way give its time_format too."
         )
     return max(candidates, key=merit)
+
+
+def holds_times_of_day(column: Column) -> bool:
+    sample = column.distinct.head(500)
+    return parse_times_of_day(sample).count() > 0.9 * len(sample)
+
+
+def choose_time_of_day(columns: Sequence[Column]) -> Column | None:
+    """The column to join to one of dates, if just one is complete and named like the time of an event."""
+    candidates = [
+        column
+        for column in columns
+        if column.is_called(_TIME_OF_DAY) and not column.is_called(f"{_OTHER_TIME} {_DURATION}")
+        if not parse_times_of_day(column.raw).has_nulls()
+    ]
+    return candidates[0] if len(candidates) == 1 else None
 
 
 def choose_user(columns: Sequence[Column], label_columns: Sequence[str], table: Table) -> tuple[Column, str]:

@@ -9,7 +9,7 @@ from jaxdomain.config.tables import DAY, LabelRule, LabelsConfig, microseconds, 
 from jaxdomain.errors import InputError
 from jaxdomain.tables.keyed import Keyed, check_clock
 from jaxdomain.tables.log import EventLog, Shard
-from jaxdomain.tables.table import listing
+from jaxdomain.tables.names import listing
 from jaxdomain.tables.times import parse_times, show
 from jaxdomain.tables.values import as_text
 
@@ -39,7 +39,7 @@ def apply_rule(log: EventLog, config: LabelsConfig) -> Keyed:
             f"{log.name} runs from {show(log.start)} to {show(log.end)}, which covers the {config.horizon} after no "
             "cutoff. Choose earlier cutoffs in labels.rule, or a shorter labels.horizon."
         )
-    if len(cutoffs) < len(asked):
+    if len(cutoffs) < len(asked) and (rule.cutoffs or rule.end):  # otherwise they were to run as far as the log allows
         notes.append(
             f"Left out the cutoffs from {show(asked[len(cutoffs)])} on ({len(asked) - len(cutoffs)} of {len(asked)}): "
             f"the log ends at {show(log.end)}, before their {config.horizon} horizon does."

@@ -1,7 +1,6 @@
 """Which examples are train, valid and test."""
 
 import dataclasses
-import hashlib
 
 import numpy as np
 import polars as pl
@@ -9,8 +8,9 @@ import polars as pl
 from jaxdomain.config.tables import LabelsConfig, microseconds
 from jaxdomain.errors import InputError
 from jaxdomain.tables.examples import NO_CUTOFF, Examples
+from jaxdomain.tables.ids import hash_texts, without_zeros
 from jaxdomain.tables.times import show
-from jaxdomain.tables.values import as_text, index_in, without_zeros
+from jaxdomain.tables.values import as_text, index_in
 
 SPLITS = np.array(["train", "valid", "test"])
 SPELLINGS = {name: name for name in SPLITS.tolist()} | {
@@ -68,8 +68,7 @@ def _by_user(ids: pl.Series, valid: float, test: float) -> np.ndarray:
     """A user's split depends on their id alone, unless there are so few that a split would be empty."""
     ids = without_zeros(ids)
     distinct = ids.unique()
-    hashes = b"".join(hashlib.blake2b(each.encode(), digest_size=8).digest() for each in distinct)
-    draws = np.frombuffer(hashes, "<u8") / 2.0**64
+    draws = hash_texts(distinct) / 2.0**64
     parts = (draws < test + valid).astype(int) + (draws < test)
     if len(set(parts)) < 1 + bool(valid) + bool(test):
         ranks = np.argsort(np.argsort(draws))

@@ -5,48 +5,23 @@ import dataclasses
 import difflib
 import functools
 import logging
-import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import polars as pl
 
-from jaxdomain.config.tables import EPOCHS, Parsing
+from jaxdomain.config.tables import DAY, Parsing
 from jaxdomain.errors import InputError
-from jaxdomain.tables.numbers import is_missing, parse_numbers, weigh_decimals
-from jaxdomain.tables.times import Clock, parse_times, show, weigh_formats
+from jaxdomain.tables.names import find_column, fold, listing, quote
+from jaxdomain.tables.numbers import is_missing, parse_numbers
+from jaxdomain.tables.parts import Part
+from jaxdomain.tables.times import Clock, parse_times, parse_times_of_day
 from jaxdomain.tables.values import MAX_TEXT_BYTES, as_text
 
 logger = logging.getLogger(__name__)
 
 CHUNK_ROWS = 500_000
 _PLUS = r"^\s*\+"
-
-
-@dataclasses.dataclass(frozen=True)
-class Rows:
-    """Some rows of a file. The columns have no names, since polars takes some names for patterns."""
-
-    columns: list[pl.Series]
-    numbers: np.ndarray
-    """Where each row is in its file, from 1."""
-    ragged: Sequence[tuple[int, str]] = ()
-    """The rows that could not be split into columns, and why."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Part:
-    """One file or data frame."""
-
-    name: str
-    columns: list[str]
-    read: Callable[[list[int], int], Iterator[Rows]]
-    """Takes the positions of the columns to read, and about how many rows to yield at a time."""
-    separator: str | None = None
-    typed: bool = True
-    """False where a number cannot be told from a text, as in CSV."""
-    hint: str = ""
-    """What else may be wrong if a column is not found."""
 
 
 @dataclasses.dataclass
@@ -65,29 +40,6 @@ class Chunk:
         return f"{self.part.name}, row {self.numbers[row]}, column '{column}': {shown}"
 
 
-def quote(value: object) -> str:
-    text = str(value)
-    return repr(text if len(text) <= 60 else text[:57] + "...")
-
-
-def listing(names: Iterable[object], most: int = 30) -> str:
-    names = [str(name)[:60] for name in names]
-    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
-
-
-@functools.lru_cache(maxsize=1 << 16)
-def fold(name: str) -> str:
-    """A column's name without its letter case and stray spaces."""
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
-
-
-def find_column(name: str, columns: Sequence[str]) -> list[int]:
-    """The positions of the columns that go by this name: exactly, or else but for case and spaces."""
-    if name in columns:
-        return [index for index, column in enumerate(columns) if column == name]
-    return [index for index, column in enumerate(columns) if fold(column) == fold(name)]
-
-
 class Table:
     """The parts of one table, and the state of reading them: what was settled, and what was skipped."""
 
@@ -95,14 +47,20 @@ class Table:
         self.name, self.parts, self.parsing = name, parts, parsing
         self.section = section
         self.clock: Clock | None = None
-        self._time_format = parsing.time_format
+        self.time_format = parsing.time_format
+        """As in `parsing`, or else one of several formats that read this table alike."""
         self._skipped: collections.Counter[str] = collections.Counter()
         self._first_skipped: dict[str, str] = {}
         self._warned: set[str] = set()
 
-    @property
+    @functools.cached_property
     def columns(self) -> list[str]:
-        return self.parts[0].columns
+        """Those of the first part, then any that only a later one has."""
+        columns = list(self.parts[0].columns)
+        for part in self.parts[1:]:
+            known = set(map(fold, columns))
+            columns += [name for name in part.columns if fold(name) not in known]
+        return columns
 
     def has(self, name: str) -> bool:
         return bool(find_column(name, self.columns))
@@ -127,8 +85,9 @@ class Table:
         names = list(dict.fromkeys(names))
         for part in parts or self.parts:
             for rows in part.read([find_column(name, part.columns)[0] for name in names], size):
-                for number, problem in () if peek else rows.ragged:
-                    self._skip("ragged", 1, f"{part.name}, row {number} {problem}.", "Mend the row")
+                if not peek:
+                    for number, problem in rows.ragged:
+                        self._skip("ragged", 1, f"{part.name}, row {number} {problem}.", "Mend the row")
                 raw = {name: _plain(column, name, part) for name, column in zip(names, rows.columns, strict=True)}
                 if len(rows.numbers):
                     yield Chunk(part, raw, rows.numbers, np.ones(len(rows.numbers), bool))
@@ -189,8 +148,8 @@ class Table:
         return values
 
     def times(self, chunk: Chunk, column: str) -> pl.Series:
-        raw, time_format, zone = chunk.raw[column], self._time_format, self.parsing.time_zone
-        values, clocks = parse_times(raw, time_format, zone)
+        raw, time_format, zone = chunk.raw[column], self.time_format, self.parsing.time_zone
+        values, clocks = parse_times(raw, time_format, zone, self._times_of_day(chunk, column))
         if values.has_nulls():
             if zone is not None:
                 skipped = values.is_null() & parse_times(raw, time_format, None)[0].is_not_null()
@@ -209,9 +168,15 @@ class Table:
             self.clock = clock if self.clock in (None, "epoch") else self.clock
         return values
 
-    def peek_times(self, values: pl.Series) -> pl.Series:
-        """Times in the settled format, null where they are unreadable."""
-        return parse_times(values, self._time_format, None)[0]
+    def _times_of_day(self, chunk: Chunk, date_column: str) -> pl.Series | int:
+        """The microseconds that the config's `time_of_day` column adds to each date."""
+        if (column := self.parsing.time_of_day) is None:
+            return 0
+        timed = parse_times(chunk.raw[date_column], self.time_format, None)[0] % DAY != 0
+        self.reject(chunk, date_column, timed, "has a time of day already", f"Remove {self.section}.time_of_day")
+        values = parse_times_of_day(chunk.raw[column])
+        self.reject(chunk, column, values.is_null(), "is not a time of day", "Write it like 18:30")
+        return values.fill_null(0)
 
     def nested(self, names: Sequence[str]) -> list[str]:
         """Those of these columns that hold lists or objects at the start of the table."""
@@ -219,83 +184,10 @@ class Table:
         rows = next(self.parts[0].read(positions, 100), None) if names else None
         return [name for name, each in zip(names, rows.columns, strict=True) if each.dtype.is_nested()] if rows else []
 
-    def _text_chunks(self, columns: Sequence[str]) -> Iterator[Chunk]:
-        for part in self.parts:
-            for chunk in self.chunks(columns, peek=True, parts=[part]):
-                if not any(values.dtype == pl.String for values in chunk.raw.values()):
-                    break
-                yield chunk
-
-    def settle_decimal(self, columns: Sequence[str]) -> None:
-        """Reads on until a value proves the decimal mark."""
-        doubt = None
-        for chunk in self._text_chunks(columns) if columns and self.parsing.decimal is None else ():
-            texts = {name: values for name, values in chunk.raw.items() if values.dtype == pl.String}
-            decimal, ambiguous = weigh_decimals(texts.values())
-            if decimal is not None:
-                self.parsing = self.parsing.replace(decimal=decimal)
-                return
-            if chunk.part.separator in (",", None):  # here 1.234 is what any program writes for a fraction
-                ambiguous = ambiguous.filter(~ambiguous.str.contains(r"^-?[0-9]+\.[0-9]+$"))
-            for name, values in texts.items():
-                if doubt is None and (mask := values.is_in(ambiguous.implode()).fill_null(False)).any():
-                    doubt = chunk.cite(name, mask)
-        if doubt is not None:
-            raise InputError(
-                f"{doubt} may have a decimal mark or a thousands separator, and no other value tells which. "
-                f"Set {self.section}.decimal to '.' or ','."
-            )
-
-    def settle_time_format(self, column: str) -> None:
-        """Reads on until the values leave one format. Where several give the same times, none is recorded."""
-        if self.parsing.time_format is not None:
-            return
-        seen, formats, doubts = pl.Series(dtype=pl.String), list[str](), list[Chunk]()
-        for part in self.parts:
-            for chunk in self.chunks([column], peek=True, parts=[part]):
-                dates = _doubtful_dates(chunk.raw[column])
-                if not dates.is_in(seen.implode()).all():
-                    seen = pl.concat([seen, dates]).unique()
-                    formats = weigh_formats(seen)
-                    doubts.append(chunk)
-                if len(formats) == 1:
-                    self.parsing, self._time_format = self.parsing.replace(time_format=formats[0]), formats[0]
-                    return
-                if not formats:
-                    break
-                if formats[0] in EPOCHS:
-                    raise InputError(
-                        f"{chunk.cite(column, chunk.raw[column].is_not_null())} is a number of unknown unit. Set "
-                        f"{self.section}.time_format to {', '.join(EPOCHS)}, excel or a pattern such as %y%m%d."
-                    )
-        for chunk in doubts if formats else ():
-            self._refuse_ambiguous(chunk, column, formats)
-            self._time_format = formats[0]
-
-    def _refuse_ambiguous(self, chunk: Chunk, column: str, formats: list[str]) -> None:
-        readings = {each: parse_times(chunk.raw[column], each, None)[0] for each in formats}
-        differ = np.any([times.ne_missing(readings[formats[0]]) for times in readings.values()], axis=0)
-        if differ.any():
-            times = {each: times[int(differ.argmax())] for each, times in readings.items()}
-            choices = [each if time is None else f"{each} ({show(time)})" for each, time in times.items()]
-            raise InputError(
-                f"{chunk.cite(column, differ)} is ambiguous, and no other date in the column settles the order of day, "
-                f"month and year. Set {self.section}.time_format to {' or '.join(choices)}."
-            )
-
 
 def _plus_marks_credits(text: pl.Series, numbers: pl.Series) -> bool:
     """Some card statements leave spending unsigned, and put a plus before money that came in."""
     return not (numbers < 0).any() and text.filter(numbers > 0).str.contains(_PLUS).n_unique() == 2
-
-
-def _doubtful_dates(values: pl.Series) -> pl.Series:
-    """The distinct dates, without their times of day, that do not start with a four-digit year."""
-    if values.dtype.is_temporal():
-        return pl.Series(dtype=pl.String)
-    text = as_text(values.unique()).drop_nulls()
-    text = text.filter(~text.str.contains(r"^[0-9]{4}[-/.][0-9]{1,2}[-/.]"))
-    return text.str.replace(r"[T ,]+[0-9]{1,2}:[0-9]{2}.*$", "").unique()
 
 
 def _plain(column: pl.Series, name: str, part: Part) -> pl.Series:
@@ -308,5 +200,7 @@ def _plain(column: pl.Series, name: str, part: Part) -> pl.Series:
         try:
             return column.cast(pl.String)
         except pl.exceptions.PolarsError:
-            return column.bin.encode("hex")
+            raise InputError(
+                f"Column '{name}' of {part.name} holds bytes that are not UTF-8 text. Store it as text, such as hex."
+            ) from None
     return column

@@ -1,24 +1,27 @@
 """Delimited text, read in blocks."""
 
-import contextlib
 import csv
 import dataclasses
-import gzip
 import io
 import itertools
 import logging
-import os
-import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from typing import IO
 
 import numpy as np
 import polars as pl
 
-from jaxdomain.config.tables import Parsing
 from jaxdomain.errors import InputError
-from jaxdomain.tables.header import HEAD_ROWS, count_named, filled, find_header, name_columns, no_header, usual_width
-from jaxdomain.tables.table import Part, Rows, quote
+from jaxdomain.tables.header import (
+    HEAD_ROWS,
+    count_named,
+    filled,
+    find_header,
+    name_columns,
+    no_header_error,
+    usual_width,
+)
+from jaxdomain.tables.names import quote
+from jaxdomain.tables.parts import File, Part, Rows, empty_error
 from jaxdomain.tables.values import MAX_TEXT_BYTES
 
 logger = logging.getLogger(__name__)
@@ -26,30 +29,7 @@ logger = logging.getLogger(__name__)
 BLOCK_CHARS = 1 << 24
 SEPARATORS = (",", ";", "\t", "|")
 
-
-@dataclasses.dataclass(frozen=True)
-class File:
-    """A local file, and what to call it and its config keys in messages."""
-
-    path: os.PathLike[str]
-    name: str
-    parsing: Parsing
-    section: str
-
-    @contextlib.contextmanager
-    def open(self) -> Iterator[IO[str]]:
-        opener = gzip.open if self.name.lower().endswith(".gz") else open
-        encoding = self.parsing.encoding
-        try:
-            with opener(self.path, "rt", encoding="utf-8-sig" if encoding == "utf-8" else encoding) as stream:
-                yield stream
-        except UnicodeError as error:
-            raise InputError(
-                f"{self.name} is not {encoding} text ({error}). Set {self.section}.encoding to what it was saved in, "
-                "such as cp1252 (Western Windows), cp1250, latin-1 or utf-16."
-            ) from None
-        except (OSError, EOFError, zlib.error) as error:
-            raise InputError(f"Cannot read {self.name}: {error}. Check that the file is complete.") from error
+Records = Iterable[tuple[int, list[str] | None]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,63 +40,89 @@ class _Layout:
     """The lines above the first row of values."""
 
 
+@dataclasses.dataclass(frozen=True)
+class _Head:
+    """The start of a file, split at one separator."""
+
+    separator: str
+    rows: list[list[str]]
+    lines: list[int]
+    """The line at which each row starts, and the one after the last."""
+    header: int | None
+    num_named: int
+    """How many of the wanted columns the header names."""
+    fits: bool
+    """Whether it has several named columns, or as many columns as the config names."""
+
+    def merit(self) -> tuple[int, bool, int]:
+        width = usual_width(self.rows)
+        return self.num_named, self.fits, (width - 1) * sum(len(row) == width for row in self.rows)
+
+
 def open_delimited(file: File, wanted: Sequence[str]) -> Part:
     with file.open() as stream:
-        head = [line.lstrip("\ufeff") for line in itertools.islice(stream, HEAD_ROWS)]
-    if not any(line.strip() for line in head):
-        raise InputError(f"{file.name} is empty. Check that it is the right file, and a complete one.")
-    if "\0" in head[0]:
-        raise InputError(f"{file.name} is not text, or is in utf-16. If it is, set {file.section}.encoding: utf-16.")
-    layout = _find_layout(file, head, wanted)
-    hint = ""
+        lines = list(itertools.islice(stream, HEAD_ROWS))
+    if not any(line.strip() for line in lines):
+        raise empty_error(file.name)
+    layout = _find_layout(file, _choose_separator(file, lines, wanted))
+    names, hint = "".join(layout.names), ""
+    if not (names.isascii() and names.isprintable()):
+        hint = f"If the names look garbled, check {file.section}.encoding. "
     if file.parsing.separator is not None or len(layout.names) == 1:
-        hint = f"It was split at {layout.separator!r}; if that is wrong, set {file.section}.separator."
-    elif not "".join(layout.names).isascii():
-        hint = f"If the names look garbled, check {file.section}.encoding."
-    return Part(
-        file.name, layout.names, lambda positions, _: _read(file, layout, positions), layout.separator, False, hint
-    )
+        hint += f"It was split at {layout.separator!r}; if that is wrong, set {file.section}.separator."
+
+    def read(positions: list[int], _: int) -> Iterator[Rows]:
+        return _read(file, layout, positions)
+
+    return Part(file.name, layout.names, read, separator=layout.separator, typed=False, hint=hint)
 
 
-def _find_layout(file: File, head: list[str], wanted: Sequence[str]) -> _Layout:
+def _choose_separator(file: File, lines: list[str], wanted: Sequence[str]) -> _Head:
     """Tries each separator, and takes the one under which there is a header and rows that fit it."""
     given = file.parsing.columns
 
-    def attempt(separator: str) -> tuple[tuple[int, ...], str, list[int], list[list[str]], int | None]:
-        records = list(_records(head, iter(()), separator))
+    def split_at(separator: str) -> _Head:
+        records = list(_records(lines, iter(()), separator))
         rows = [cells or [] for _, cells in records]
-        header, width = find_header(rows, given or wanted), usual_width(rows)
-        if given and header is not None and count_named(rows[header], given) < len(set(given)):
-            header = None
-        named = 0 if header is None else count_named(rows[header], given or wanted)
-        fits = width == len(given) if given else header is not None and filled(rows[header]) > 1
-        score = (named, fits, (width - 1) * sum(len(row) == width for row in rows))
-        return score, separator, [*(line for line, _ in records), len(head)], rows, header
+        header = find_header(rows, wanted, given)
+        names = [] if header is None else rows[header]
+        fits = usual_width(rows) == len(given) if given else filled(names) > 1
+        starts = [*(line for line, _ in records), len(lines)]
+        return _Head(separator, rows, starts, header, count_named(names, given or wanted), fits)
 
-    attempts = [attempt(file.parsing.separator)] if file.parsing.separator else []
-    if not attempts:
-        attempts = list(map(attempt, SEPARATORS))
-    elif attempts[0][0][0] == 0:  # a model keeps the separator of its training files, and a header may prove another
-        attempts += [each for each in map(attempt, SEPARATORS) if each[0][0] > 1]
-    _, separator, lines, rows, header = max(attempts, key=lambda each: each[0])
+    if file.parsing.separator is None:
+        return max(map(split_at, SEPARATORS), key=_Head.merit)
+    heads = [split_at(file.parsing.separator)]
+    if not heads[0].num_named:  # a model keeps the separator of its training files, and a header may prove another
+        heads += [head for head in map(split_at, SEPARATORS) if head.num_named > 1]
+    return max(heads, key=_Head.merit)
+
+
+def _find_layout(file: File, head: _Head) -> _Layout:
+    rows, header, given = head.rows, head.header, file.parsing.columns
     if header is None:
         if given is None:
-            raise InputError(no_header(file.name, file.section, next((row for row in rows if filled(row)), [])))
+            raise no_header_error(file, rows)
         if usual_width(rows) != len(given):
             raise InputError(
                 f"events.columns has {len(given)} names, but {file.name} has {usual_width(rows)} columns when it is "
-                f"split at {separator!r}. Name every column, or set events.separator."
+                f"split at {head.separator!r}. Name every column, or set events.separator."
             )
-        return _Layout(separator, list(given), 0)
+        return _Layout(head.separator, list(given), 0)
     if above := sum(1 for row in rows[:header] if filled(row)):
-        logger.info("%s: the header is in row %d; passed over %d rows above it.", file.name, lines[header] + 1, above)
-    # The header or the rows may end in separators that the other lacks.
-    cells, body = rows[header], rows[header + 1 :]
+        line = head.lines[header] + 1
+        logger.info("%s: the header is in row %d; passed over %d rows above it.", file.name, line, above)
+    width = _width(rows[header], rows[header + 1 :])
+    return _Layout(head.separator, name_columns(rows[header], width), head.lines[header + 1])
+
+
+def _width(header: list[str], body: list[list[str]]) -> int:
+    """The header's, unless most rows differ from it only in the separators that they, or it, end in."""
     width = usual_width(body)
-    usual, fitting = ([row for row in body if len(row) == each] for each in (width, len(cells)))
-    if 2 * len(fitting) >= len(usual) or any(filled(row[min(width, len(cells)) :]) for row in [cells, *usual]):
-        width = len(cells)
-    return _Layout(separator, name_columns(cells, width), lines[header + 1])
+    usual = [row for row in body if len(row) == width]
+    mostly_fits = 2 * sum(len(row) == len(header) for row in body) >= len(usual)
+    differs_in_content = any(filled(row[min(width, len(header)) :]) for row in [header, *usual])
+    return len(header) if mostly_fits or differs_in_content else width
 
 
 def _read(file: File, layout: _Layout, positions: list[int]) -> Iterator[Rows]:
@@ -150,9 +156,6 @@ def _split_regular(lines: list[str], layout: _Layout, positions: list[int]) -> l
     frame = pl.scan_csv(io.BytesIO(block.encode()), has_header=False, separator=layout.separator, schema=schema)
     frame = frame.select(pl.nth(position).alias(str(number)) for number, position in enumerate(positions))
     return frame.collect().get_columns()
-
-
-Records = Iterable[tuple[int, list[str] | None]]
 
 
 def _records(lines: list[str], more: Iterator[str], separator: str) -> Records:

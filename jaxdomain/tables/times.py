@@ -9,7 +9,7 @@ import polars as pl
 
 from jaxdomain.config.tables import DAY, EPOCHS, ORDERS, SECOND
 from jaxdomain.errors import InputError
-from jaxdomain.tables.values import as_text, index_in
+from jaxdomain.tables.values import as_text, index_in, per_distinct
 
 Clock = Literal["naive", "zoned", "epoch"]
 """Times without a zone are taken as written. Those with one are in UTC, and so are counts since 1970."""
@@ -25,6 +25,8 @@ _CLOCK = (
 )
 _DATE = rf"^(?<a>{_PART}){_BETWEEN}(?<b>{_PART}){_BETWEEN}(?<c>[0-9]{{1,4}})\.?{_CLOCK}$"
 _ISO = r"^[12][0-9]{3}-[0-9]{2}-[0-9]{2}(?:[T ][0-9]{2}:[0-9]{2}:[0-5][0-9](?:\.[0-9]+)?)?$"
+# A workbook holds a time of day as a time on its day zero.
+_TIME_OF_DAY = r"(?i)^(?:1899-12-3[01] )?([0-9]{1,2}:[0-9]{2}(?::[0-9]{2}(?:[.,][0-9]+)?)?(?: ?[ap]\.?m\.?)?)$"
 _PARSED = {"time": pl.Int64, "clock": pl.String}
 _FIRST, _LAST = -62_135_596_800 * SECOND, 253_402_300_799 * SECOND  # the years 1 to 9999
 _EXCEL_DAYS = 25_569  # from Excel's day zero to 1970
@@ -35,21 +37,33 @@ def show(time: int) -> str:
     return str(datetime.datetime(1970, 1, 1) + datetime.timedelta(microseconds=int(time))).removesuffix(" 00:00:00")
 
 
-def parse_times(values: pl.Series, time_format: str | None, time_zone: str | None) -> tuple[pl.Series, pl.Series]:
-    """Int64 microseconds, null where unreadable, and each one's `Clock`."""
+def parse_times(
+    values: pl.Series, time_format: str | None, time_zone: str | None, time_of_day: pl.Series | int = 0
+) -> tuple[pl.Series, pl.Series]:
+    """Int64 microseconds, null where unreadable, and each one's `Clock`. `time_of_day` is added in local time."""
     if isinstance(values.dtype, pl.Datetime | pl.Date):
         zoned = getattr(values.dtype, "time_zone", None)
         parsed = values.dt.epoch("us").to_frame("time").with_columns(clock=pl.lit("zoned" if zoned else "naive"))
     else:
         distinct = values.drop_nulls().unique()
         parsed = _parse_text(as_text(distinct), time_format).extend(pl.DataFrame(schema=_PARSED).clear(1))
-        parsed = parsed[index_in(values, distinct) % parsed.height]
-    time, clock = pl.when(pl.col("time").is_between(_FIRST, _LAST)).then("time").otherwise(None), pl.col("clock")
+        parsed = parsed[index_in(values, distinct) % parsed.height]  # a null takes the added row of nulls
+    time = pl.when(pl.col("time").is_between(_FIRST, _LAST)).then(pl.col("time") + time_of_day)
+    clock = pl.col("clock")
     if time_zone is not None:
         local = time.cast(pl.Datetime("us")).dt.replace_time_zone(time_zone, ambiguous="earliest", non_existent="null")
         time, clock = pl.when(clock == "naive").then(local.dt.epoch("us")).otherwise(time), pl.lit("zoned")
     parsed = parsed.with_columns(time=time, clock=clock)
     return parsed["time"].alias(""), parsed["clock"].alias("")
+
+
+def parse_times_of_day(values: pl.Series) -> pl.Series:
+    """Int64 microseconds since midnight, null where a value is not like 18:30, 18:30:05.25 or 6:30 PM."""
+
+    def parse(text: pl.Series) -> pl.Series:
+        return _parse_dates("1970-01-01 " + text.str.extract(_TIME_OF_DAY), None)["time"]
+
+    return per_distinct(as_text(values), parse).alias("")
 
 
 def _parse_text(text: pl.Series, time_format: str | None) -> pl.DataFrame:

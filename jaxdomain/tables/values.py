@@ -7,11 +7,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from jaxdomain.errors import InputError
-
 MAX_TEXT_BYTES = 100_000
-
-_DIGITS = r"^[0-9]+$"
 
 
 def per_distinct(values: pl.Series, convert: Callable[[pl.Series], pl.Series]) -> pl.Series:
@@ -27,6 +23,8 @@ def as_text(values: pl.Series) -> pl.Series:
     """Stripped strings, null where empty. 7, 7.0 and "7.0" all become "7", and True and "TRUE" become "true"."""
     if values.dtype.is_integer() or values.dtype == pl.Boolean:
         return values.cast(pl.String)
+    if values.dtype == pl.Duration:
+        values = values.dt.total_microseconds() / 1e6
     if values.dtype.is_float():
         values = values.fill_nan(None)
     return per_distinct(values.cast(pl.String), _tidy)
@@ -39,11 +37,6 @@ def _tidy(values: pl.Series) -> pl.Series:
     text = text.str.replace_all("\r\n", "\n", literal=True)
     boolean = text.is_in(["True", "TRUE", "False", "FALSE"])
     return values.to_frame().select(pl.when(boolean).then(text.str.to_lowercase()).when(text != "").then(text))[:, 0]
-
-
-def as_given(ids: pl.Series) -> pl.Series:
-    """Ids to write beside scores, so that they join to the table they came from."""
-    return ids if ids.dtype.is_numeric() else ids.cast(pl.String).str.strip_chars()
 
 
 def from_objects(values: Sequence[Any]) -> pl.Series:
@@ -72,40 +65,9 @@ def _plain(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else value
 
 
-def id_order(ids: pl.Series) -> np.ndarray:
-    """The permutation that sorts text ids: whole numbers first, by size, then the rest by their bytes."""
-    length = pl.when(pl.col("id").str.contains(_DIGITS)).then(pl.col("id").str.len_bytes())
-    return ids.to_frame("id").select(pl.arg_sort_by(length, pl.col("id"), nulls_last=True))[:, 0].to_numpy()
-
-
-def without_zeros(ids: pl.Series) -> pl.Series:
-    """Ids as they would be after a time as integers."""
-    return ids.str.replace(r"^0+([0-9]+)$", "${1}")
-
-
 def index_in(values: pl.Series, known: pl.Series) -> np.ndarray:
     """Each value's index among the distinct `known` ones, or -1."""
     if known.is_empty():
         return np.full(len(values), -1)
     indices = pl.Series(np.arange(len(known)))
     return values.alias("").replace_strict(known, indices, default=-1, return_dtype=pl.Int64).to_numpy(writable=True)
-
-
-def match_ids(ids: pl.Series, known: pl.Series, name: str, known_name: str) -> np.ndarray:
-    """As `index_in`, but 7 matches "007" where one side has no leading zeros at all, as integers have none."""
-    bare, known_bare = without_zeros(ids), without_zeros(known)
-    if bare.equals(ids) == known_bare.equals(known):
-        return index_in(ids, known)
-    for padded, plain, other, source in ((known, known_bare, bare, known_name), (ids, bare, known_bare, name)):
-        pairs = pl.DataFrame({"id": padded, "plain": plain}).unique(maintain_order=True)
-        clashes = pairs.filter(pl.col("plain").is_duplicated() & pl.col("plain").is_in(other.implode()))
-        if clashes.height:
-            if (index_in(ids, known) >= 0).all():
-                return index_in(ids, known)
-            twins = clashes.filter(pl.col("plain") == clashes["plain"][0])["id"]
-            raise InputError(
-                f"{source} has both the users '{twins[0]}' and '{twins[1]}', and the other table's ids have no leading "
-                f"zeros to tell them apart. Store the ids as text in both {name} and {known_name}."
-            )
-    first = known_bare.is_first_distinct()
-    return np.append(np.flatnonzero(first), -1)[index_in(bare, known_bare.filter(first))]

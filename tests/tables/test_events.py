@@ -1,7 +1,7 @@
 import gc
 import gzip
 import tempfile
-from datetime import UTC, date, datetime
+from datetime import UTC, date, datetime, time
 
 import numpy as np
 import pandas as pd
@@ -131,6 +131,32 @@ def test_zones_are_converted_to_utc_and_never_mixed_with_none(schema, rows_of):
         read("2024-03-31 01:30", time_zone="Europe/London")
 
 
+@pytest.mark.parametrize("value", ["18:30", "18:30:00.000", "6:30 PM", " 06:30:00 p.m.", time(18, 30)])
+def test_a_time_of_day_is_joined_to_its_date(value, schema, rows_of, tmp_path):
+    frame = pl.DataFrame({"user": 1, "time": "31.03.2024", "at": [value], "amount": 1, "shop": "a"})
+    frame.write_csv(tmp_path / "log.csv")
+    frame.write_excel(tmp_path / "log.xlsx")
+    for source in (frame, *tmp_path.iterdir()):
+        assert rows_of(read_events(source, schema, Parsing(time_of_day="at")))[0][1] == datetime(2024, 3, 31, 18, 30)
+    zoned = read_events(frame, schema, Parsing(time_of_day="at", time_zone="Europe/London"))
+    assert rows_of(zoned)[0][1] == datetime(2024, 3, 31, 17, 30)  # the clocks went forward that morning
+
+
+@pytest.mark.parametrize(
+    ("day", "value", "message"),
+    [
+        ("2024-01-02", None, "column 'at': the empty cell is not a time of day"),
+        ("2024-01-02", "25:00", "not a time of day"),
+        ("2024-01-02", "15", "not a time of day"),
+        ("2024-01-02 09:00", "18:30", "has a time of day already"),
+    ],
+)
+def test_a_doubtful_time_of_day_is_refused(day, value, message, schema):
+    frame = pl.DataFrame({"user": 1, "time": day, "at": [value], "amount": 1, "shop": "a"})
+    with pytest.raises(InputError, match=message):
+        read_events(frame, schema, Parsing(time_of_day="at"))
+
+
 def test_names_are_neither_patterns_nor_ours(frame, schema, rows_of, tmp_path):
     names = {"user": "^.*$", "time": "*", "amount": "user", "shop": "^id$"}
     frame.rename(names).write_parquet(tmp_path / "log.parquet")
@@ -150,6 +176,7 @@ def test_names_are_neither_patterns_nor_ours(frame, schema, rows_of, tmp_path):
         (lambda frame: frame.with_columns(user=1e17), "rounded"),
         (lambda frame: frame.with_columns(time=pl.lit(None, pl.Date)), "gives no time"),
         (lambda frame: frame.with_columns(time=5), r"unknown unit.*events\.time_format"),
+        (lambda frame: frame.with_columns(user=b"\xff"), "'user'.*not UTF-8 text"),
         (lambda frame: frame.with_columns(shop=[1]), "'shop'.*holds lists"),
         (lambda frame: frame.with_columns(shop=pl.lit("x" * 100_001)), "over the limit of 100,000 bytes"),
         (lambda frame: [[], []], "empty"),

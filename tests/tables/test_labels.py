@@ -6,7 +6,7 @@ import pytest
 
 from jaxdomain.config.tables import DAY, LabelsConfig
 from jaxdomain.errors import InputError
-from jaxdomain.tables import NO_CUTOFF, Holdout, examples_at, read_events, read_examples
+from jaxdomain.tables import NO_CUTOFF, Holdout, examples_at, hash_ids, read_events, read_examples
 
 
 def day(number):
@@ -68,6 +68,8 @@ def test_columns_can_be_renamed_and_weights_must_be_asked_for(labels, log):
     assert read_examples(table, log, config).features.columns == ["age", "city", "weight"]
     examples = read_examples(table, log, config.replace(weight="weight"))
     assert examples.weights.tolist() == [2] * 5 and examples.keys.columns == ["user", "cutoff"]
+    not_renamed = labels.select("user", "cutoff", store=pl.int_range(5))
+    assert read_examples(table, log, config, features=not_renamed).features["store"].to_list() == [0, 1, 2, 3, 4]
 
 
 def test_ids_match_as_integers_and_as_text(schema):
@@ -116,6 +118,27 @@ def test_bad_tables_are_refused(labels, log, change, message):
     table, features = change(labels)
     with pytest.raises(InputError, match=message):
         read_examples(table, log, features=features)
+
+
+def test_a_column_that_only_a_later_file_has_is_not_passed_over(labels, log, tmp_path):
+    labels[:2].drop("split").write_parquet(tmp_path / "1.parquet")
+    labels[2:].write_parquet(tmp_path / "2.parquet")
+    with pytest.raises(InputError, match=r"'split' is not in .*1\.parquet"):
+        read_examples(tmp_path, log)
+
+
+def test_dates_as_text_are_pointed_out_among_the_features(labels, log, tmp_path):
+    labels.rename({"cutoff": "as of"}).write_csv(tmp_path / "labels.csv")
+    (note,) = (note for note in read_examples(tmp_path / "labels.csv", log).notes if "holds dates" in note)
+    assert "'as of'" in note and "labels.cutoff" in note
+
+
+def test_hashes_and_splits_are_those_of_every_release(log):
+    assert hash_ids(["7", "007", "a"]).tolist() == [9407870976149377255, 9407870976149377255, 3405396810240292928]
+    table = pl.DataFrame({"user": [*map(str, range(12)), "0a", "0b", "0c"], "label": 1})
+    splits = read_examples(table, log).splits
+    assert table["user"].filter(splits == "valid").to_list() == ["6"]
+    assert table["user"].filter(splits == "test").to_list() == ["3", "9"]
 
 
 def test_a_split_by_user_is_stable_and_keeps_users_whole(log):

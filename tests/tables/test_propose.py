@@ -79,3 +79,29 @@ def test_the_user_is_not_guessed_without_a_sign(purchases, tmp_path):
     assert propose_schema(path, labels=labels).events.user == propose_schema(path, "Holder").events.user == "holder"
     events = propose_schema(path, parsing=Parsing(constant_user="me")).events
     assert read_events(path, events.to_schema(), events.to_parsing()).users.to_list() == ["me"]
+
+
+@pytest.mark.parametrize("name", ["log.parquet", "log.csv", "log.xlsx"])
+def test_a_date_and_its_time_of_day_are_joined_or_pointed_out(name, purchases, tmp_path):
+    path, bought = tmp_path / name, pl.col("bought").dt
+
+    def propose(**columns):
+        frame = purchases.select("CustomerID", "paid", Date=bought.date(), **columns)
+        {".parquet": frame.write_parquet, ".csv": frame.write_csv, ".xlsx": frame.write_excel}[path.suffix](path)
+        return propose_schema(path)
+
+    events = propose(Time=bought.time()).events
+    assert (events.time, events.time_of_day, list(events.fields)) == ("Date", "Time", ["paid"])
+    log = read_events(path, events.to_schema(), events.to_parsing())
+    assert log.end == purchases["bought"].dt.epoch("us").max()
+
+    unsure = propose(talk_time=bought.time())
+    assert unsure.events.time_of_day is None and "set events.time_of_day" in unsure.left_out["talk_time"]
+    assert propose_schema(path, parsing=Parsing(time_of_day="talk_time")).events.time_of_day == "talk_time"
+
+
+def test_a_duration_is_a_number_of_seconds(purchases, tmp_path):
+    purchases.select("CustomerID", "bought", duration=pl.duration(minutes="qty")).write_parquet(tmp_path / "log.pq")
+    events = propose_schema(tmp_path / "log.pq").events
+    (shard,) = read_events(events.path, events.to_schema()).shards()
+    assert set(shard.fields["duration"]) == {60, 120, 180, 240, 300}

@@ -36,8 +36,20 @@ def test_windows_that_the_log_does_not_cover_are_left_out(log):
     examples = read_examples(None, log, config)
     assert examples.keys["cutoff"].dt.day().unique().sort().to_list() == [3, 10, 17, 24]
     assert set(examples.labels) == {7}
-    examples = read_examples(None, log, config.replace(horizon="8d"))
-    assert set(examples.labels) == {8} and "Left out the cutoffs from 2024-01-24" in examples.notes[0]
+    assert set(read_examples(None, log, config.replace(horizon="8d")).labels) == {8}
+
+
+@pytest.mark.parametrize(
+    ("keys", "noted"),
+    [
+        ({"every": "1w", "start": "2024-01-03"}, False),
+        ({"every": "1w", "start": "2024-01-03", "end": "2024-01-24"}, True),
+        ({"cutoffs": ["2024-01-03", "2024-01-24"]}, True),
+    ],
+)
+def test_a_left_out_cutoff_is_noted_if_it_was_asked_for(keys, noted, log):
+    examples = read_examples(None, log, LabelsConfig(rule={"target": "count"} | keys, horizon="8d"))
+    assert ("Left out the cutoffs from 2024-01-24" in examples.notes[0]) == noted
 
 
 def test_monthly_cutoffs_start_once_activity_can_be_judged(schema):

@@ -160,6 +160,17 @@ def test_an_encoding_is_never_guessed(encoding, read_text, rows_of):
     assert rows_of(read_text(content, encoding=encoding))[0][3] == "částka"
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "UTF-8", "utf8"])
+def test_a_byte_order_mark_is_no_part_of_the_first_id(encoding, read_text):
+    content, columns = "\ufeff" + "a,2024-01-02,1,x\n" * 2, ["user", "time", "amount", "shop"]
+    assert read_text(content, columns=columns, encoding=encoding).users.to_list() == ["a"]
+
+
+def test_garbled_names_point_to_the_encoding(read_text):
+    with pytest.raises(InputError, match=r"garbled, check events\.encoding"):
+        read_text((HEADER + "a,2024-01-02,1,x\n").encode("utf-16-le"))
+
+
 def test_a_file_without_a_header_or_a_user(read_text, rows_of):
     content, columns = "07 Nov 2013;+5,00;x\n", ["time", "amount", "shop"]
     with pytest.raises(InputError, match=r"no header.*3 columns in events\.columns"):

@@ -1,0 +1,71 @@
+"""What the reader of each format is given, and what it returns."""
+
+import codecs
+import contextlib
+import dataclasses
+import gzip
+import os
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import IO
+
+import numpy as np
+import polars as pl
+
+from jaxdomain.config.tables import Parsing
+from jaxdomain.errors import InputError
+
+
+@dataclasses.dataclass(frozen=True)
+class File:
+    """A local file, and what to call it and its config keys in messages."""
+
+    path: os.PathLike[str]
+    name: str
+    parsing: Parsing
+    section: str
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator[IO[str]]:
+        opener = gzip.open if self.name.lower().endswith(".gz") else open
+        encoding = codecs.lookup(self.parsing.encoding).name
+        try:
+            with opener(self.path, "rt", encoding="utf-8-sig" if encoding == "utf-8" else encoding) as stream:
+                yield stream
+        except UnicodeError as error:
+            raise InputError(
+                f"{self.name} is not {encoding} text ({error}). Set {self.section}.encoding to what it was saved in, "
+                "such as cp1252 (Western Windows), cp1250, latin-1 or utf-16."
+            ) from None
+        except (OSError, EOFError, zlib.error) as error:
+            raise InputError(f"Cannot read {self.name}: {error}. Check that the file is complete.") from error
+
+
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    """Some rows of a file. The columns have no names, since polars takes some names for patterns."""
+
+    columns: list[pl.Series]
+    numbers: np.ndarray
+    """Where each row is in its file, from 1."""
+    ragged: Sequence[tuple[int, str]] = ()
+    """The rows that could not be split into columns, and why."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Part:
+    """One file or data frame."""
+
+    name: str
+    columns: list[str]
+    read: Callable[[list[int], int], Iterator[Rows]]
+    """Takes the positions of the columns to read, and about how many rows to yield at a time."""
+    separator: str | None = None
+    typed: bool = True
+    """False where a number cannot be told from a text, as in CSV."""
+    hint: str = ""
+    """What else may be wrong if a column is not found."""
+
+
+def empty_error(name: str, problem: str = "is empty") -> InputError:
+    return InputError(f"{name} {problem}. Check that it is the right file, and a complete one.")
