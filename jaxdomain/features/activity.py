@@ -8,8 +8,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jaxdomain.features.histories import Histories, changes
-from jaxdomain.features.plan import DAY, HOUR, UNITS, YEAR, Plan, duration
+from jaxdomain.config.tables import DAY, HOUR
+from jaxdomain.features.plan import UNITS, YEAR, SummaryPlan, duration
+from jaxdomain.features.timelines import Timelines, changes
 
 Columns = Iterator[tuple[str, np.ndarray]]
 
@@ -18,7 +19,7 @@ PERIOD_DECAY = 0.8
 SEASON = 84 * DAY
 
 
-def activity(plan: Plan, events: Histories, visits: Histories) -> Columns:
+def activity(plan: SummaryPlan, events: Timelines, visits: Timelines) -> Columns:
     """`visits` has the first event of each visit."""
     units = f"{UNITS[plan.unit]}s"
     moments = events.only(np.flatnonzero(events.is_first | changes(events.times)))
@@ -40,7 +41,7 @@ def activity(plan: Plan, events: Histories, visits: Histories) -> Columns:
         yield "mean hour of visits", visits.mean(visits.times % DAY / HOUR)
 
 
-def _gaps(plan: Plan, visits: Histories) -> Columns:
+def _gaps(plan: SummaryPlan, visits: Timelines) -> Columns:
     later = np.flatnonzero(~visits.is_first)
     gaps, lengths = visits.only(later), (visits.times[later] - visits.times[later - 1]) / plan.unit
     mean, std = gaps.mean_and_std(lengths)
@@ -59,7 +60,7 @@ def _gaps(plan: Plan, visits: Histories) -> Columns:
         yield f"chance of no visit in {duration(window)}", quiet / np.where(tenure > length, tenure - length, np.nan)
 
 
-def _windows(plan: Plan, events: Histories, visits: Histories) -> Columns:
+def _windows(plan: SummaryPlan, events: Timelines, visits: Timelines) -> Columns:
     for window in plan.windows:
         count, usual = visits.count_within(window), visits.count * tenure_share(plan, visits, window)
         yield f"visits in last {duration(window)}", count
@@ -77,7 +78,7 @@ def _windows(plan: Plan, events: Histories, visits: Histories) -> Columns:
         yield f"share of recent periods of {duration(period)} without a visit", empty / total
 
 
-def _seasons(visits: Histories) -> Columns:
+def _seasons(visits: Timelines) -> Columns:
     """What followed this date in up to three earlier years."""
 
     def count(start: int, stop: int) -> np.ndarray:
@@ -95,6 +96,6 @@ def _seasons(visits: Histories) -> Columns:
     yield "days to the next visit a year ago", wait / DAY * known
 
 
-def tenure_share(plan: Plan, events: Histories, window: int) -> np.ndarray:
+def tenure_share(plan: SummaryPlan, events: Timelines, window: int) -> np.ndarray:
     """The part of each history's time that lies in the window, and so the part of a steady activity."""
     return np.minimum(1, window / (events.tenure + plan.unit))

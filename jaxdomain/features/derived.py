@@ -6,20 +6,21 @@ from itertools import islice
 import numpy as np
 import polars as pl
 
-from jaxdomain.features.histories import Histories
-from jaxdomain.features.plan import DAY, HOUR, Plan
+from jaxdomain.config.tables import DAY, HOUR
+from jaxdomain.features.plan import SummaryPlan
 from jaxdomain.features.summaries import MAX_SUMMARIES, summarise
+from jaxdomain.features.timelines import Timelines
 from jaxdomain.tables import NO_CUTOFF, EventLog, Examples
 
 NUM_CUTOFF_FEATURES = 7
 CALENDAR_CATEGORIES = ("month of cutoff", "weekday of cutoff")
 
 
-def derive(plan: Plan | None, log: EventLog, examples: Examples) -> tuple[dict[str, pl.Series], dict[str, str]]:
+def derive(plan: SummaryPlan | None, log: EventLog, examples: Examples) -> tuple[dict[str, pl.Series], dict[str, str]]:
     """The cutoff features and the plan's summaries by name, and the column of the log that each comes from."""
     columns: dict[str, np.ndarray] = {}
     sources = {}
-    for rows, events, fields in _histories(log, examples):
+    for rows, events, fields in _timelines(log, examples):
         cutoffs = np.where(examples.cutoffs[rows] == NO_CUTOFF, events.now, examples.cutoffs[rows])
         with np.errstate(all="ignore"):  # 0 / 0 is how a summary of nothing comes out as missing
             for source, name, values in _features(plan, events, fields, cutoffs):
@@ -29,16 +30,16 @@ def derive(plan: Plan | None, log: EventLog, examples: Examples) -> tuple[dict[s
     return {name: _series(name, columns.pop(name)) for name in sources}, sources
 
 
-def _histories(log: EventLog, examples: Examples) -> Iterator[tuple[np.ndarray, Histories, pl.DataFrame]]:
+def _timelines(log: EventLog, examples: Examples) -> Iterator[tuple[np.ndarray, Timelines, pl.DataFrame]]:
     """Groups of examples with their events: first those of users who have none, then those of each shard."""
 
     def group(
         rows: np.ndarray, owners: np.ndarray, times: np.ndarray, starts: np.ndarray, ends: np.ndarray
-    ) -> Histories:
+    ) -> Timelines:
         times = times.astype(np.float64)
         last = np.append(times, np.nan)[np.where(ends > starts, ends - 1, -1)]
         now = np.where(examples.cutoffs[rows] == NO_CUTOFF, last, examples.limits[rows])
-        return Histories(owners, times, starts, ends, now)
+        return Timelines(owners, times, starts, ends, now)
 
     rows, none = np.flatnonzero(examples.users < 0), np.zeros(0, np.int64)
     types = {name: pl.Float64 if field.is_numeric else pl.String for name, field in log.schema.fields.items()}
@@ -52,7 +53,7 @@ def _histories(log: EventLog, examples: Examples) -> Iterator[tuple[np.ndarray, 
 
 
 def _features(
-    plan: Plan | None, events: Histories, fields: pl.DataFrame, cutoffs: np.ndarray
+    plan: SummaryPlan | None, events: Timelines, fields: pl.DataFrame, cutoffs: np.ndarray
 ) -> Iterator[tuple[str | None, str, np.ndarray]]:
     yield None, "days since last event", (cutoffs - events.last(events.times)) / DAY
     yield None, "events", events.count

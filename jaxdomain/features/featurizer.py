@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from typing import Literal, Self
+from typing import Self
 
 import numpy as np
 import polars as pl
@@ -10,13 +10,11 @@ import polars as pl
 from jaxdomain.batch import Features
 from jaxdomain.errors import InputError
 from jaxdomain.features.derived import NUM_CUTOFF_FEATURES, derive
-from jaxdomain.features.plan import Plan
+from jaxdomain.features.plan import SummaryPlan
 from jaxdomain.features.scaling import Scaler, Vocabulary
 from jaxdomain.features.summaries import MAX_SUMMARIES
 from jaxdomain.schema import Record
-from jaxdomain.tables import NO_CUTOFF, EventLog, Examples, Holdout
-
-Kind = Literal["numeric", "categorical"]
+from jaxdomain.tables import NO_CUTOFF, EventLog, Examples, Holdout, Kind
 
 MIN_USERS = 3
 
@@ -32,7 +30,7 @@ class Featurizer(Record):
     """The derived features, each with the field that it summarises, or the time column."""
     prefix: str
     """What the derived features' names start with: underscores, if a given feature has taken one of them."""
-    plan: Plan | None
+    plan: SummaryPlan | None
     """None if the history summaries are off."""
     scalers: dict[str, Scaler]
     vocabularies: dict[str, Vocabulary]
@@ -46,7 +44,7 @@ class Featurizer(Record):
         A category is named only if `min_users` users have it, or half of them if they are that few.
         """
         train = _train_rows(examples, holdout)
-        plan = Plan.fit(log.schema, map(holdout.apply, log.shards()), min_users) if summaries else None
+        plan = SummaryPlan.fit(log.schema, map(holdout.apply, log.shards()), min_users) if summaries else None
         derived, sources = derive(plan, log, examples)
         if len(derived) == NUM_CUTOFF_FEATURES + MAX_SUMMARIES:
             logger.warning(

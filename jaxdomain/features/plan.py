@@ -7,12 +7,11 @@ from typing import Self
 import numpy as np
 import polars as pl
 
+from jaxdomain.config.tables import DAY, HOUR, MINUTE, SECOND
 from jaxdomain.features.scaling import common_categories
 from jaxdomain.schema import Field, Record, Schema
 from jaxdomain.tables import Shard
 
-SECOND = 1_000_000
-MINUTE, HOUR, DAY = 60 * SECOND, 3600 * SECOND, 86_400 * SECOND
 YEAR = 364 * DAY  # whole weeks, so that a window holds every weekday equally often
 UNITS = {DAY: "day", HOUR: "hour", MINUTE: "minute", SECOND: "second"}
 DURATIONS = (
@@ -29,7 +28,7 @@ SAMPLE_EVENTS = 1_000_000
 SAMPLE_EVENTS_PER_USER = 500
 
 
-class Plan(Record):
+class SummaryPlan(Record):
     """All that the summaries take from the fitted events. Durations are in microseconds."""
 
     fields: dict[str, Field]
@@ -52,8 +51,8 @@ class Plan(Record):
             sample.add(shard.fields, starts, ends)
         common = {name: common_categories(sample.events[name], sample.users, min_users) for name in categories}
         per = {name: common[field.per] for name, field in schema.fields.items() if field.per is not None}
-        units = {field.per for field in schema.fields.values()}  # these are counted beside their numbers
-        shares = {name: values for name, values in common.items() if name not in units}
+        counted_per = {field.per for field in schema.fields.values()}  # these are counted beside their numbers
+        shares = {name: values for name, values in common.items() if name not in counted_per}
         return cls(
             fields=schema.fields,
             span=_long_span(np.concatenate(spans)),

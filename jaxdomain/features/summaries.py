@@ -7,14 +7,14 @@ import numpy as np
 import polars as pl
 
 from jaxdomain.features.activity import PERIODS, Columns, activity, tenure_share
-from jaxdomain.features.histories import Histories, changes
-from jaxdomain.features.plan import MAX_SHARES, UNITS, Plan, duration
+from jaxdomain.features.plan import MAX_SHARES, UNITS, SummaryPlan, duration
 from jaxdomain.features.scaling import category_numbers
+from jaxdomain.features.timelines import Timelines, changes
 
 MAX_SUMMARIES = 500
 
 
-def summarise(plan: Plan, events: Histories, fields: pl.DataFrame) -> Iterator[tuple[str | None, Columns]]:
+def summarise(plan: SummaryPlan, events: Timelines, fields: pl.DataFrame) -> Iterator[tuple[str | None, Columns]]:
     """Groups of summaries in order of priority, each with its field (None for time). Only what is read is computed."""
     visits = np.flatnonzero(events.is_first | changes(np.floor(events.times / plan.unit)))
     yield None, activity(plan, events, events.only(visits))
@@ -34,7 +34,7 @@ def summarise(plan: Plan, events: Histories, fields: pl.DataFrame) -> Iterator[t
         yield name, _shares(plan, events, fields[name], categories)
 
 
-def _amount(plan: Plan, events: Histories, column: pl.Series, windows: list[int]) -> Columns:
+def _amount(plan: SummaryPlan, events: Timelines, column: pl.Series, windows: list[int]) -> Columns:
     name = _quoted(column.name)
     known, values = _known(events, column.to_numpy())
     sums = known.sums(values)
@@ -50,7 +50,7 @@ def _amount(plan: Plan, events: Histories, column: pl.Series, windows: list[int]
         yield f"sum of {name} in last {duration(window)}", total - sums(known.since(window))
 
 
-def _volume(plan: Plan, events: Histories, column: pl.Series, visits: np.ndarray) -> Columns:
+def _volume(plan: SummaryPlan, events: Timelines, column: pl.Series, visits: np.ndarray) -> Columns:
     """How an amount's volume moves and how steady it is. Signs are dropped: a ratio of net sums would mean little."""
     name, values = f"{_quoted(column.name)} volume", np.abs(column.fill_null(0).to_numpy())
     sums = events.sums(values)
@@ -72,7 +72,7 @@ def _volume(plan: Plan, events: Histories, column: pl.Series, visits: np.ndarray
         yield f"share of periods of {duration(period)} with low {name}", low
 
 
-def _visit_volumes(plan: Plan, events: Histories, firsts: np.ndarray, values: np.ndarray, name: str) -> Columns:
+def _visit_volumes(plan: SummaryPlan, events: Timelines, firsts: np.ndarray, values: np.ndarray, name: str) -> Columns:
     visits, volumes = events.only(firsts), np.add.reduceat(values, firsts)
     sums, squares = visits.sums(volumes), visits.sums(volumes**2)
     # The last visit may go on after the cutoff, so it is summed only up to there, apart from the finished ones.
@@ -89,7 +89,7 @@ def _visit_volumes(plan: Plan, events: Histories, firsts: np.ndarray, values: np
         yield f"concentration of {name} in last {duration(window)}", np.where(start < visits.ends, index, np.nan)
 
 
-def _number(plan: Plan, events: Histories, values: np.ndarray, name: str) -> Columns:
+def _number(plan: SummaryPlan, events: Timelines, values: np.ndarray, name: str) -> Columns:
     events, values = _known(events, values)
     yield from _levels(events, values, name)
     times, centred = events.from_first(events.times) / plan.unit, events.from_first(values)
@@ -100,7 +100,7 @@ def _number(plan: Plan, events: Histories, values: np.ndarray, name: str) -> Col
     yield f"mean of {name} in last {duration(plan.late)}", (sums(events.ends) - sums(start)) / (events.ends - start)
 
 
-def _levels(events: Histories, values: np.ndarray, name: str) -> Columns:
+def _levels(events: Timelines, values: np.ndarray, name: str) -> Columns:
     mean, std = events.mean_and_std(values)
     yield f"last {name}", events.last(values)
     yield f"mean of {name}", mean
@@ -109,7 +109,9 @@ def _levels(events: Histories, values: np.ndarray, name: str) -> Columns:
     yield f"std of {name}", std
 
 
-def _per(plan: Plan, events: Histories, column: pl.Series, units: pl.Series, categories: tuple[str, ...]) -> Columns:
+def _per(
+    plan: SummaryPlan, events: Timelines, column: pl.Series, units: pl.Series, categories: tuple[str, ...]
+) -> Columns:
     values = column.to_numpy()
     for category, rows in _category_rows(units, categories):
         name, own = f"{_quoted(column.name)} for {_quoted(category)}", events.only(rows)
@@ -118,7 +120,7 @@ def _per(plan: Plan, events: Histories, column: pl.Series, units: pl.Series, cat
         yield from _number(plan, own, values[rows], name)
 
 
-def _variety(plan: Plan, events: Histories, column: pl.Series) -> Columns:
+def _variety(plan: SummaryPlan, events: Timelines, column: pl.Series) -> Columns:
     name = _quoted(column.name)
     pairs = pl.Series(column.hash().to_numpy() + events.owners.astype(np.uint64))  # 64 bits for a user and a value
     firsts = events.only(np.flatnonzero((pairs.is_first_distinct() & column.is_not_null()).to_numpy()))
@@ -127,7 +129,7 @@ def _variety(plan: Plan, events: Histories, column: pl.Series) -> Columns:
     yield f"new {name} in last {duration(plan.recent)}", firsts.count_within(plan.recent)
 
 
-def _shares(plan: Plan, events: Histories, column: pl.Series, categories: tuple[str, ...]) -> Columns:
+def _shares(plan: SummaryPlan, events: Timelines, column: pl.Series, categories: tuple[str, ...]) -> Columns:
     has_room = sum(map(len, plan.shares.values())) < MAX_SHARES
     for category, rows in _category_rows(column, categories):
         name, own = f"{_quoted(column.name)} = {_quoted(category)}", events.only(rows)
@@ -137,7 +139,7 @@ def _shares(plan: Plan, events: Histories, column: pl.Series, categories: tuple[
             yield f"events of {name} in last {duration(plan.recent)}", own.count_within(plan.recent)
 
 
-def _known(events: Histories, values: np.ndarray) -> tuple[Histories, np.ndarray]:
+def _known(events: Timelines, values: np.ndarray) -> tuple[Timelines, np.ndarray]:
     rows = np.flatnonzero(~np.isnan(values))
     return (events, values) if len(rows) == len(values) else (events.only(rows), values[rows])
 

@@ -1,16 +1,15 @@
 """What is predicted: labels to numbers for the loss, and the model's outputs back to scores."""
 
 import logging
-from typing import Literal, Self
+from typing import Self
 
 import numpy as np
 import polars as pl
 from pydantic import StrictBool, StrictFloat, StrictInt, StrictStr
 
+from jaxdomain.config.tables import Task
 from jaxdomain.errors import InputError
 from jaxdomain.schema import Record
-
-Task = Literal["binary", "multiclass", "regression"]
 
 MAX_INFERRED_CLASSES = 20
 
@@ -94,11 +93,15 @@ class Target(Record):
             )
         return np.array([numbers[label] for label in distinct], np.int32)[labels.rank("dense").to_numpy() - 1]
 
+    def rescale(self, outputs: np.ndarray) -> np.ndarray:
+        """Standardised values back in the labels' own unit. Probabilities stay as they are."""
+        return outputs * self.std + self.mean
+
     def decode(self, outputs: np.ndarray) -> pl.DataFrame:
         """The score columns, from probabilities or standardised values of shape [examples, num_outputs]."""
         outputs = np.asarray(outputs, dtype=np.float64)
         if self.task != "multiclass":
-            return pl.DataFrame({"score": outputs[:, 0] * self.std + self.mean})
+            return pl.DataFrame({"score": self.rescale(outputs[:, 0])})
         scores = {f"score_{label}": outputs[:, number] for number, label in enumerate(self.classes)}
         prediction = pl.Series(self.classes).gather(outputs.argmax(axis=1))
         return pl.DataFrame({"prediction": prediction, "score": outputs.max(axis=1), **scores})

@@ -6,9 +6,10 @@ import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
 
+from jaxdomain.config.tables import DAY, HOUR, SECOND
 from jaxdomain.errors import InputError
 from jaxdomain.features import Featurizer, plan
-from jaxdomain.features.plan import DAY, HOUR, SECOND, Plan
+from jaxdomain.features.plan import SummaryPlan
 from jaxdomain.schema import Schema
 from jaxdomain.tables import NO_CUTOFF, read_events, read_examples
 
@@ -136,7 +137,7 @@ def test_any_span_works_even_for_one_user_and_empty_fields(fit, schema, seconds)
     [(360 * DAY, DAY, [3, 7, 14, 28, 56, 84, 168]), (48 * HOUR, HOUR, [1, 3, 6, 12, 24]), (1, SECOND, [1])],
 )
 def test_windows_follow_the_span(span, unit, windows):
-    fitted = Plan(fields={}, span=span, shares={}, per={})
+    fitted = SummaryPlan(fields={}, span=span, shares={}, per={})
     assert (fitted.unit, fitted.windows) == (unit, [count * unit for count in windows])
 
 

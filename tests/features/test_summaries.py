@@ -4,8 +4,8 @@ import numpy as np
 import polars as pl
 import pytest
 
+from jaxdomain.config.tables import DAY
 from jaxdomain.features.derived import derive
-from jaxdomain.features.plan import DAY
 from jaxdomain.tables import read_events, read_examples
 
 NAN = float("nan")

@@ -55,7 +55,7 @@ def test_regression_is_standardised_on_train_and_decodes_back():
     target = fit(labels, train=2)
     encoded = target.encode(pl.Series(labels))
     assert (encoded.dtype, encoded.tolist()) == (np.float32, [-1, 1, 98.5])
-    assert target.decode(encoded[:, None])["score"].to_list() == labels
+    assert target.decode(encoded[:, None])["score"].to_list() == target.rescale(encoded).tolist() == labels
 
 
 @pytest.mark.parametrize(

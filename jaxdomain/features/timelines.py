@@ -8,7 +8,7 @@ import numpy as np
 
 
 @dataclass(frozen=True)
-class Histories:
+class Timelines:
     """Events sorted by user and time, and examples that each see the events from `starts` up to `ends`.
 
     Arrays passed in have a value per event, and results have one per example. Every result is worked out from that
@@ -27,12 +27,12 @@ class Histories:
     """Per example: the time from which windows reach back."""
     _found: dict[float, np.ndarray] = field(default_factory=dict, init=False)
 
-    def only(self, events: np.ndarray) -> "Histories":
+    def only(self, events: np.ndarray) -> "Timelines":
         """The same examples, seeing only the events at these ascending indices."""
         if len(events) == len(self.times):
             return self
         starts, ends = events.searchsorted(self.starts), events.searchsorted(self.ends)
-        return Histories(self.owners[events], self.times[events], starts, ends, self.now)
+        return Timelines(self.owners[events], self.times[events], starts, ends, self.now)
 
     @cached_property
     def count(self) -> np.ndarray:
@@ -64,10 +64,10 @@ class Histories:
 
     def at(self, values: np.ndarray, events: np.ndarray) -> np.ndarray:
         """The value at one index per example; NaN where that lies outside its history."""
+        if not len(values):
+            return np.full(len(events), np.nan)
         inside = (self.starts <= events) & (events < self.ends)
-        return (
-            np.where(inside, values.take(events, mode="clip"), np.nan) if len(values) else np.full(len(events), np.nan)
-        )
+        return np.where(inside, values.take(events, mode="clip"), np.nan)
 
     def first(self, values: np.ndarray) -> np.ndarray:
         return self.at(values, self.starts)
