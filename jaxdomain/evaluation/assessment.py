@@ -10,9 +10,10 @@ from jaxdomain.errors import InputError, RunError
 from jaxdomain.evaluation import breakdown, wording
 from jaxdomain.evaluation.baseline import fit_baseline
 from jaxdomain.evaluation.binning import bin_features
+from jaxdomain.evaluation.bootstrap import paired_interval
 from jaxdomain.evaluation.evidence import Evidence
 from jaxdomain.evaluation.importance import SingleFeatures, permutation_importance
-from jaxdomain.evaluation.metrics import all_metrics, main_name, paired_interval
+from jaxdomain.evaluation.metrics import all_metrics, main_name
 
 MAX_CURVE_POINTS = 400
 FIELD_LOSS = "eval_loss/"
@@ -28,9 +29,10 @@ def assess(evidence: Evidence) -> dict[str, Any]:
     binned = bin_features(evidence, splits["train"])
     singles = SingleFeatures(evidence, binned, splits["train"], splits["valid"])
     baseline = fit_baseline(evidence, binned, splits["train"], splits["valid"])
-    scored = {name: _scored(evidence, baseline.outputs, rows) for name, rows in splits.items() if name != "train"}
+    compared = {name: _comparison(evidence, baseline.outputs, splits[name]) for name in splits if name != "train"}
     split = "test" if "test" in splits else "valid"
-    classes = [str(name) for name in evidence.classes] or [str(number) for number in range(evidence.outputs.shape[1])]
+    main, rows = compared[split], splits[split]
+    classes = [str(name) for name in evidence.classes or range(evidence.outputs.shape[1])]
     result = _plain(
         {
             "title": evidence.title,
@@ -39,14 +41,14 @@ def assess(evidence: Evidence) -> dict[str, Any]:
             "synthetic": evidence.synthetic,
             "metric": main_name(evidence.task),
             "split": split,
-            **{name: _results(scored[name], evidence.groups[splits[name]]) for name in reversed(scored)},
+            **{name: _results(compared[name], evidence.groups[splits[name]]) for name in reversed(compared)},
             "baseline": {"features": len(set(binned.names)), "models": baseline.models},
             "leaks": singles.leaks(),
-            "calibration": breakdown.calibration(scored[split]),
-            "lift": breakdown.lift(scored[split]) if evidence.task == "binary" else [],
-            "by_class": breakdown.by_class(scored[split], classes) if evidence.task == "multiclass" else [],
-            "by_period": breakdown.by_period(scored[split], evidence.cutoffs[splits[split]]),
-            "by_history": breakdown.by_history(scored[split], evidence.history_lengths[splits[split]]),
+            "calibration": breakdown.calibration(main),
+            "lift": breakdown.lift(main) if evidence.task == "binary" else [],
+            "by_class": breakdown.by_class(main, classes) if evidence.task == "multiclass" else [],
+            "by_period": breakdown.by_period(main, evidence.cutoffs[rows]),
+            "by_history": breakdown.by_history(main, evidence.history_lengths[rows]),
             "curves": _curves(evidence.history),
             "field_loss": _field_loss(evidence.history),
             "importance": permutation_importance(evidence, singles),
@@ -55,11 +57,8 @@ def assess(evidence: Evidence) -> dict[str, Any]:
         }
     )
     outcome, verdict = wording.verdict(result)
-    return {
-        "verdict": verdict,
-        "outcome": outcome,
-        "warnings": [*evidence.warnings, *wording.warnings(result)],
-    } | result
+    warnings = [*evidence.warnings, *wording.warnings(result)]
+    return {"verdict": verdict, "outcome": outcome, "warnings": warnings} | result
 
 
 def _splits(evidence: Evidence) -> dict[str, np.ndarray]:
@@ -73,34 +72,31 @@ def _splits(evidence: Evidence) -> dict[str, np.ndarray]:
     return {name: rows for name, rows in splits.items() if rows.any()}
 
 
-def _scored(evidence: Evidence, baseline: np.ndarray, rows: np.ndarray) -> breakdown.Scored:
+def _comparison(evidence: Evidence, baseline: np.ndarray, rows: np.ndarray) -> breakdown.Comparison:
     arrays = (evidence.labels, evidence.outputs, baseline, evidence.weights)
-    return breakdown.Scored(evidence.task, *(array[rows].astype(float) for array in arrays))
+    return breakdown.Comparison(evidence.task, *(array[rows].astype(float) for array in arrays))
 
 
-def _results(scored: breakdown.Scored, groups: np.ndarray) -> dict[str, Any]:
-    task, labels, ours, theirs, weights = scored
-    paired, name = paired_interval(task, labels, ours, theirs, groups, weights), main_name(task)
+def _results(split: breakdown.Comparison, users: np.ndarray) -> dict[str, Any]:
+    task, labels, model, baseline, weights = split
+    paired, name = paired_interval(task, labels, model, baseline, users, weights), main_name(task)
     return {
-        **all_metrics(task, labels, ours, weights),
+        **all_metrics(task, labels, model, weights),
         f"{name}_interval": paired["ours_interval"],
-        "baseline": all_metrics(task, labels, theirs, weights) | {f"{name}_interval": paired["theirs_interval"]},
+        "baseline": all_metrics(task, labels, baseline, weights) | {f"{name}_interval": paired["theirs_interval"]},
         **{key: paired[key] for key in ("difference", "interval", "standard_error")},
     }
 
 
 def _describe(evidence: Evidence, rows: np.ndarray) -> dict[str, Any]:
-    cutoffs = evidence.cutoffs[rows]
-    cutoffs = cutoffs[~np.isnat(cutoffs)]
+    days = evidence.cutoffs[rows & ~np.isnat(evidence.cutoffs)].astype("datetime64[D]")
     mean = np.average(evidence.labels[rows], weights=evidence.weights[rows])
     return {
         "examples": rows.sum(),
         "users": len(np.unique(evidence.groups[rows])),
         "label_mean": None if evidence.task == "multiclass" else mean,
         "median_history": np.median(evidence.history_lengths[rows]),
-        "cutoffs": [str(day.astype("datetime64[D]")) for day in (cutoffs.min(), cutoffs.max())]
-        if len(cutoffs)
-        else None,
+        "cutoffs": [str(days.min()), str(days.max())] if len(days) else None,
     }
 
 
@@ -130,6 +126,7 @@ def _points(history: Sequence[Mapping[str, Any]], stage: str, name: str) -> list
 
 
 def _plain(value: Any) -> Any:
+    """As JSON can hold it, with None for NaN and infinity."""
     if isinstance(value, np.ndarray | np.number | np.bool_):
         value = value.tolist()
     if isinstance(value, Mapping):

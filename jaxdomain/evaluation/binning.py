@@ -11,6 +11,7 @@ NUM_BINS = 63
 MISSING = NUM_BINS
 NUM_FOLDS = 5
 MAX_TARGETS = 8
+SMOOTHING = 10  # a category with this many examples gets the average of its own mean and the overall one
 
 
 class Binned(NamedTuple):
@@ -36,9 +37,12 @@ def bin_features(evidence: Evidence, train: np.ndarray) -> Binned:
         if rank[train].max() >= NUM_BINS:
             means = [_mean_by_category(rank + 1, target, evidence, train) for target in _targets(evidence, train)]
             columns += [(_quantile_codes(mean, train), column.name, False) for mean in means]
-    columns = [column for column in columns if np.ptp(column[0][train])]
-    codes = np.array([column[0] for column in columns], np.uint8).reshape(len(columns), len(train)).T
-    return Binned(codes, [column[1] for column in columns], [column[2] for column in columns])
+    varying = [(codes, name, categorical) for codes, name, categorical in columns if np.ptp(codes[train])]
+    return Binned(
+        codes=np.array([codes for codes, _, _ in varying], np.uint8).reshape(len(varying), len(train)).T,
+        names=[name for _, name, _ in varying],
+        categorical=[categorical for _, _, categorical in varying],
+    )
 
 
 def _quantile_codes(values: np.ndarray, train: np.ndarray) -> np.ndarray:
@@ -62,6 +66,7 @@ def _frequency_ranks(column: pl.Series, train: np.ndarray) -> np.ndarray:
 
 
 def _targets(evidence: Evidence, train: np.ndarray) -> list[np.ndarray]:
+    """The label, or an indicator of each of the most frequent classes."""
     if evidence.task != "multiclass":
         return [evidence.labels.astype(float)]
     frequent = np.argsort(-np.bincount(evidence.labels[train].astype(int)))[:MAX_TARGETS]
@@ -69,13 +74,17 @@ def _targets(evidence: Evidence, train: np.ndarray) -> list[np.ndarray]:
 
 
 def _mean_by_category(category: np.ndarray, target: np.ndarray, evidence: Evidence, train: np.ndarray) -> np.ndarray:
-    """The smoothed mean target of each example's category; for a train example, among the users of other folds."""
+    """The smoothed mean target of each example's category; for a train example, among the users of other folds.
+
+    scikit-learn's `TargetEncoder` takes no weights.
+    """
     fold = np.full(len(train), -1)
     fold[train] = np.unique(evidence.groups[train], return_inverse=True)[1] % NUM_FOLDS
     weights = evidence.weights[train] / evidence.weights[train].mean()
     centred, means = target[train] - np.average(target[train], weights=weights), np.zeros(len(train))
     for number in np.unique(fold):
         others = weights * (fold[train] != number)
-        sums, counts = (np.bincount(category[train], part, category.max() + 1) for part in (others * centred, others))
-        means[fold == number] = (sums / (counts + 10))[category[fold == number]]
+        sums = np.bincount(category[train], others * centred, category.max() + 1)
+        counts = np.bincount(category[train], others, category.max() + 1)
+        means[fold == number] = (sums / (counts + SMOOTHING))[category[fold == number]]
     return means

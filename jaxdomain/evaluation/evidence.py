@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from jaxdomain.evaluation.metrics import Task
+from jaxdomain.features import Task
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -31,7 +31,7 @@ class Evidence:
     history_lengths: np.ndarray
     """The number of events before the cutoff."""
     features: pl.DataFrame
-    """The model's features, given and derived, as raw Float64 or String columns."""
+    """The model's features, given and derived, as raw float or String columns."""
     history: Sequence[Mapping[str, Any]] = ()
     """The records of log.jsonl."""
     facts: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=dict)

@@ -28,9 +28,8 @@ class SingleFeatures:
 
     def leaks(self) -> list[dict[str, Any]]:
         """The features that nearly give the label away, in train and in valid, from the strongest."""
-        name, score, limit = (
-            ("auc", self._auc, LEAK_AUC) if self.evidence.task == "binary" else ("r2", self._r2, LEAK_R2)
-        )
+        binary = self.evidence.task == "binary"
+        name, score, limit = ("auc", self._auc, LEAK_AUC) if binary else ("r2", self._r2, LEAK_R2)
         found: dict[str, float] = {}
         for column, feature in enumerate(self.binned.names):
             if (value := score(column, "valid")) >= limit and score(column, "train") >= limit:
@@ -52,6 +51,7 @@ class SingleFeatures:
         return picked
 
     def _predict(self, column: int, split: str) -> np.ndarray:
+        """[examples, K]: the mean label, or the shares of the classes, in each example's bin."""
         codes, labels = self.binned.codes[:, column], self.labels[self.train]
         width, weights = self.evidence.outputs.shape[1], self.evidence.weights[self.train]
         cell, amount = codes[self.train].astype(int), weights * labels

@@ -1,20 +1,17 @@
-"""Weighted metrics of the three tasks, and their bootstrap by user.
+"""Weighted metrics of the three tasks.
 
 `labels` are class numbers or values, [N]. `outputs` are probabilities or values, [N, K], with K = 1 unless the task is
-multiclass. A metric takes weights of shape [..., N] and returns [...], so that one call serves many bootstrap draws.
-It is NaN where it is undefined, as AUC is with one class.
+multiclass. A metric takes weights of shape [..., N] and returns [...], so that one call serves many bootstrap draws,
+which scikit-learn's cannot. It is NaN where it is undefined, as AUC is with one class.
 """
 
-from collections.abc import Callable, Iterator
-from typing import Any, Literal
+from collections.abc import Callable
 
 import numpy as np
 
-Task = Literal["binary", "multiclass", "regression"]
-Metric = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
+from jaxdomain.features import Task
 
-NUM_DRAWS = 1000
-MIN_USERS = 10  # with fewer, a bootstrap's interval is far too narrow
+Metric = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
 
 
 def auc(labels: np.ndarray, outputs: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -111,56 +108,16 @@ def all_metrics(task: Task, labels: np.ndarray, outputs: np.ndarray, weights: np
     return {name: float(metric(*arrays)) for name, metric in METRICS[task].items()}
 
 
-def paired_interval(
-    task: Task,
-    labels: np.ndarray,
-    ours: np.ndarray,
-    theirs: np.ndarray,
-    groups: np.ndarray,
-    weights: np.ndarray | None = None,
-) -> dict[str, Any]:
-    """Compares two models' outputs for the same examples by the task's main metric.
-
-    One user's examples are not independent, so the bootstrap draws whole users (`groups`), the same for both models.
-
-    Returns:
-        `metric` (its name), `ours`, `theirs`, `difference` (ours minus theirs), its 95% `interval` as `[low, high]`,
-        its `standard_error`, and `ours_interval` and `theirs_interval`. The last four are None with too few users.
-    """
-    name = main_name(task)
-    metric, theirs = METRICS[task][name], _as_arrays(labels, theirs, weights)[1]
-    labels, ours, weights = _as_arrays(labels, ours, weights)
-
-    def measure(weights: np.ndarray) -> np.ndarray:
-        first, second = metric(labels, ours, weights), metric(labels, theirs, weights)
-        return np.stack([first, second, first - second], -1)
-
-    result: dict[str, Any] = dict(zip(("ours", "theirs", "difference"), measure(weights).tolist(), strict=True))
-    result |= dict.fromkeys(("ours_interval", "theirs_interval", "interval", "standard_error")) | {"metric": name}
-    draws = np.concatenate([measure(weights * counts) for counts in _draw_users(groups)])
-    draws = draws[np.isfinite(draws).all(1)]
-    if len(np.unique(groups[weights > 0])) >= MIN_USERS and len(draws) >= 0.95 * NUM_DRAWS:
-        intervals = np.quantile(draws, [0.025, 0.975], axis=0).T.tolist()
-        result |= zip(("ours_interval", "theirs_interval", "interval"), intervals, strict=True)
-        result["standard_error"] = float(draws[:, 2].std())
-    return result
-
-
-def _draw_users(groups: np.ndarray) -> Iterator[np.ndarray]:
-    """How often each example is in each draw, in blocks of [draws, N] that stay small."""
-    users, user = np.unique(groups, return_inverse=True)
-    rng, block = np.random.default_rng(0), max(1, 500_000 // len(groups))
-    for start in range(0, NUM_DRAWS, block):
-        picks = rng.integers(len(users), size=(min(block, NUM_DRAWS - start), len(users)))
-        picks += len(users) * np.arange(len(picks))[:, None]
-        yield np.bincount(picks.ravel(), minlength=picks.size).reshape(picks.shape)[:, user]
+def as_columns(outputs: np.ndarray) -> np.ndarray:
+    """[N] or [N, K] as float [N, K]."""
+    return np.asarray(outputs, float).reshape(len(outputs), -1)
 
 
 def _as_arrays(
     labels: np.ndarray, outputs: np.ndarray, weights: np.ndarray | None
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     weights = np.ones(len(labels)) if weights is None else np.asarray(weights, float)
-    return np.asarray(labels, float), np.asarray(outputs, float).reshape(len(labels), -1), weights
+    return np.asarray(labels, float), as_columns(outputs), weights
 
 
 def _weights_by_score(labels: np.ndarray, outputs: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -9,7 +9,7 @@ MAX_LEAKS_NAMED = 5
 
 
 def figure(value: float | None, sign: str = "") -> str:
-    """Four decimals near 1, fewer for large values and more for tiny ones. `sign="+"` always shows the sign."""
+    """Four decimals below 1, fewer above, and an exponent at the extremes. `sign="+"` always shows the sign."""
     if value is None:
         return "n/a"
     if value and not 5e-5 <= abs(value) < 1e12:
@@ -30,8 +30,9 @@ def verdict(result: dict[str, Any]) -> tuple[str, str]:
     figures = f"{split} {title} is {ours} for the model and {theirs} for {rival}"
     caveat = "" if split == "test" else ", on examples that also chose both models"
     sign = -1 if name in LOWER_IS_BETTER else 1
+    behind = sign * scores["difference"] < 0
     if scores["interval"] is None:
-        start = f"{rival.capitalize()} came out ahead, but there" if sign * scores["difference"] < 0 else "There"
+        start = f"{rival.capitalize()} came out ahead, but there" if behind else "There"
         return "unknown", f"{start} is too little data for a verdict: {figures}{caveat}."
 
     low, high = scores["interval"]
@@ -41,14 +42,12 @@ def verdict(result: dict[str, Any]) -> tuple[str, str]:
     elif max(sign * low, sign * high) < 0:
         outcome, start = "loss", f"{rival.capitalize()} beat the model"
     else:
-        outcome, start = (
-            "tie",
-            "Too close to call" + (f", with {rival} ahead" if sign * scores["difference"] < 0 else ""),
-        )
+        outcome, start = "tie", f"Too close to call, with {rival} ahead" if behind else "Too close to call"
     return outcome, f"{start}: {figures} ({detail}){caveat}."
 
 
 def warnings(result: dict[str, Any]) -> list[str]:
+    """Reasons not to trust the figures, or the model."""
     found = [_leak_warning(result["leaks"])] if result["leaks"] else []
     if result["split"] == "valid":
         found.append(

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from sklearn import metrics as reference
 
+from jaxdomain.errors import InputError
 from jaxdomain.evaluation import main_metric, paired_interval
 from jaxdomain.evaluation.metrics import METRICS, all_metrics
 
@@ -73,3 +74,30 @@ def test_the_standard_error_is_that_of_a_paired_mean():
 def test_a_few_users_get_no_interval():
     labels, ours, _ = draw("binary")
     assert paired_interval("binary", labels, ours, 1 - ours, np.arange(len(labels)) % 3)["interval"] is None
+
+
+def test_an_interval_takes_lists_and_any_ids():
+    labels, ours, _ = draw("binary")
+    users = np.arange(len(labels)) // 2
+    lists = (labels == 1).tolist(), ours[:, 0].tolist(), (1 - ours[:, 0]).tolist(), [f"u{user:03}" for user in users]
+    assert paired_interval("binary", *lists) == paired_interval("binary", labels, ours, 1 - ours, users)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"task": "auc"}, "no task 'auc'"),
+        ({"labels": [1, 2]}, "label 2 is no class number"),
+        ({"labels": [-1, 1]}, "label -1 is no class number"),
+        ({"labels": [[0], [1]]}, "one of each"),
+        ({"users": [7]}, "one of each"),
+        ({"ours": [[0.8, 0.2], [0.1, 0.9]]}, "`ours`.*one column"),
+        ({"theirs": [0.1, 0.2, 0.3, 0.4]}, "`theirs`.*2 rows"),
+        ({"theirs": [0.1, np.nan]}, "`theirs` are not finite"),
+        ({"task": "multiclass"}, "a column for each class"),
+    ],
+)
+def test_an_interval_refuses_what_it_would_misread(changes, message):
+    arguments = dict(task="binary", labels=[0, 1], ours=[0.2, 0.9], theirs=[0.5, 0.5], users=[7, 8])
+    with pytest.raises(InputError, match=message):
+        paired_interval(**arguments | changes)

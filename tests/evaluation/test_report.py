@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import html.parser
 import json
 
@@ -8,7 +9,7 @@ import pytest
 
 from jaxdomain.errors import InputError, RunError
 from jaxdomain.evaluation import Evidence, assess, baseline, render_report
-from jaxdomain.evaluation.breakdown import Scored, by_history, by_period, calibration, lift
+from jaxdomain.evaluation.breakdown import Comparison, by_history, by_period, calibration, lift
 from jaxdomain.evaluation.importance import MAX_SHUFFLES
 
 TASKS = ["binary", "multiclass", "regression"]
@@ -93,9 +94,14 @@ class Page(html.parser.HTMLParser):
         self.text += data
 
 
+@functools.cache
+def winner(task):
+    return assess(make(task))
+
+
 @pytest.mark.parametrize("task", TASKS)
-def test_a_model_that_knows_more_wins_and_its_page_is_safe(task):
-    metrics = assess(make(task))
+def test_a_model_that_knows_more_wins(task):
+    metrics = winner(task)
     test, name = metrics["test"], METRIC[task]
     assert metrics["outcome"] == "win" and metrics["verdict"].startswith("The model beat")
     assert test["difference"] == pytest.approx(test[name] - test["baseline"][name])
@@ -105,6 +111,11 @@ def test_a_model_that_knows_more_wins_and_its_page_is_safe(task):
     assert metrics["importance"]["fields"][1]["harm"] == 0
     assert metrics["field_loss"] == [{"name": ODD, "first": 3, "last": 2}]
 
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", TASKS)
+def test_the_page_needs_no_network_and_keeps_the_users_text_as_text(task):
+    metrics = winner(task)
     page = Page(metrics)
     assert "script" not in page.tags and page.text.count(ODD) >= 9
     assert page.links and all(link.startswith("data:image/svg+xml") for link in page.links)
@@ -165,6 +176,7 @@ def test_many_features_cost_few_shuffles_and_copies_do_not_crowd_others_out():
     assert len(metrics["importance"]["features"]) + metrics["importance"]["other_features"]["count"] == 61
 
 
+@pytest.mark.slow
 def test_a_bare_run_reports_on_valid_and_says_what_is_lacking():
     evidence = make("binary")
     metrics = assess(
@@ -184,6 +196,7 @@ def test_a_bare_run_reports_on_valid_and_says_what_is_lacking():
     assert "synthetic" in Page(metrics).text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", TASKS)
 def test_a_handful_of_examples_gets_no_verdict(task):
     evidence = make(task, 15)
@@ -202,14 +215,14 @@ def test_evidence_that_cannot_be_judged_is_refused():
 
 def test_breakdowns_of_a_perfect_and_a_constant_model():
     labels = (np.arange(200) % 5 == 0).astype(float)
-    scored = Scored("binary", labels, labels[:, None], np.full((200, 1), 0.2), np.ones(200))
-    rows = {row["top"]: (row["model"], row["baseline"]) for row in lift(scored)}
+    split = Comparison("binary", labels, labels[:, None], np.full((200, 1), 0.2), np.ones(200))
+    rows = {row["top"]: (row["model"], row["baseline"]) for row in lift(split)}
     assert rows[0.1] == pytest.approx((5, 1)) and rows[0.5] == pytest.approx((2, 1))
-    assert calibration(scored)["baseline"] == [pytest.approx({"examples": 200, "predicted": 0.2, "observed": 0.2})]
+    assert calibration(split)["baseline"] == [pytest.approx({"examples": 200, "predicted": 0.2, "observed": 0.2})]
 
-    periods = by_period(scored, np.datetime64("2023-01-01") + 3 * np.arange(200))
+    periods = by_period(split, np.datetime64("2023-01-01") + 3 * np.arange(200))
     assert [row["name"] for row in periods[:2]] == ["2023 Q1", "2023 Q2"]
-    lengths = by_history(scored, np.arange(200) // 10)
+    lengths = by_history(split, np.arange(200) // 10)
     assert [row["name"] for row in lengths[:2]] == ["0", "1 to 4"]
     for rows in (periods, lengths):
         assert sum(row["examples"] for row in rows) == 200
