@@ -71,7 +71,7 @@ def compare(
     history = _history(_Change(profile.history, history_column(inputs), users, profile.num_users, RISK))
     warnings = _warnings(log, history, *fields.values()) + _shorten(_warnings(*features.values()))
     return {
-        "warnings": warnings + _warnings(*scores.values())[:1],
+        "warnings": warnings + _warnings(*scores.values())[:1],  # the classes' scores move together
         "examples": _pair(profile.num_examples, len(users)),
         "users": _pair(profile.num_users, len(np.unique(users))),
         "log": log,
@@ -88,7 +88,7 @@ class _Change:
     def __init__(self, old: ColumnProfile, column: pl.Series, users: np.ndarray, old_users: int, risk: float) -> None:
         cell, present = old.assign(column)
         self.name, self.old = column.name, old
-        self.before, self.after = np.array(old.shares), old.count(cell[present])
+        self.before, self.after = np.array(old.shares), old.shares_of(cell[present])
         self.missing = 1 - float(present.mean()) if len(present) else old.missing
         self.typical = typical_size(column)
         self.judge = Judge(old.users, effective_users(users[present]), risk)
@@ -105,14 +105,7 @@ class _Change:
         return self.typical / float(np.clip(self.typical, *self.old.typical_range))
 
     def describe(self, move: Move) -> str:
-        if self.old.categories is not None:
-            names = [*map(repr, self.old.categories), "rare or new values"]
-            cells = names[move.last] if move.first == move.last else f"its {move.last + 1} most frequent values"
-        else:
-            low, high = (f"{[-np.inf, *(self.old.edges or []), np.inf][i]:.3g}" for i in (move.first, move.last + 1))
-            cells = {"-inf": f"values up to {high}"}.get(low) or {"inf": f"values above {low}"}.get(high) or ""
-            cells = cells or (f"values near {low}" if low == high else f"values from {low} to {high}")
-        return f"the share of {cells} is {_against(move.before, move.after)}"
+        return f"the share of {self._cells(move)} is {_against(move.before, move.after)}"
 
     def entry(self, warning: str | None) -> Entry:
         entry = {"missing": _pair(self.old.missing, self.missing), "shift": _shift(self.before, self.after)}
@@ -120,32 +113,64 @@ class _Change:
             entry["typical_size"] = _pair(self.old.typical, self.typical)
         return entry | {"warning": warning}
 
+    def _cells(self, move: Move) -> str:
+        if self.old.categories is not None:
+            names = [*map(repr, self.old.categories), "rare or new values"]
+            return names[move.last] if move.first == move.last else f"its {move.last + 1} most frequent values"
+        edges = [f"{edge:.3g}" for edge in self.old.edges or []]
+        if move.first == 0:
+            return f"values up to {edges[move.last]}"
+        if move.last == len(edges):
+            return f"values above {edges[-1]}"
+        low, high = edges[move.first - 1], edges[move.last]
+        return f"values near {low}" if low == high else f"values from {low} to {high}"
+
 
 def _field(name: str, old: FieldProfile, new: FieldCounts, judge: Judge) -> Entry:
-    before, after = np.array(old.shares), normalize(new.counts)
-    missing, unseen = new.rates()
-    warning, lost, of_unseen = None, int((before - after).argmax()), judge
-    if after[lost] == 0 and before[lost] > unseen / 2:  # a value went as new ones came: twice the evidence
-        of_unseen = Judge(2 * judge.users_before, 2 * judge.users_after, judge.risk)
-    if not (before.any() and after.any()):
-        pass
-    elif unseen > old.most_unseen and of_unseen.moved(old.most_unseen, unseen, RATE_MOVE):
-        warning = f"the share of values unknown to the model is {_against(old.unseen, unseen)}"
-        if new.names and after[lost] < before[lost] / 2:
-            warning += f", and that of {new.names[lost]!r} is {_against(before[lost], after[lost])}"
-        warning += ". A category may have been renamed or recoded, or new ones have appeared."
-    elif judge.moved(np.clip(missing, *old.missing_range), missing, TOKEN_MOVE):
-        warning = f"the share of missing values is {_against(old.missing, missing)}. {_missing_cause(old, missing)}"
-    elif move := judge.largest_move(before, after, TOKEN_MOVE, slack=old.swing):
-        cause = "Its unit or sign may have changed, as from whole units to cents."
-        cause = cause if new.numeric else "Values may have been renamed or recoded, or their mix has changed."
-        warning = f"the share of {_tokens(new, move)} is {_against(move.before, move.after)}. {cause}"
-    return {
-        "missing": _pair(old.missing, missing),
-        "unseen": _pair(old.unseen, unseen),
-        "shift": _shift(before, after),
-        "warning": warning and f"Field {name!r}: {warning}",
+    entry: Entry = {
+        "missing": _pair(old.missing, new.share(new.missing)),
+        "unseen": _pair(old.unseen, new.share(new.unseen)),
+        "shift": _shift(np.array(old.shares), normalize(new.counts)),
     }
+    if new.negative is not None:
+        entry["negative"] = _pair(old.negative, new.share(new.negative))
+    warning = _field_warning(old, new, judge)
+    return entry | {"warning": warning and f"Field {name!r}: {warning}"}
+
+
+def _field_warning(old: FieldProfile, new: FieldCounts, judge: Judge) -> str | None:
+    before, after = np.array(old.shares), normalize(new.counts)
+    if not (before.any() and after.any()):
+        return None
+    if warning := _unseen_warning(old, new, judge):
+        return warning
+    missing = new.share(new.missing)
+    if judge.left(old.missing_range, missing, TOKEN_MOVE):
+        return f"the share of missing values is {_against(old.missing, missing)}. {_missing_cause(old, missing)}"
+    if move := judge.largest_move(before, after, TOKEN_MOVE, slack=old.swing):
+        cause = "Values may have been renamed or recoded, or their mix has changed."
+        if new.numeric:
+            cause = "Its unit or sign may have changed, as from whole units to cents."
+        return f"the share of {_tokens(new, move)} is {_against(move.before, move.after)}. {cause}"
+    if old.negative is None or old.negative_range is None or new.negative is None:
+        return None
+    if judge.left(old.negative_range, negative := new.share(new.negative), TOKEN_MOVE):
+        figures = _against(old.negative, negative)
+        return f"the share of negative values is {figures}. Its sign may have been flipped or dropped."
+    return None
+
+
+def _unseen_warning(old: FieldProfile, new: FieldCounts, judge: Judge) -> str | None:
+    before, after, unseen = np.array(old.shares), normalize(new.counts), new.share(new.unseen)
+    lost = int((before - after).argmax())
+    if after[lost] == 0 and before[lost] > unseen / 2:  # a value went as new ones came: twice the evidence
+        judge = Judge(2 * judge.users_before, 2 * judge.users_after, judge.risk)
+    if not judge.left((0.0, old.most_unseen), unseen, RATE_MOVE):
+        return None
+    warning = f"the share of values unknown to the model is {_against(old.unseen, unseen)}"
+    if new.names and after[lost] < before[lost] / 2:
+        warning += f", and that of {new.names[lost]!r} is {_against(before[lost], after[lost])}"
+    return f"{warning}. A category may have been renamed or recoded, or new ones have appeared."
 
 
 def _tokens(field: FieldCounts, move: Move) -> str:
@@ -239,10 +264,8 @@ def _warnings(*entries: Entry) -> list[str]:
 def _shorten(warnings: list[str]) -> list[str]:
     if (rest := len(warnings) - MAX_FEATURE_WARNINGS) <= 1:
         return warnings
-    return [
-        *warnings[:MAX_FEATURE_WARNINGS],
-        f"{rest} more features have changed; each has a warning under 'features'.",
-    ]
+    summary = f"{rest} more features have changed; each has a warning under 'features'."
+    return [*warnings[:MAX_FEATURE_WARNINGS], summary]
 
 
 def _shift(before: np.ndarray, after: np.ndarray) -> float | None:

@@ -24,16 +24,18 @@ class FieldCounts(NamedTuple):
     missing: int
     unseen: int
     events: int | None = None
-    """The number of events counted, if an event has more than one token."""
+    """The number of events counted. By default that of the tokens, of which a text has several."""
     numeric: bool = False
     """Whether the ids are bins of an amount or number."""
     names: Sequence[str] = ()
     """What each id stands for, to name it in a warning. Never stored."""
+    negative: int | None = None
+    """For an amount, whose bins are those of its magnitude: how many values are below zero."""
 
-    def rates(self) -> tuple[float, float]:
-        """The shares of missing and of unseen values."""
-        events = max(int(self.counts.sum()) if self.events is None else self.events, 1)
-        return min(float(self.missing / events), 1.0), min(float(self.unseen / events), 1.0)
+    def share(self, count: int) -> float:
+        """A count as a share of the events."""
+        events = int(self.counts.sum()) if self.events is None else self.events
+        return min(float(count / max(events, 1)), 1.0)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -53,7 +55,7 @@ class Inputs:
     fields: Mapping[str, FieldCounts]
     """Without the calendar parts of the events' times, which differ in any later month."""
     features: pl.DataFrame = dataclasses.field(default_factory=pl.DataFrame)
-    """Raw features, Float64 or String."""
+    """Raw features, as float or String columns."""
     scores: np.ndarray | None = None
     """[N] or [N, K]; NaN for examples that the model was trained on."""
 
@@ -74,16 +76,21 @@ class FieldProfile(Record):
     most_unseen: float
     swing: float
     """The largest move of a share in a period of training."""
+    negative: float | None = None
+    """For an amount, the share of values below zero."""
+    negative_range: tuple[float, float] | None = None
 
     @classmethod
     def of(cls, field: FieldCounts, periods: Sequence[tuple[FieldCounts, float]]) -> Self:
         """`periods` holds each period's counts and effective number of users."""
-        shares, swing, rates = normalize(field.counts), 0.0, [field.rates()]
+        shares, swing, parts = normalize(field.counts), 0.0, [field]
         for part, users in periods:
             if users and part.counts.any():
                 swing = max(swing, _swing(shares, normalize(part.counts), users))
-                rates.append(part.rates())
-        missing, unseen = zip(*rates, strict=True)
+                parts.append(part)
+        missing = [part.share(part.missing) for part in parts]
+        unseen = [part.share(part.unseen) for part in parts]
+        negative = [part.share(part.negative) for part in parts if part.negative is not None]
         return cls(
             shares=shares.round(7).tolist(),
             missing=missing[0],
@@ -91,6 +98,8 @@ class FieldProfile(Record):
             missing_range=(min(missing), max(missing)),
             most_unseen=max(unseen),
             swing=swing,
+            negative=negative[0] if negative else None,
+            negative_range=(min(negative), max(negative)) if negative else None,
         )
 
 
@@ -116,13 +125,13 @@ class ColumnProfile(Record):
     def of(cls, column: pl.Series, users: np.ndarray, periods: np.ndarray) -> Self:
         cells = cls._cells_for(column, users)
         cell, present = cells.assign(column)
-        shares, missing = cells.count(cell[present]), 1 - present.mean()
+        shares, missing = cells.shares_of(cell[present]), 1 - present.mean()
         swings, missing_swings, typicals = [], [0.0], [typical_size(column)]
         for period in np.unique(periods):
             rows = periods == period
             missing_swings.append(_swing(np.array([missing]), np.array([1 - present[rows].mean()]), rows.sum()))
             if (rows := rows & present).any():
-                swings.append(_swing(shares, cells.count(cell[rows]), rows.sum()))
+                swings.append(_swing(shares, cells.shares_of(cell[rows]), rows.sum()))
                 typicals.append(typical_size(column.alias("value").filter(rows)))
         sizes = [size for size in typicals if size is not None]
         return cells.replace(
@@ -144,7 +153,7 @@ class ColumnProfile(Record):
         cell = column.cast(pl.String).cast(pl.Enum(self.categories), strict=False).to_physical().cast(pl.Int64)
         return cell.fill_null(len(self.categories)).to_numpy(), column.is_not_null().to_numpy()
 
-    def count(self, cell: np.ndarray) -> np.ndarray:
+    def shares_of(self, cell: np.ndarray) -> np.ndarray:
         return normalize(np.bincount(cell, minlength=len(self.categories or self.edges or []) + 1))
 
     @classmethod
@@ -253,6 +262,7 @@ def typical_size(column: pl.Series) -> float | None:
 
 
 def history_column(inputs: Inputs) -> pl.Series:
+    """The length of each history, with an empty one as missing."""
     return pl.Series(np.where(inputs.history_lengths > 0, inputs.history_lengths, np.nan))
 
 

@@ -17,6 +17,7 @@ class Move(NamedTuple):
 
 
 def normalize(counts: np.ndarray) -> np.ndarray:
+    """Counts as shares; all zero if nothing was counted."""
     return counts / max(counts.sum(), 1)
 
 
@@ -45,7 +46,12 @@ class Judge(NamedTuple):
     """The chance of a false alarm that one call may take."""
 
     def moved(self, before: float, after: float, by: float) -> bool:
+        """Whether a share has clearly moved, and by at least this much."""
         return bool(self._is_clear(np.array([before]), np.array([after]))[0] and abs(moves(before, after)) >= by)
+
+    def left(self, usual: tuple[float, float], after: float, by: float) -> bool:
+        """The same, from the nearest share in a range."""
+        return self.moved(float(np.clip(after, *usual)), after, by)
 
     def largest_move(self, before: np.ndarray, after: np.ndarray, by: float, slack: float = 0.0) -> Move | None:
         """The clear move of one cell, or else of a run of cells, that goes furthest, `by` or more, past `slack`."""

@@ -22,38 +22,13 @@ def observe(
 ) -> Inputs:
     """The examples' history lengths, and the tokens of each one's most recent events."""
     lengths, last_events = _histories(log, examples)
-    # Of an amount's two parts the magnitude comes last, and so is the one that is kept.
-    parts = {
-        part.field: (part, encoder)
-        for part, encoder in zip(tokenizer.encoder_parts, tokenizer.encoders, strict=True)
-        if hasattr(encoder, "field")
-    }
-    counts = {name: np.zeros(part.stop - part.start, np.int64) for name, (part, _) in parts.items()}
-    num_events = 0
-    for shard in log.shards():
-        recent = _recent(shard, examples)
-        num_events += len(recent.times)
-        for name, (_, encoder) in parts.items():
-            counts[name] += _histogram(encoder.encode(recent), len(counts[name]))
-
-    fields = {
-        name: FieldCounts(
-            counts[name],
-            missing=counts[name][MISSING],
-            unseen=counts[name][UNSEEN],
-            events=num_events,
-            numeric=tokenizer.schema.fields[name].is_numeric,
-            names=tokenizer.tokens[part.start : part.stop],
-        )
-        for name, (part, _) in parts.items()
-    }
     return Inputs(
         users=examples.groups,
         cutoffs=as_times(examples.cutoffs),
         last_events=last_events,
         history_lengths=lengths,
         num_recent=np.minimum(lengths, _RECENT_EVENTS),
-        fields=fields,
+        fields=_count_fields(log, examples, tokenizer),
         features=pl.DataFrame() if features is None else features,
         scores=scores,
     )
@@ -77,7 +52,7 @@ def profile_examples(
         derived=sources,
         skip=[name for name, source in sources.items() if source == log.schema.time],
         typical_silence=_silence(log, holdout),
-        count_fields=lambda rows: observe(recent, examples.take(rows), saved.tokenizer).fields,
+        count_fields=lambda rows: _count_fields(recent, examples.take(rows), saved.tokenizer),
     )
 
 
@@ -95,6 +70,38 @@ def active_users(log: EventLog, examples: Examples, profile: Profile) -> np.ndar
 def as_times(microseconds: np.ndarray) -> np.ndarray:
     """datetime64, with NaT for `NO_CUTOFF`."""
     return np.where(microseconds == NO_CUTOFF, np.iinfo(np.int64).min, microseconds).astype("datetime64[us]")
+
+
+def _count_fields(log: EventLog, examples: Examples, tokenizer: DomainTokenizer) -> dict[str, FieldCounts]:
+    """Each field's tokens in the examples' most recent events."""
+    fields = tokenizer.schema.fields
+    # Of an amount's two parts the magnitude comes last, and so is the one that is kept. Its sign is counted apart.
+    parts = {
+        part.field: (part, encoder)
+        for part, encoder in zip(tokenizer.encoder_parts, tokenizer.encoders, strict=True)
+        if hasattr(encoder, "field")
+    }
+    counts = {name: np.zeros(part.stop - part.start, np.int64) for name, (part, _) in parts.items()}
+    negative, num_events = {name: 0 for name in parts if fields[name].type == "amount"}, 0
+    for shard in log.shards():
+        recent = _recent(shard, examples)
+        num_events += len(recent.times)
+        for name, (_, encoder) in parts.items():
+            counts[name] += _histogram(encoder.encode(recent), len(counts[name]))
+        for name in negative:
+            negative[name] += int((recent.fields.get_column(name).to_numpy() < 0).sum())
+    return {
+        name: FieldCounts(
+            counts[name],
+            missing=counts[name][MISSING],
+            unseen=counts[name][UNSEEN],
+            events=num_events,
+            numeric=fields[name].is_numeric,
+            names=tokenizer.tokens[part.start : part.stop],
+            negative=negative.get(name),
+        )
+        for name, (part, _) in parts.items()
+    }
 
 
 def _histories(log: EventLog, examples: Examples) -> tuple[np.ndarray, np.ndarray]:
@@ -128,4 +135,5 @@ def _histogram(ids: np.ndarray | Pieces, size: int) -> np.ndarray:
     if not isinstance(ids, Pieces):
         return np.bincount(ids, minlength=size)
     lengths = np.diff(ids.offsets)
-    return np.bincount(ids.ids, np.repeat(np.bincount(ids.codes, minlength=len(lengths)), lengths), size).astype(int)
+    uses = np.bincount(ids.codes, minlength=len(lengths))  # of each distinct text
+    return np.bincount(ids.ids, weights=np.repeat(uses, lengths), minlength=size).astype(int)

@@ -116,6 +116,15 @@ def test_a_broken_given_feature_warns(profile, name, change, word):
     assert repr(name) in warning and word in warning
 
 
+@pytest.mark.parametrize(
+    ("score", "words"), [(0, "up to 0.1"), (0.5, "near 0.5"), (0.55, "from 0.5 to 0.6"), (1, "above 0.9")]
+)
+def test_a_warning_names_the_values_that_moved(score, words):
+    inputs = dataclasses.replace(draw([8], 180, seed=0), scores=np.repeat(np.arange(1, 10) / 10, 20))
+    (warning,) = compare(Profile.of(inputs), dataclasses.replace(inputs, scores=np.full(180, score)))["warnings"]
+    assert f"the share of values {words} is 100.0%" in warning
+
+
 def test_a_derived_feature_is_only_reported(profile):
     result = compare(profile, with_feature(draw([12], 200, seed=1), "spend", lambda column: column * 100))
     assert result["warnings"] == [] and result["features"]["spend"]["shift"] > 0.8
