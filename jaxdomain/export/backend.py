@@ -32,9 +32,8 @@ class TorchBackend:
             tokens, readout = zip(*(rows[row] for row in range(start, min(start + size, len(rows)))), strict=True)
             input_ids, _, positions = map(np.stack, zip(*tokens, strict=True))
             length = np.max(readout) + 1  # nothing after the last readout matters
-            embeddings.append(
-                self.run(self.module.embed, input_ids[:, :length], positions[:, :length], np.stack(readout))
-            )
+            inputs = input_ids[:, :length], positions[:, :length], np.stack(readout)
+            embeddings.append(self.run(self.module.embed, *inputs))
         return rows.by_example(np.concatenate(embeddings))
 
     def head(self, embeddings: np.ndarray, features: Features) -> np.ndarray:
@@ -45,7 +44,7 @@ class TorchBackend:
 
     def run(self, part: Callable[..., torch.Tensor], *arrays: np.ndarray) -> np.ndarray:
         """Without dropout or gradients, even in the middle of training."""
-        model, was_training = self.module.model, self.module.training
+        model, modes = self.module.model, {each: each.training for each in self.module.modules()}
         dtypes = (model.dtype if array.dtype.kind == "f" else torch.int64 for array in arrays)
         inputs = [torch.tensor(x, dtype=dtype, device=model.device) for x, dtype in zip(arrays, dtypes, strict=True)]
         self.module.eval()
@@ -53,14 +52,15 @@ class TorchBackend:
             with torch.no_grad():
                 return part(*inputs).float().cpu().numpy()
         finally:
-            self.module.train(was_training)
+            for each, training in modes.items():  # `train()` would undo a frozen part's `eval()`
+                each.training = training
 
 
 def run_sample(folder: pathlib.Path, saved: SavedModel, sample: Sample) -> dict[str, np.ndarray]:
     """What the files in a folder give at each filled position: through stock transformers, and through the scorer."""
     input_ids, segment_ids, positions = sample.tokens
     filled, backend = segment_ids > 0, TorchBackend(JointFusionModel.of(saved, read_tensors(folder, saved)))
-    stock = transformers.AutoModelForCausalLM.from_pretrained(folder, local_files_only=True)
+    stock = _load_quietly(folder)
     fields = FieldEmbedding(stock.get_input_embeddings().weight, stock.config.field_slots)
 
     def logits(input_ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
@@ -73,3 +73,13 @@ def run_sample(folder: pathlib.Path, saved: SavedModel, sample: Sample) -> dict[
     if sample.features is not None:
         outputs["head outputs"] = backend.head(outputs["embeddings"], sample.features)
     return outputs
+
+
+def _load_quietly(folder: pathlib.Path) -> transformers.PreTrainedModel:
+    """Without a progress bar. `disable_progress_bar` would also change the Hub's, which a caller may have set."""
+    set_hook = transformers.utils.logging.set_tqdm_hook
+    previous = set_hook(lambda bar, arguments, options: bar(*arguments, **options | {"disable": True}))
+    try:
+        return transformers.AutoModelForCausalLM.from_pretrained(folder, local_files_only=True)
+    finally:
+        set_hook(previous)

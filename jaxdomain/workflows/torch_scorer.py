@@ -46,6 +46,8 @@ class TorchScorer(Scorer):
             split: Take only this split's examples, with their labels and weights.
             config: With `split`, other names for the label table's columns, how to split it, and the like.
         """
+        if config is not None and split is None:
+            raise InputError("`config` says how to read labels, which only a `split` has. Give one, or leave it out.")
         featurizer, target, columns = self.saved.featurizer, self.saved.config.target, {}
         needed = featurizer.given if featurizer else {}
         if split is None:

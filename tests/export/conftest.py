@@ -1,4 +1,4 @@
-"""Tiny models to export. Two take real optimizer steps; the others have random weights, which cost no compiling."""
+"""Tiny models to export. They have random weights, which cost no compiling."""
 
 import dataclasses
 import datetime
@@ -21,6 +21,7 @@ SCHEMA = jd.Schema(user="card", time="date", fields={"net amount": "amount", "sh
 SHOPS = ["corner shop", "[BOS]", 'a]"b', "Café 東京", "two\nlines", " x ", None]
 NOTES = ["tea", "tea and a bun", "[SEP] rent [shop=x]", "ünïcode", None]
 HEAD = jd.HeadConfig(num_members=3, plr_frequencies=3, cross_layers=2, cross_rank=2, deep_sizes=(6, 5), mlp_size=7)
+SHAPES = {"binary": ("event", "rope"), "multiclass": ("flat", "rope"), "regression": ("event", "none")}
 LENGTHS = {"event": 8, "flat": 32}
 START = datetime.datetime(2024, 1, 1)
 
@@ -69,21 +70,23 @@ def labels():
 
 @pytest.fixture(scope="session")
 def untrained(events, labels):
-    """Makes a fine-tuned model with random weights, and its dataset."""
+    """By task, a fine-tuned model and its dataset. Only the binary one has history summaries."""
+    sizes = jd.TokenizerConfig(num_bins=4, text_vocab_size=270, text_slots=3, calendar=("weekday",))
+    fitted = jd.DomainTokenizer.fit(events, SCHEMA, config=sizes)
 
     @functools.cache
-    def make(layout, positions, task):
-        sizes = jd.TokenizerConfig(num_bins=4, text_vocab_size=270, text_slots=3, calendar=("weekday",))
-        tokenizer = jd.DomainTokenizer.fit(events, SCHEMA, layout=layout, config=sizes)
+    def make(task):
+        layout, positions = SHAPES[task]
+        tokenizer = dataclasses.replace(fitted, layout=layout)
         dataset = jd.prepare_finetune_dataset(
-            events, labels[task], tokenizer, max_length=LENGTHS[layout], task=task, summaries=layout == "event"
+            events, labels[task], tokenizer, max_length=LENGTHS[layout], task=task, summaries=task == "binary"
         )
         shape = jd.DomainTransformerConfig(
             **dict(num_layers=2, num_heads=2, hidden_size=16, mlp_size=24, context=LENGTHS[layout], attention="xla"),
             **dict(vocab_size=tokenizer.vocab_size, field_slots=tokenizer.field_slots, positions=positions),
         )
         config = SavedConfig(transformer=shape, windowing=dataset.windowing, head=HEAD, target=dataset.target)
-        saved = SavedModel(config, tokenizer, featurizer=dataset.featurizer)
+        saved = SavedModel(config, tokenizer, featurizer=dataset.featurizer, statistics={"metrics": {"eval_loss": 0.5}})
         batch = jax.tree.map(lambda x: np.asarray(x)[None], dataset.rows(np.arange(1))[0])
         model = JaxBackend.of(saved).model.clone(config=shape)
         shapes, rng = jax.eval_shape(model.init, jax.random.key(0), *batch[:3])["params"], np.random.default_rng(2)
@@ -95,42 +98,6 @@ def untrained(events, labels):
         return dataclasses.replace(saved, params=jax.tree.map_with_path(draw, shapes)), dataset
 
     return make
-
-
-@pytest.fixture(scope="session")
-def pretraining(tmp_path_factory, events, untrained):
-    """The run's folder of a flat NoPE model."""
-    folder, (saved, _) = tmp_path_factory.mktemp("pretraining"), untrained("flat", "none", "multiclass")
-    steps = dict(max_steps=8, per_device_batch_size=2, gradient_accumulation_steps=1, learning_rate=0.03)
-    jd.pretrain_domain_model(
-        jd.DomainTransformerForCausalLM(saved.config.transformer),
-        saved.tokenizer,
-        jd.prepare_clm_dataset(events, saved.tokenizer, LENGTHS["flat"]),
-        jd.TrainConfig(output_dir=folder, parallelism="fsdp", save_steps=4, **steps),
-    )
-    return folder
-
-
-@pytest.fixture(scope="session")
-def lora(tmp_path_factory, untrained):
-    """A fine-tuning with adapters in the event layout: its folder, its last checkpoint, and the model at that step."""
-    folder, (saved, dataset) = tmp_path_factory.mktemp("lora"), untrained("event", "rope", "binary")
-    base = {"transformer": saved.params["transformer"]}
-    SavedModel(saved.config.replace(head=None, target=None), saved.tokenizer, base).save(folder / "pretrained")
-    rates = dict(learning_rate=0.02, head_learning_rate=0.02)
-    run = jd.finetune_domain_model(
-        jd.JointFusionModel(saved.config.transformer, HEAD),
-        dataset,
-        jd.FinetuneConfig(output_dir=folder, mode="lora", lora_rank=2, max_steps=5, head_first_steps=0, **rates),
-        pretrained=folder / "pretrained",
-    )
-    trained, layers = jax.device_get(run.state.params), dict(base["transformer"]["layers"])
-    for name, adapter in trained["adapters"].items():
-        assert np.abs(adapter["up"]).max() > 0.01
-        layers[name] = {"kernel": layers[name]["kernel"] + adapter["down"] @ adapter["up"]}
-    params = {"transformer": base["transformer"] | {"layers": layers}, "head": trained["head"]}
-    checkpoint = folder / "checkpoints" / "finetune" / "5"
-    return types.SimpleNamespace(folder=folder, checkpoint=checkpoint, saved=dataclasses.replace(saved, params=params))
 
 
 @pytest.fixture(scope="session")
@@ -152,17 +119,15 @@ def without_torch(monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def exports(torch, tmp_path_factory, untrained, lora):
-    """By task, the JAX model, its dataset and its export. The binary one comes from the LoRA checkpoint."""
-    shapes = {"binary": ("event", "rope"), "multiclass": ("flat", "rope"), "regression": ("event", "none")}
+def exports(torch, tmp_path_factory, untrained):
+    """By task, the JAX model, its dataset and its export."""
 
     @functools.cache
     def make(task):
-        folder, (saved, dataset) = tmp_path_factory.mktemp(task), untrained(*shapes[task], task)
+        folder, (saved, dataset) = tmp_path_factory.mktemp(task), untrained(task)
         saved.save(folder / "model")
-        source, saved = (lora.checkpoint, lora.saved) if task == "binary" else (folder / "model", saved)
-        result = export_to_torch(source, folder / "export")
-        return types.SimpleNamespace(saved=saved, dataset=dataset, source=source, result=result, path=result.path)
+        path = export_to_torch(folder / "model", folder / "export").path
+        return types.SimpleNamespace(saved=saved, dataset=dataset, path=path)
 
     return make
 
@@ -170,5 +135,5 @@ def exports(torch, tmp_path_factory, untrained, lora):
 @pytest.fixture
 def model(tmp_path, untrained):
     """A saved model's folder."""
-    untrained("event", "none", "regression")[0].save(tmp_path / "model")
+    untrained("regression")[0].save(tmp_path / "model")
     return tmp_path / "model"

@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-import shutil
+import re
 
 import numpy as np
 import pytest
@@ -17,21 +17,17 @@ from jaxdomain.saved import SavedModel
 from jaxdomain.workflows.export import export_to_torch
 
 
-def assert_holds(folder, params):
-    found, expected = read_export(folder)[1], to_torch(params)
-    assert found.keys() == expected.keys()
-    for name, tensor in expected.items():
-        np.testing.assert_allclose(found[name], tensor, atol=1e-6, err_msg=name)
+@pytest.mark.slow
+def test_the_command_prints_the_largest_difference_and_no_progress_bar(torch, model, tmp_path, capsys):
+    main(["export", str(model), "--output", str(tmp_path / "export")])
+    printed = capsys.readouterr()
+    pattern = r"JAX and PyTorch is (\S+) \(logits (\S+), embeddings (\S+), head outputs (\S+)\)"
+    largest, *each = map(float, re.search(pattern, printed.out).groups())
+    assert 0 < largest == max(each) < 1e-4
+    assert printed.err == ""
 
 
 @pytest.mark.slow
-def test_it_reports_the_largest_difference(exports):
-    result = exports("binary").result
-    assert list(result.differences) == ["logits", "embeddings", "head outputs"]
-    assert 0 < max(result.differences.values()) < 1e-4
-    assert f"largest difference between JAX and PyTorch is {max(result.differences.values()):.1e}" in str(result)
-
-
 @pytest.mark.parametrize(
     "pair",
     [("transformer/layers/query/kernel", "transformer/layers/value/kernel"), ("head/plr/bias", "head/plr/missing")],
@@ -60,43 +56,10 @@ def test_diverged_weights_are_refused(without_torch, model, tmp_path):
 def test_writing_needs_no_torch_but_scoring_does(without_torch, model, tmp_path, capsys):
     main(["export", str(model), "--output", str(tmp_path / "export")])
     assert "Nothing was compared with JAX, because torch is not installed" in capsys.readouterr().out
-    assert_holds(tmp_path / "export", SavedModel.load(model).params)
+    np.testing.assert_equal(read_export(tmp_path / "export")[1], to_torch(SavedModel.load(model).params))
     assert "not compared" in (tmp_path / "export" / "README.md").read_text()
     with pytest.raises(jd.InputError, match=r"torch is not installed.*jaxdomain\[torch\]"):
         jd.load(tmp_path / "export")
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("source", [".", "pretrained", "checkpoints/pretrain", "checkpoints/pretrain/8"])
-def test_a_run_and_its_sharded_checkpoint_give_its_model(pretraining, without_torch, tmp_path, source):
-    saved = SavedModel.load(pretraining / "pretrained")
-    export_to_torch(pretraining / source, tmp_path)
-    assert_holds(tmp_path, saved.params)
-    assert saved.seen is not None and not (tmp_path / "seen.safetensors").exists()
-    assert jd.DomainTokenizer.load(tmp_path) == saved.tokenizer
-
-
-@pytest.mark.slow
-def test_an_unfinished_run_points_to_its_newest_checkpoint(pretraining, tmp_path):
-    shutil.copytree(pretraining / "checkpoints", tmp_path / "run" / "checkpoints")
-    for source in ("run", "run/checkpoints"):
-        with pytest.raises(jd.InputError, match=r"no finished model.*checkpoints/pretrain/8"):
-            export_to_torch(tmp_path / source, tmp_path / "export")
-
-
-@pytest.mark.slow
-def test_adapters_are_merged_only_into_the_weights_they_were_trained_on(lora, model, without_torch, tmp_path):
-    run = tmp_path / "run"
-    checkpoint = shutil.copytree(lora.checkpoint, run / "checkpoints" / "finetune" / "5")
-    other = SavedModel.load(model)
-    other.params["transformer"]["norm"]["scale"] = np.ones(16, np.float32)
-    other.save(run / "pretrained")
-    with pytest.raises(jd.InputError, match=r"frozen Transformer.*pretrained has other weights"):
-        export_to_torch(checkpoint, tmp_path / "export")
-    named = {"finetune": {"pretrained": str(lora.folder / "pretrained")}}
-    (run / "resolved.finetune.yaml").write_text(json.dumps(named))
-    export_to_torch(checkpoint, tmp_path / "export")
-    assert_holds(tmp_path / "export", lora.saved.params)
 
 
 def test_only_an_earlier_export_is_replaced(without_torch, model, tmp_path):
@@ -141,7 +104,7 @@ def test_foreign_folders_are_named_as_such(without_torch, model, tmp_path):
 
 
 def test_the_users_text_stays_text_in_the_card(untrained):
-    saved, _ = untrained("flat", "rope", "multiclass")
+    saved, _ = untrained("multiclass")
     text = "x\n```\n<script>{stage} | [a](b)"
     tokenizer = dataclasses.replace(saved.tokenizer, schema=jd.Schema(user=text, time="t", fields={text * 2: "text"}))
     config = saved.config.replace(target=saved.config.target.replace(classes=("a", text)))

@@ -94,14 +94,14 @@ def test_a_scorer_trains_in_the_trainer_and_saves_its_new_weights(torch, exports
     arguments = transformers.TrainingArguments(tmp_path / "trainer", **settings)
     transformers.Trainer(scorer.module, arguments, train_dataset=train).train()
 
-    scorer.module.train()
+    scorer.module.train().model.eval()
     after = scorer.predict(events, table)
-    assert scorer.module.training and not after.equals(before)
+    assert scorer.module.head.training and not scorer.module.model.training and not after.equals(before)
     assert scorer.module.eval()(**whole_batch(torch, train))["loss"] < loss
     scorer.save(tmp_path / "again")
     assert_frame_equal(jd.load(tmp_path / "again").predict(events, table), after)
-    assert "eval_auc" in (exports("binary").path / "README.md").read_text()
-    assert "eval_auc" not in (tmp_path / "again" / "README.md").read_text()
+    assert "eval_loss" in (exports("binary").path / "README.md").read_text()
+    assert "eval_loss" not in (tmp_path / "again" / "README.md").read_text()
 
 
 def test_padding_on_either_side_changes_nothing(torch, exports, events, labels):
@@ -114,7 +114,7 @@ def test_padding_on_either_side_changes_nothing(torch, exports, events, labels):
 
 @pytest.mark.parametrize("kind", ["scalers", "vocabularies"])
 def test_a_head_may_lack_numbers_or_categories(torch, untrained, tmp_path, kind):
-    saved, _ = untrained("flat", "rope", "multiclass")
+    saved, _ = untrained("multiclass")
     saved = dataclasses.replace(saved, featurizer=saved.featurizer.replace(**{kind: {}}))
     sizes = len(saved.featurizer.scalers), len(saved.featurizer.cardinalities)
     inputs = np.zeros((1, 16), np.float32), jd.Features(np.zeros((1, sizes[0])), np.zeros((1, sizes[1]), int))
@@ -125,9 +125,12 @@ def test_a_head_may_lack_numbers_or_categories(torch, untrained, tmp_path, kind)
     assert export_to_torch(tmp_path / "model", tmp_path / "export").differences["head outputs"] < 1e-4
 
 
-def test_a_split_that_is_not_there_is_refused(exports, events, labels):
+def test_a_split_that_is_not_there_is_refused_and_so_is_a_config_without_one(exports, events, labels):
+    scorer = jd.load(exports("binary").path)
     with pytest.raises(jd.InputError, match="No example has the split 'dev'"):
-        jd.load(exports("binary").path).dataset(events, labels["binary"], split="dev")
+        scorer.dataset(events, labels["binary"], split="dev")
+    with pytest.raises(jd.InputError, match="only a `split`"):
+        scorer.dataset(events, labels["binary"], config=jd.LabelsConfig(cutoff="as_of"))
 
 
 _WITHOUT_JAX = """

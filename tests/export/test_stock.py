@@ -1,5 +1,8 @@
 """An export works in stock transformers, with none of our code."""
 
+import re
+import shutil
+
 import jax
 import numpy as np
 import pytest
@@ -7,6 +10,7 @@ import pytest
 import jaxdomain as jd
 from jaxdomain.saved import SavedModel
 from jaxdomain.workflows.export import export_to_torch
+from tests.reference import ROOT
 
 pytestmark = pytest.mark.slow
 
@@ -17,8 +21,20 @@ def transformers(torch):
 
 
 @pytest.fixture(scope="module")
-def flat(transformers, pretraining, tmp_path_factory):
-    return export_to_torch(pretraining, tmp_path_factory.mktemp("flat")).path
+def pretrained(untrained):
+    """A flat NoPE model without a head."""
+    saved, _ = untrained("multiclass")
+    config = saved.config.replace(
+        transformer=saved.config.transformer.replace(positions="none"), head=None, target=None
+    )
+    return SavedModel(config, saved.tokenizer, {"transformer": saved.params["transformer"]})
+
+
+@pytest.fixture(scope="module")
+def flat(transformers, pretrained, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("flat")
+    pretrained.save(folder / "model")
+    return export_to_torch(folder / "model", folder / "export").path
 
 
 def jax_logits(saved, input_ids):
@@ -26,14 +42,13 @@ def jax_logits(saved, input_ids):
     return np.asarray(jax.jit(model.apply)({"params": {"transformer": saved.params["transformer"]}}, input_ids))
 
 
-def test_a_flat_model_gives_jax_logits_and_generates_by_them(torch, transformers, flat, pretraining, events):
-    saved = SavedModel.load(pretraining / "pretrained")
+def test_a_flat_model_gives_jax_logits_and_generates_by_them(torch, transformers, flat, pretrained, events):
     model, found = transformers.AutoModelForCausalLM.from_pretrained(flat, output_loading_info=True)
     assert model.config.model_type == "smollm3" and not any(found.values())
-    text = "".join(saved.tokenizer.decode(max(saved.tokenizer.encode(events), key=len)[:12]))
+    text = "".join(pretrained.tokenizer.decode(max(pretrained.tokenizer.encode(events), key=len)[:12]))
     prompt = transformers.AutoTokenizer.from_pretrained(flat)(text, return_tensors="pt")
     ids = model.generate(**prompt, min_new_tokens=8, max_new_tokens=8, do_sample=False)
-    expected = jax_logits(saved, ids.numpy())
+    expected = jax_logits(pretrained, ids.numpy())
     np.testing.assert_allclose(model(ids).logits.detach(), expected, atol=1e-4, rtol=0)
     assert ids[0, 12:].tolist() == expected[0, 11:-1].argmax(-1).tolist()
 
@@ -71,9 +86,10 @@ def test_a_flat_model_takes_a_step_in_the_trainer(transformers, flat, events, tm
     before = {name: weight.clone() for name, weight in model.state_dict().items()}
     rows = [{"input_ids": ids[:32, 0].tolist()} for ids in jd.DomainTokenizer.load(flat).encode(events)]
     collator = transformers.DataCollatorForLanguageModeling(transformers.AutoTokenizer.from_pretrained(flat), mlm=False)
-    arguments = transformers.TrainingArguments(tmp_path, max_steps=1, report_to="none", use_cpu=True)
-    result = transformers.Trainer(model, arguments, collator, rows).train()
-    assert result.training_loss < np.log(model.config.vocab_size)  # it went on from what pre-training had learned
+    loss = model(**collator(rows)).loss.item()
+    settings = dict(max_steps=1, per_device_train_batch_size=len(rows), report_to="none", use_cpu=True)
+    result = transformers.Trainer(model, transformers.TrainingArguments(tmp_path, **settings), collator, rows).train()
+    assert result.training_loss == pytest.approx(loss, rel=1e-4)  # it went on from the exported weights
     assert not any(weight.equal(before[name]) for name, weight in model.state_dict().items())
 
 
@@ -86,3 +102,20 @@ def test_a_pretrained_export_embeds_but_has_no_scores(torch, flat, events, label
         scorer.predict(events)
     with pytest.raises(jd.InputError, match="only pre-trained"):
         scorer.dataset(events, labels["binary"], split="train")
+
+
+def test_the_code_in_the_docs_and_in_the_card_runs(exports, flat, events, labels, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, folder in {
+        "cards-torch": exports("binary").path,
+        "DIR": exports("binary").path,
+        "flat-torch": flat,
+    }.items():
+        shutil.copytree(folder, name)
+    for name, table in {"events": events, "labels": labels["binary"], "examples": labels["binary"]}.items():
+        table.write_parquet(f"{name}.parquet")
+    for page in (ROOT / "docs" / "export.md", tmp_path / "DIR" / "README.md"):
+        blocks = re.findall(r"^```py(?:thon)?\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+        assert blocks
+        exec(compile("\n".join(blocks), page.name, "exec"), {})
+    assert (tmp_path / "cards-torch-2" / "head.safetensors").exists()
