@@ -1,0 +1,44 @@
+from . import hosts, losses
+from .batches import Arrays, BatchedRows, Rows
+from .cache import enable_compilation_cache
+from .checkpoints import read_checkpoint
+from .compiled import lower_step
+from .devices import map_rows
+from .log import read_log
+from .loop import Run, train
+from .optimizer import make_optimizer
+from .params import load_params, save_params
+from .resume import set_aside
+from .state import ScaledTrainState, activation_dtype, create_state
+from .step import LossFn, Totals, apply_gradients, compute_gradients, eval_step, train_step
+from .supervised import evaluate, fine_tune
+
+__all__ = [
+    "Arrays",
+    "BatchedRows",
+    "LossFn",
+    "Rows",
+    "Run",
+    "ScaledTrainState",
+    "Totals",
+    "activation_dtype",
+    "apply_gradients",
+    "compute_gradients",
+    "create_state",
+    "enable_compilation_cache",
+    "eval_step",
+    "evaluate",
+    "fine_tune",
+    "hosts",
+    "load_params",
+    "losses",
+    "lower_step",
+    "make_optimizer",
+    "map_rows",
+    "read_checkpoint",
+    "read_log",
+    "save_params",
+    "set_aside",
+    "train",
+    "train_step",
+]
