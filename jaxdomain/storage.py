@@ -24,6 +24,8 @@ PathLike = str | os.PathLike[str]
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
+DRAFT_PREFIX = ".jaxdomain-draft-"
+"""Of a local folder that is still being written or deleted."""
 
 
 def is_remote(path: PathLike) -> bool:
@@ -34,6 +36,8 @@ def as_path(path: PathLike) -> epath.Path:
     """An absolute path, with `~` expanded, or a `gs://` one."""
     if not is_remote(path):
         return epath.Path(os.path.abspath(os.path.expanduser(path)))
+    if not os.fspath(path).startswith("gs://"):  # epath would take `file:///runs` for a folder named `file:`
+        raise InputError(f"Cannot use {path}: only local and gs:// paths are supported.")
     import fsspec.config
 
     # gcsfs would remember what a folder held, and miss what TensorStore and the other hosts have written since.
@@ -72,7 +76,7 @@ def write_folder(path: PathLike, kind: str, **facts: Any) -> Iterator[pathlib.Pa
     if pathlib.Path.cwd().is_relative_to(target):
         raise InputError(f"{target} is or holds the working directory. Name a new folder to write.")
     is_taken = target.exists() and not (target.is_dir() and not any(target.iterdir()))
-    if is_taken and not (target / MANIFEST).exists():
+    if is_taken and not _is_ours(target):
         raise InputError(f"{target} exists, and is not something that jaxdomain wrote. Name a new folder to write.")
     with _draft(target) as folder:
         draft = folder / target.name
@@ -166,7 +170,7 @@ def lock(folder: PathLike) -> Iterator[None]:
 def remove_drafts(folder: PathLike) -> None:
     """Deletes what a killed process left half written. Call it only while holding the folder's lock."""
     if not is_remote(folder):
-        for draft in pathlib.Path(as_path(folder)).glob(".jaxdomain-draft-*"):
+        for draft in pathlib.Path(as_path(folder)).glob(f"{DRAFT_PREFIX}*"):
             shutil.rmtree(draft)
 
 
@@ -176,10 +180,15 @@ def _draft(path: epath.Path) -> Iterator[pathlib.Path]:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         beside = None if is_remote(path) else os.fspath(path.parent)
-        with tempfile.TemporaryDirectory(prefix=".jaxdomain-draft-", dir=beside) as folder:
+        with tempfile.TemporaryDirectory(prefix=DRAFT_PREFIX, dir=beside) as folder:
             yield pathlib.Path(folder)
     except OSError as error:
         raise RunError(f"Could not write {path}: {error}") from error
+
+
+def _is_ours(folder: epath.Path) -> bool:
+    """Whether a folder was sealed here, even if it is damaged since. Other programs write a manifest.json too."""
+    return (folder / MANIFEST).exists() and b'"format_version"' in (folder / MANIFEST).read_bytes()
 
 
 def _files(folder: epath.Path, prefix: str = "") -> Iterator[str]:

@@ -58,12 +58,17 @@ def test_a_folder_that_is_in_the_way_is_moved_aside(folder):
     assert (folder.with_name("thing.old-1") / "inner" / "data").read_bytes() == b"some bytes"
 
 
-def test_a_folder_of_the_users_is_refused(folder):
-    with (
-        pytest.raises(InputError, match="not something that jaxdomain wrote"),
-        storage.write_folder(folder / "inner", "x"),
-    ):
+@pytest.mark.parametrize("name", ["notes.json", storage.MANIFEST])
+def test_a_folder_of_the_users_is_refused(tmp_path, name):
+    (tmp_path / name).write_text('{"name": "my web app"}')
+    with pytest.raises(InputError, match="not something that jaxdomain wrote"), storage.write_folder(tmp_path, "x"):
         pass
+
+
+@pytest.mark.parametrize("path", ["file:///runs", "s3://bucket/runs"])
+def test_an_address_that_is_not_supported_does_not_become_a_local_folder(path):
+    with pytest.raises(InputError, match="only local and gs://"):
+        storage.as_path(path)
 
 
 def test_the_working_directory_is_never_moved_aside(folder, monkeypatch):
@@ -75,9 +80,7 @@ def test_the_working_directory_is_never_moved_aside(folder, monkeypatch):
 
 def test_a_second_process_is_kept_out(tmp_path):
     code = "import sys; from jaxdomain import storage; storage.lock(sys.argv[1]).__enter__()"
+    command = [sys.executable, "-c", code, tmp_path]
     with storage.lock(tmp_path):
-        assert (
-            "Another run is using"
-            in subprocess.run([sys.executable, "-c", code, tmp_path], capture_output=True, text=True).stderr
-        )
-    subprocess.run([sys.executable, "-c", code, tmp_path], check=True)
+        assert "Another run is using" in subprocess.run(command, capture_output=True, text=True).stderr
+    subprocess.run(command, check=True)

@@ -15,6 +15,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
@@ -31,7 +32,6 @@ from jaxdomain.training.progress import Progress
 logger = logging.getLogger(__name__)
 
 KIND = "checkpoint"
-PARTIAL = ".jaxdomain-draft-"
 EPOCH_SAVE_SECONDS = 30
 """An epoch's end is saved unless the last save is more recent than this."""
 
@@ -64,10 +64,10 @@ class Checkpoints:
         self._saved_step, self._saved_time = progress.step, time.monotonic()
         final = self.folder / str(progress.step)
         # A bucket cannot rename a folder. There, the manifest alone marks a checkpoint as whole.
-        draft = final if storage.is_remote(final) else self.folder / f"{PARTIAL}{progress.step}"
+        draft = final if storage.is_remote(final) else self.folder / f"{storage.DRAFT_PREFIX}{progress.step}"
         files = {f"attachments/{name}": data for name, data in self._attachments.items()}
         files["progress.json"] = json.dumps(vars(progress)).encode()
-        facts = {"step": progress.step, "score": score, "params": _describe(state.params)}
+        facts = {"step": progress.step, "score": score, "params": _list_weights(state.params)}
         try:
             self._writer.save(draft / "arrays", _flatten(_parts(state, best_params)))
         except Exception as error:
@@ -75,6 +75,7 @@ class Checkpoints:
         self._saving = self._thread.submit(self._finish, draft, final, files, facts)
 
     def wait(self) -> None:
+        """Returns when the save in the background is whole, and raises if it has failed."""
         saving, self._saving = self._saving, None
         if saving is not None:
             saving.result()
@@ -102,6 +103,7 @@ class Checkpoints:
             raise _failed(final, error) from error
 
     def _prune(self) -> None:
+        """Deletes all checkpoints but the newest few and the best."""
         scores = {}
         for path in list_checkpoints(self.folder):
             try:
@@ -159,7 +161,7 @@ def read_checkpoint(folder: storage.PathLike) -> tuple[PyTree, dict[str, bytes]]
     names, leaves = [], []
     for name, shape, dtype in manifest["facts"]["params"]:
         names.append(tuple(name))
-        leaves.append(np.empty(shape, jax.numpy.dtype(dtype)))
+        leaves.append(np.empty(shape, jnp.dtype(dtype)))
     targets = _flatten({"params": leaves})
     how = dict.fromkeys(targets, ocp.RestoreArgs(restore_type=np.ndarray))
     with ocp.PyTreeCheckpointer() as reader:
@@ -179,7 +181,8 @@ def _flatten(parts: Mapping[str, PyTree]) -> dict[str, Any]:
     return {f"{part}_{i}": x for part, tree in parts.items() for i, x in enumerate(jax.tree.leaves(tree)) if x.size}
 
 
-def _describe(params: PyTree) -> list[Any]:
+def _list_weights(params: PyTree) -> list[Any]:
+    """Each weight's path, shape and dtype, in the order of its number, so that it can be read without the model."""
     return [
         [[jax.tree_util.keystr((key,), simple=True) for key in path], x.shape, x.dtype.name]
         for path, x in jax.tree.leaves_with_path(params)
@@ -187,12 +190,13 @@ def _describe(params: PyTree) -> list[Any]:
 
 
 def _empty(x: Any) -> Any:
+    """The array that `_flatten` left out."""
     return x if isinstance(x, np.ndarray) else jax.device_put(np.empty(x.shape, x.dtype), x.sharding)
 
 
 def _delete(path: epath.Path) -> None:
     if not storage.is_remote(path):  # renamed first, so that a kill cannot leave half of a checkpoint under its name
-        path = path.rename(path.with_name(f"{PARTIAL}old-{path.name}"))
+        path = path.rename(path.with_name(f"{storage.DRAFT_PREFIX}old-{path.name}"))
     path.rmtree()
 
 

@@ -11,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import PyTree
 
-from jaxdomain.errors import InputError
+from jaxdomain.errors import InputError, check_count
 from jaxdomain.training.batches import Batches, Rows, Split
 
 AXIS = "data"
@@ -72,9 +72,18 @@ def map_rows(
 ) -> PyTree:
     """Runs `fn(params, batch)` over all rows on all devices, and returns its outputs for each row, in order.
 
-    `batch_size` is rows on one device at a time. `fn` is compiled once for each shape, so pass the same function
-    object every time. Weights that are on a mesh already stay there, and decide the devices.
+    Args:
+        fn: From a batch, whose arrays are [B, ...], to a pytree of arrays [B, ...]. It is compiled once for each
+            shape, so pass the same function object every time.
+        params: Weights that are on a mesh already stay there, and decide the devices.
+        rows: As for `train`.
+        batch_size: Rows on one device at a time.
+        devices: By default all.
+
+    Returns:
+        The same pytree, of NumPy arrays [len(rows), ...].
     """
+    batch_size = check_count("batch_size", batch_size)
     if not len(rows):
         raise InputError("There are no rows to run the model on.")
     mesh = make_mesh(devices or _devices_of(params))
@@ -93,6 +102,7 @@ def map_rows(
 
 @functools.lru_cache(maxsize=32)
 def _jit(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    """JAX forgets a function's programs once nothing holds it, as happens to a bound method after each call."""
     return jax.jit(fn)
 
 

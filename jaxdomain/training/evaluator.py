@@ -27,6 +27,7 @@ class Evaluator:
 
     @property
     def active(self) -> bool:
+        """Whether there is anything to evaluate on."""
         return self.fn is not None or (self.rows is not None and len(self.rows) > 0)
 
     def check(self, config: TrainConfig) -> None:
@@ -41,7 +42,7 @@ class Evaluator:
         metrics = meters.report(sums, "eval_")
         if self.fn is not None:
             metrics |= {name: float(value) for name, value in self.fn(state.params).items()}
-        known = [*metrics, *(f"eval_{name}" for name in sums if f"eval_{name}" not in metrics)]
+        known = dict.fromkeys([*metrics, *(f"eval_{name}" for name in sums)])  # a ratio may have had no weight
         if self.metric not in known:
             raise InputError(f"metric is {self.metric!r}, but evaluation gives only: {', '.join(known)}.")
         return metrics

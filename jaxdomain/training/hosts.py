@@ -61,11 +61,17 @@ def on_first_host(work: Callable[[], Any]) -> Any:
         try:
             outcome = {"result": work()}
         except (errors.InputError, errors.RunError) as error:
-            outcome = {"error": next(c.__name__ for c in type(error).mro() if c.__module__ == errors.__name__)}
-            outcome["message"] = str(error)
-    data = np.frombuffer(json.dumps(outcome).encode(), np.uint8)
-    data = multihost_utils.broadcast_one_to_all(np.resize(data, greatest(len(data))))
-    outcome = json.loads(data.astype(np.uint8).tobytes())
+            kind = next(kind for kind in type(error).mro() if kind.__module__ == errors.__name__)
+            changes = [error.changes] if isinstance(error, errors.ChangedError) else []
+            outcome = {"error": kind.__name__, "arguments": [str(error), *changes]}
+    outcome = _broadcast(outcome)
     if "error" in outcome:
-        raise getattr(errors, outcome["error"])(outcome["message"])
+        raise getattr(errors, outcome["error"])(*outcome["arguments"])
     return outcome["result"]
+
+
+def _broadcast(value: Any) -> Any:
+    """The first host's value, through JSON."""
+    data = np.frombuffer(json.dumps(value).encode(), np.uint8)
+    length = greatest(len(data) if is_first_host() else 0)
+    return json.loads(multihost_utils.broadcast_one_to_all(np.resize(data, length)).astype(np.uint8).tobytes())

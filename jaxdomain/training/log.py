@@ -40,15 +40,15 @@ def append(output_dir: storage.PathLike, record: LogRecord) -> None:
 def rewind(output_dir: storage.PathLike, stage: str, history: Sequence[LogRecord]) -> None:
     """Makes `history` this stage's records, in the place where they were."""
     path, records = _path(output_dir), read_log(output_dir)
-    first = next((i for i, record in enumerate(records) if record.get("stage") == stage), len(records))
-    records[first:] = [*history, *(record for record in records[first:] if record.get("stage") != stage)]
+    first = next((i for i, record in enumerate(records) if record["stage"] == stage), len(records))
+    records[first:] = [*history, *(record for record in records[first:] if record["stage"] != stage)]
     if _encode(records) != (path.read_bytes() if path.exists() else b""):
         _write(path, records)
 
 
 def set_aside(output_dir: storage.PathLike, stage: str) -> None:
     """Moves this stage's records to `log.STAGE.old-N.jsonl`."""
-    if records := [record for record in read_log(output_dir) if record.get("stage") == stage]:
+    if records := [record for record in read_log(output_dir) if record["stage"] == stage]:
         copy = _path(output_dir).with_name(f"log.{stage}.jsonl")
         _write(copy, records)
         storage.move_aside(copy)

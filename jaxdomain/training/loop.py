@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 import optax
 from flax.training.train_state import TrainState
 from jaxtyping import PyTree
@@ -27,11 +28,12 @@ from jaxdomain.training.optimizer import ConfiguredOptimizer, make_optimizer, ma
 from jaxdomain.training.progress import Progress
 from jaxdomain.training.reporting import Reporter, check_outputs
 from jaxdomain.training.signals import StopRequest
+from jaxdomain.training.state import ScaledTrainState
 from jaxdomain.training.step import LossFn, PenaltyFn
 
 logger = logging.getLogger(__name__)
 
-Callback = Callable[[LogRecord], bool | None]
+Callback = Callable[[LogRecord], Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,13 +99,15 @@ def train(
         learning_rates: Peak rates for top-level keys of `params`.
         penalty_fn: As for `train_step`.
         tx: An Optax optimizer in place of the config's.
-        state: A state to go on from, in place of `params`. The config's steps include those that it has taken.
+        state: A state to go on from, in place of `params`. The config's steps include those that it has taken. It
+            keeps its optimizer, unless that was made from a config.
         frozen: Weights that are neither trained nor saved. `loss_fn` gets `functools.partial(apply_fn, frozen)`.
         fingerprint: Named JSON values that must be equal to resume, such as digests of the data and the tokenizer.
         attachments: Small files to keep in every checkpoint.
         flops_per_row: Of a forward and a backward pass, for FLOP/s and MFU.
         facts: More to say in the opening message.
-        callback: Gets each record, on every host. If it returns True, the run saves and returns, and can be resumed.
+        callback: Gets each step's record, on every host. If it returns True, which it must do on all hosts or on
+            none, the run saves and returns, and can be resumed.
         shuffle: False keeps the rows' order.
         devices: By default all.
 
@@ -121,12 +125,16 @@ def train(
     evaluator.check(config)
     if state is not None and tx is None and not isinstance(state.tx, ConfiguredOptimizer):
         tx = state.tx
+    if tx is not None and learning_rates:
+        raise InputError("learning_rates would have no effect on an optimizer of your own. Use optax.partition in it.")
+    if state is not None and config.precision == "fp16" and not isinstance(state, ScaledTrainState):
+        raise InputError("precision is fp16, but the state has no loss scale. Create it with loss_scaling=True.")
 
     def state_maker(num_steps: int) -> Callable[[PyTree], TrainState]:
         optimizer = tx or make_optimizer(config, num_steps, learning_rates)
         if state is None:
             return functools.partial(new_state, apply_fn, optimizer, config)
-        return lambda state: state.replace(tx=optimizer)
+        return lambda state: state.replace(apply_fn=apply_fn, tx=optimizer)
 
     source = params if state is None else state
     fingerprint = {**(fingerprint or {}), "shuffle": shuffle, "metric": metric, "keep_best": keep_best}
@@ -144,20 +152,18 @@ def train(
             with_best = keep_best and progress.best_step is not None
             current, best_params = restore(path, steps.abstract(jax.eval_shape(make, source)), with_best)
 
-        meter = Meter(progress, flops_per_row, list(mesh.devices))
-        schedule = None if tx else jax.jit(make_schedule(config, progress.num_steps))
         loop = _Loop(
             config,
             stage,
             steps,
             evaluator,
-            meter,
-            schedule,
-            callback,
-            steps.place(frozen),
-            current,
-            best_params,
-            progress,
+            meter=Meter(progress, flops_per_row, list(mesh.devices)),
+            schedule=jax.jit(make_schedule(config, progress.num_steps)) if tx is None else None,
+            callback=callback,
+            frozen=steps.place(frozen),
+            state=current,
+            best_params=best_params,
+            progress=progress,
         )
         if loop.finished:
             logger.info("%s: finished already, at step %d (%s).", stage, progress.step, path)
@@ -172,6 +178,8 @@ def train(
 
 @dataclasses.dataclass
 class _Loop:
+    """A run under way. Only `state`, `best_params` and `progress` change, and they are what a checkpoint holds."""
+
     config: TrainConfig
     stage: str
     steps: Steps
@@ -213,7 +221,7 @@ class _Loop:
                 stack.enter_context(stop.listening())
                 checkpoints = Checkpoints(resume.checkpoint_folder(config.output_dir, self.stage), config, attachments)
                 stack.callback(checkpoints.close)
-            first = None if progress.history else progress.step + 1
+            first = not progress.history  # a new run logs and saves after one step, so that a fault shows at once
             if first and self.evaluator.at_start and self.evaluator.active:
                 reporter.write(self._record(self._evaluate()))
 
@@ -223,8 +231,9 @@ class _Loop:
                 progress.step += 1
                 self.meter.push(result)
                 reporter.advance(progress.step, result)
-                if self._after_step(reporter, checkpoints, first=progress.step == first, stops=bool(stop.poll())):
+                if self._after_step(reporter, checkpoints, first=first, stops=bool(stop.poll())):
                     break
+                first = False
         if number := stop.settle():
             logger.warning("%s: stopped and saved at step %d. Run again to resume.", self.stage, progress.step)
             raise Interrupted(128 + number)
@@ -257,7 +266,7 @@ class _Loop:
         stops = stops or self.finished
         if saves or stops:
             save()  # before the callback, which may raise
-        if record and self.callback and self.callback(record):
+        if record and self.callback and _is_true(self.callback(record)):
             save()
             return True
         self.meter.start()
@@ -279,3 +288,8 @@ class _Loop:
         record |= {name: x if math.isfinite(x) else None for name, x in metrics.items() if name not in record}
         self.progress.history.append(record)
         return record
+
+
+def _is_true(answer: Any) -> bool:
+    """Only a boolean stops a run: a callback that ends in `file.write(...)` returns a number."""
+    return isinstance(answer, bool | np.bool_ | jax.Array) and np.asarray(answer).dtype == bool and bool(answer)

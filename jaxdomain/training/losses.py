@@ -20,10 +20,11 @@ __all__ = [
 ]
 
 Measure = Callable[[Any, Any], Any]
+"""A loss or a metric: `measure(outputs, labels)`."""
 
 
 def categorical_crossentropy(logits: Array, labels: Array) -> Float[Array, " B"]:
-    """Labels are class numbers, or probabilities in the shape of the logits."""
+    """For logits [B, ..., C]. Labels are class numbers [B, ...], or probabilities in the shape of the logits."""
     logits = jnp.asarray(logits, jnp.float32)
     if logits.ndim < 2 or logits.shape[-1] < 2:
         raise InputError(
@@ -39,24 +40,28 @@ def categorical_crossentropy(logits: Array, labels: Array) -> Float[Array, " B"]
 
 
 def binary_crossentropy(logits: Array, labels: Array) -> Float[Array, " B"]:
+    """For logits [B, ...], each with a label of 0 or 1."""
     logits = jnp.asarray(logits, jnp.float32)
     return per_example(optax.sigmoid_binary_cross_entropy(logits, _shaped(labels, logits.shape)))
 
 
 def mean_squared_error(outputs: Array, labels: Array) -> Float[Array, " B"]:
+    """For outputs [B, ...] and labels of that shape."""
     return per_example(jnp.square(_errors(outputs, labels)))
 
 
 def mean_absolute_error(outputs: Array, labels: Array) -> Float[Array, " B"]:
+    """For outputs [B, ...] and labels of that shape."""
     return per_example(jnp.abs(_errors(outputs, labels)))
 
 
 def huber(outputs: Array, labels: Array) -> Float[Array, " B"]:
+    """For outputs [B, ...] and labels of that shape: quadratic in an error of up to 1, and linear beyond."""
     return per_example(optax.huber_loss(_errors(outputs, labels)))
 
 
 def accuracy(logits: Array, labels: Array) -> Float[Array, " B"]:
-    """Whether the greatest logit is the label's. A single logit is read as in `binary_accuracy`."""
+    """Whether the greatest of the logits [B, ..., C] is the label's. A single logit is read as in `binary_accuracy`."""
     if logits.ndim == 1 or logits.shape[-1] == 1:
         return binary_accuracy(logits, labels)
     classes = labels.argmax(-1) if labels.shape == logits.shape else _shaped(labels, logits.shape[:-1])
@@ -64,7 +69,7 @@ def accuracy(logits: Array, labels: Array) -> Float[Array, " B"]:
 
 
 def binary_accuracy(logits: Array, labels: Array) -> Float[Array, " B"]:
-    """The share of logits that are positive exactly where the label is 1."""
+    """The share of the logits [B, ...] that are positive exactly where the label is 1."""
     return per_example((logits > 0) == (_shaped(labels, logits.shape) > 0.5))
 
 
@@ -82,6 +87,7 @@ METRICS: dict[str, Measure] = {"accuracy": accuracy, "binary_accuracy": binary_a
 
 
 def look_up(measure: str | Measure, known: dict[str, Measure]) -> Measure:
+    """A function as it is, and a name as the function that it stands for."""
     if callable(measure):
         return measure
     if measure not in known:

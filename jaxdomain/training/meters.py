@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
-from jaxdomain.errors import RunError
+from jaxdomain.errors import InputError, RunError
 from jaxdomain.training.compiled import Result
 from jaxdomain.training.progress import Progress
 from jaxdomain.training.step import Totals
@@ -40,11 +41,11 @@ Sums = dict[str, list[float]]
 
 
 def add(sums: Sums, totals: Totals) -> None:
-    """Adds one batch's totals, in float64."""
-    for name, value in {"loss": (totals.loss_sum, totals.weight), **totals.aux}.items():
-        if name not in COUNTS:
-            parts = value if isinstance(value, tuple) else (value,)
-            sums[name] = [old + float(new) for old, new in zip(sums.get(name, (0.0, 0.0)), parts, strict=False)]
+    """Adds one batch's totals, in float64. As in `train_step`, no entry of `aux` stands in for the loss."""
+    aux = {name: value for name, value in totals.aux.items() if name not in ("loss", *COUNTS)}
+    for name, value in {"loss": (totals.loss_sum, totals.weight), **aux}.items():
+        parts = [_number(name, part) for part in (value if isinstance(value, tuple) else (value,))]
+        sums[name] = [old + new for old, new in zip(sums.get(name, (0.0, 0.0)), parts, strict=False)]
 
 
 def report(sums: Sums, prefix: str = "") -> dict[str, float]:
@@ -68,9 +69,11 @@ class Meter:
         self.start()
 
     def start(self) -> None:
+        """Starts the clock."""
         self._started = time.perf_counter()
 
     def push(self, result: Result) -> None:
+        """Takes a step that has been started, and waits for the one `LAG` before it."""
         self._pending.append(result)
         if len(self._pending) > LAG:
             self._pending[-1 - LAG][0].loss_sum.block_until_ready()
@@ -92,8 +95,9 @@ class Meter:
             self._latest = {name: float(value) for name, value in metrics.items()}
             self._counts["steps"] += 1
             self._counts["rows"] += progress.rows_at(step)
-            for name in filter(totals.aux.__contains__, COUNTS):
-                self._counts[name] += float(totals.aux[name])
+            for name in COUNTS:
+                if name in totals.aux:
+                    self._counts[name] += _number(name, totals.aux[name])
 
     def report(self) -> dict[str, float]:
         """The sums in `progress`, the last step's own metrics, and the rates since the last report."""
@@ -108,3 +112,12 @@ class Meter:
         self._counts.clear()
         self._seconds = 0.0
         return metrics
+
+
+def _number(name: str, value: Any) -> float:
+    if getattr(value, "shape", None) != ():
+        raise InputError(
+            f"The loss's aux[{name!r}] cannot be logged: it has the shape {jax.tree.map(np.shape, value)}. "
+            "Return a sum over the batch, or a (sum, weight) pair."
+        )
+    return float(value)

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 from etils import epath
+from flax import traverse_util
 from flax.training.train_state import TrainState
 
 from jaxdomain import storage
@@ -28,6 +29,7 @@ SETTINGS = {
     "max_grad_norm",
     "precision",
 }
+"""The keys that may change only when `resume_from_checkpoint` names the checkpoint."""
 
 
 def checkpoint_folder(output_dir: storage.PathLike, stage: str) -> epath.Path:
@@ -53,8 +55,8 @@ def fresh_progress(
     """The progress of a run that starts today. Of `state`, only the shapes are used."""
     batch_size = min(num_rows, config.rows_per_device * num_devices)
     return Progress(
-        fingerprint=_flatten({**fingerprint, "rows": num_rows, "seed": config.seed, **_describe(state)}),
-        settings=_flatten(config.model_dump(include=SETTINGS) | {"learning_rates": learning_rates or {}}),
+        fingerprint=_flatten({**fingerprint, "rows": num_rows, "seed": config.seed, **_shapes_of(state)}),
+        settings=_flatten(config.model_dump(include=SETTINGS) | {"learning_rates": dict(learning_rates or {})}),
         num_rows=num_rows,
         batch_size=batch_size,
         rows_per_device=config.rows_per_device,
@@ -106,14 +108,19 @@ def _choose(config: TrainConfig, stage: str, fresh: Progress) -> str | None:
     saved = checkpoints.read_progress(named)
     _refuse_changes(named, saved, fresh, config, named=True)
     if config.output_dir is not None and newest not in (None, named):
-        if named.parent != folder:
-            set_aside(config.output_dir, stage)
-        else:
-            log.set_aside(config.output_dir, stage)
-            for path in checkpoints.list_checkpoints(named.parent):
-                if int(path.name) > saved.step:
-                    logger.warning("Moved the later checkpoint %s to %s.", path.name, storage.move_aside(path))
+        _go_back(config.output_dir, stage, named, saved.step)
     return str(named)
+
+
+def _go_back(output_dir: str, stage: str, named: epath.Path, step: int) -> None:
+    """Sets aside the checkpoints after the named one, or all of them if that is another run's."""
+    if named.parent != checkpoint_folder(output_dir, stage):
+        set_aside(output_dir, stage)
+        return
+    log.set_aside(output_dir, stage)
+    for path in checkpoints.list_checkpoints(named.parent):
+        if int(path.name) > step:
+            logger.warning("Moved the later checkpoint %s to %s.", path.name, storage.move_aside(path))
 
 
 def _carry_over(path: epath.Path, fresh: Progress, config: TrainConfig) -> Progress:
@@ -150,7 +157,8 @@ def _refuse_changes(path: epath.Path, saved: Progress, fresh: Progress, config: 
     go_on = "" if changes else f" To go on under the new settings, set resume_from_checkpoint to {path}."
     raise ChangedError(
         f"Cannot resume from {path}, because this has changed: {what}. "
-        f"Undo the change to resume, or {anew} to start anew.{go_on}"
+        f"Undo the change to resume, or {anew} to start anew.{go_on}",
+        changes=what,
     )
 
 
@@ -159,18 +167,12 @@ def _differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]
     return [f"{name} (was {before.get(name)}, now {now.get(name)})" for name in names]
 
 
-def _flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+def _flatten(values: dict[str, Any]) -> dict[str, Any]:
     """Values under dotted names, as they will be after a trip through JSON."""
-    flat: dict[str, Any] = {}
-    for name, value in values.items():
-        if isinstance(value, Mapping):
-            flat |= _flatten(value, f"{prefix}{name}.")
-        else:
-            flat[f"{prefix}{name}"] = json.loads(json.dumps(value))
-    return flat
+    return traverse_util.flatten_dict(json.loads(json.dumps(values)), sep=".")
 
 
-def _describe(state: TrainState) -> dict[str, Any]:
+def _shapes_of(state: TrainState) -> dict[str, Any]:
     """The shape of each weight, and a digest of the rest, for the fingerprint."""
 
     def shapes(tree: Any) -> dict[str, str]:

@@ -18,6 +18,8 @@ from jaxdomain.training.meters import LAG
 
 
 class StopRequest:
+    """Whether a signal has asked the run to stop. All hosts call `poll` and `settle` together."""
+
     def __init__(self, mesh: Mesh) -> None:
         self._mesh = mesh
         self._signal = 0

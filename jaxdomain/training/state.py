@@ -28,6 +28,7 @@ class ScaledTrainState(TrainState):
     growth_interval: int = struct.field(pytree_node=False, default=2000)
 
     def adjust_scale(self, overflow: Array) -> Self:
+        """The state with the scale for the next step."""
         grow = self.good_steps + 1 >= self.growth_interval
         scale = self.loss_scale * jnp.where(overflow, 0.5, jnp.where(grow, 2.0, 1.0))
         good_steps = jnp.where(overflow | grow, 0, self.good_steps + 1)
@@ -37,7 +38,14 @@ class ScaledTrainState(TrainState):
 def create_state(
     model: nn.Module, params: PyTree, tx: optax.GradientTransformation, *, loss_scaling: bool = False
 ) -> TrainState:
-    """A state at step 0. `params` may be all that `model.init` returned. Ask for `loss_scaling` with fp16."""
+    """A state at step 0, for `train_step`.
+
+    Args:
+        model: Its `apply` becomes the state's `apply_fn`.
+        params: Its weights, or all that `model.init` returned.
+        tx: Any Optax optimizer.
+        loss_scaling: Gives a `ScaledTrainState`, which a model with fp16 activations needs.
+    """
     kind = ScaledTrainState if loss_scaling else TrainState
     return kind.create(apply_fn=model.apply, params=unwrap(params), tx=tx)
 

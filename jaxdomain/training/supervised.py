@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import inspect
 import math
+import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -17,20 +18,23 @@ from jaxtyping import Array, PyTree
 
 from jaxdomain import storage
 from jaxdomain.config.training import TrainConfig
-from jaxdomain.errors import InputError
+from jaxdomain.errors import InputError, check_count
 from jaxdomain.training import losses
 from jaxdomain.training.batches import PADDING, Arrays, BatchedRows, Rows, take
 from jaxdomain.training.devices import map_rows
 from jaxdomain.training.log import LogRecord
 from jaxdomain.training.loop import Run, train
 from jaxdomain.training.losses import Measure
+from jaxdomain.training.modes import Modes
 from jaxdomain.training.state import unwrap
 
 Data = tuple[Any, Any] | Rows
-Metrics = str | Measure | Sequence[str | Measure] | Mapping[str, str | Measure]
+Measures = str | Measure | Sequence[str | Measure] | Mapping[str, str | Measure]
 Optimizer: TypeAlias = str | optax.GradientTransformation | Callable[[float], optax.GradientTransformation]
 
 LEARNING_RATE = 1e-3
+_SAMPLE = 7
+"""How many examples a loss is tried on: a number that is unlikely to be the size of another axis."""
 
 
 def fine_tune(
@@ -45,7 +49,7 @@ def fine_tune(
     loss: str | Measure = "categorical_crossentropy",
     callback: Callable[[int, float], Any] | None = None,
     validation_data: Data | None = None,
-    metrics: Metrics = (),
+    metrics: Measures = (),
     shuffle: bool = True,
     seed: int = 42,
     checkpoint_dir: storage.PathLike | None = None,
@@ -55,7 +59,7 @@ def fine_tune(
     Args:
         model: Called with a batch of inputs. If it takes `train`, `training` or `deterministic`, that is set too.
         params: The initial weights, or all that `model.init` returned.
-        data: `(inputs, labels)`, each an array or a dict of arrays; or a Grain `MapDataset` of such pairs.
+        data: `(inputs, labels)`, each an array [N, ...] or a dict of them; or a Grain `MapDataset` of such pairs.
         epochs: In all, counting those of a run that is resumed.
         batch_size: Over all devices. The last batch of an epoch may be shorter, and counts with its true weight.
         learning_rate: For an optimizer that is given by name or as a function.
@@ -75,37 +79,40 @@ def fine_tune(
         >>> evaluate(model, run.params, data)["accuracy"] > 0.9
         True
     """
-    for name, value in {"epochs": epochs, "batch_size": batch_size}.items():
-        if not isinstance(value, int | np.integer) or value < 1:
-            raise InputError(f"{name} must be a whole number of at least 1, not {value!r}.")
-    params, rows, forward = unwrap(params), _as_rows(data), _Forward(model)
+    epochs, batch_size = check_count("epochs", epochs), check_count("batch_size", batch_size)
+    params, rows, forward = unwrap(params), _as_rows(data), _Forward(model.apply, Modes.of(model))
     valid, measures = None if validation_data is None else _as_rows(validation_data), _named(metrics)
     if measures and valid is None:
         raise InputError("metrics are computed on validation_data. Give it, or leave metrics out.")
     tx, measure = _make_optimizer(optimizer, learning_rate), _checked(loss, forward, params, rows)
 
     def loss_fn(params: PyTree, apply_fn: Any, batch: PyTree, key: Array | None) -> tuple[Array, Array, dict]:
-        (inputs, labels), weights = batch
-        return jnp.sum(measure(forward(params, inputs, key), labels) * weights), weights.sum(), {}
+        pairs, weights = batch
+        return jnp.sum(measure(*forward(params, pairs, key)) * weights), weights.sum(), {}
 
     def eval_fn(params: PyTree) -> dict[str, float]:
         assert valid is not None
         return {f"eval_{name}": x for name, x in _measure(forward, params, valid, measures, batch_size).items()}
 
-    def on_record(record: LogRecord) -> bool:
-        # Only True stops: a callback that ends in file.write(...) returns a number.
-        answer = callback(int(record["epoch"]), record["loss"]) if callback and _ends_epoch(record) else None
-        return answer is True or answer is np.True_
+    def on_record(record: LogRecord) -> Any:
+        return callback(int(record["epoch"]), record["loss"]) if callback and _ends_epoch(record) else None
 
     devices = jax.local_devices()[: math.gcd(batch_size, jax.local_device_count())]
-    steps = math.ceil(len(rows) / batch_size)
-    config = TrainConfig.model_validate(
-        {"logging_steps": steps, "eval_steps": steps, "save_steps": steps, "num_epochs": epochs, "seed": seed}
-        | {"per_device_batch_size": batch_size // len(devices), "gradient_accumulation_steps": 1}
-        | {"lr_scheduler_type": "constant", "warmup_steps": 0, "output_dir": checkpoint_dir}
+    steps_per_epoch = math.ceil(len(rows) / batch_size)
+    config = TrainConfig(
+        output_dir=None if checkpoint_dir is None else os.fspath(checkpoint_dir),
+        num_epochs=epochs,
+        per_device_batch_size=batch_size // len(devices),
+        gradient_accumulation_steps=1,
+        lr_scheduler_type="constant",  # `tx` has its own, so more epochs need no warning of a recomputed one
+        warmup_steps=0,
+        logging_steps=steps_per_epoch,
+        eval_steps=steps_per_epoch,
+        save_steps=steps_per_epoch,
+        seed=seed,
     )
-    choices = {"model": model, "loss": loss, "optimizer": optimizer, "learning_rate": learning_rate}
-    fingerprint = {name: _describe(choice) for name, choice in (choices | {"batch_size": batch_size}).items()}
+    choices = dict(model=model, loss=loss, optimizer=optimizer, learning_rate=learning_rate, batch_size=batch_size)
+    fingerprint = {name: _describe(choice) for name, choice in choices.items()}
     run = train(
         model.apply,
         params,
@@ -126,30 +133,28 @@ def fine_tune(
 
 
 def evaluate(
-    model: nn.Module, params: PyTree, data: Data, *, metrics: Metrics = "accuracy", batch_size: int = 32
+    model: nn.Module, params: PyTree, data: Data, *, metrics: Measures = "accuracy", batch_size: int = 32
 ) -> dict[str, float]:
-    """The metrics of a model on `data`, without dropout.
+    """The metrics of a model on `data`, without dropout. `model`, `params` and `data` are as for `fine_tune`.
 
     A metric is a name from `losses.METRICS` or a function `metric(outputs, labels)`. It is called once, with NumPy
-    arrays of all examples, and the mean of what it returns is reported. Give one, several, or a dict that names them.
+    arrays [N, ...] of all examples, and the mean of what it returns is reported. Give one, several, or a dict that
+    names them.
     """
     measures = _named(metrics)
-    return _measure(_Forward(model), unwrap(params), _as_rows(data), measures, batch_size)
+    return _measure(_Forward(model.apply, Modes.of(model)), unwrap(params), _as_rows(data), measures, batch_size)
 
 
+@dataclasses.dataclass(frozen=True)
 class _Forward:
-    """The model as `forward(params, inputs, key)`, in training mode exactly when there is a key."""
+    """From a batch's inputs and labels to its outputs and labels. Those of one model are equal, so it compiles once."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._model, self._arguments = model, inspect.signature(type(model).__call__).parameters
+    apply_fn: Callable[..., Any]
+    modes: Modes
 
-    def __call__(self, params: PyTree, inputs: PyTree, key: Array | None = None) -> PyTree:
-        modes: dict[str, Any] = {"train": key is not None, "training": key is not None, "deterministic": key is None}
-        modes = {name: value for name, value in modes.items() if name in self._arguments}
-        return self._model.apply({"params": params}, inputs, rngs=None if key is None else {"dropout": key}, **modes)
-
-    def with_labels(self, params: PyTree, batch: PyTree) -> tuple[PyTree, PyTree]:
-        return self(params, batch[0]), batch[1]
+    def __call__(self, params: PyTree, pairs: PyTree, key: Array | None = None) -> tuple[PyTree, PyTree]:
+        inputs, labels = pairs
+        return self.apply_fn({"params": params}, inputs, **self.modes.arguments(key)), labels
 
 
 class _Weighted(BatchedRows):
@@ -175,7 +180,7 @@ def _as_rows(data: Data) -> Rows:
     if not sized or not isinstance(rows[0], tuple | list) or len(rows[0]) != 2:
         raise InputError("The data must be (inputs, labels), or a Grain MapDataset of such pairs, not batched.")
     if len(rows) >= 2**62:
-        raise InputError("The data set has no end. Leave out .repeat(), and set epochs.")
+        raise InputError("The dataset has no end. Leave out .repeat(), and set epochs.")
     for leaf in jax.tree.leaves(rows[0]):
         if np.asarray(leaf).dtype.kind in "OUS":
             raise InputError(f"Inputs and labels must be numbers, but the first example has {leaf!r}. Encode it.")
@@ -185,8 +190,8 @@ def _as_rows(data: Data) -> Rows:
 def _checked(loss: str | Measure, forward: _Forward, params: PyTree, rows: Rows) -> Measure:
     """The loss as a function that gives one number for each example, tried on a few before anything is trained."""
     measure = losses.look_up(loss, losses.LOSSES)
-    sample = take(rows, np.arange(7) % len(rows))
-    outputs, labels = jax.eval_shape(forward.with_labels, params, sample)
+    sample = take(rows, np.arange(_SAMPLE) % len(rows))
+    outputs, labels = jax.eval_shape(forward, params, sample)
     shape = jax.eval_shape(measure, outputs, labels).shape
     if measure is losses.categorical_crossentropy and isinstance(rows, Arrays) and labels.shape != outputs.shape:
         wrong = np.setdiff1d(rows.arrays[1], np.arange(outputs.shape[-1]))
@@ -195,14 +200,14 @@ def _checked(loss: str | Measure, forward: _Forward, params: PyTree, rows: Rows)
                 f"The label {wrong[0]} is no class of the model, which has 0 to {outputs.shape[-1] - 1}. "
                 "Renumber the labels, or choose another loss."
             )
-    if shape[:1] == (7,):
+    if shape[:1] == (_SAMPLE,):
         return lambda outputs, labels: losses.per_example(measure(outputs, labels))
 
     # A mean over the batch would count the padding, so such a loss is given the examples one by one.
     one_by_one = jax.vmap(lambda *pair: measure(*jax.tree.map(lambda x: x[None], pair)))
 
     def is_a_mean(params: PyTree, batch: PyTree) -> Array:
-        pair = forward.with_labels(params, batch)
+        pair = forward(params, batch)
         return jnp.isclose(measure(*pair), one_by_one(*pair).mean(), rtol=1e-2, atol=1e-5, equal_nan=True)
 
     if shape or not jax.jit(is_a_mean)(params, sample):
@@ -227,7 +232,7 @@ def _make_optimizer(optimizer: Optimizer, learning_rate: float) -> optax.Gradien
     return make(learning_rate)
 
 
-def _named(metrics: Metrics) -> dict[str, Measure]:
+def _named(metrics: Measures) -> dict[str, Measure]:
     if not isinstance(metrics, Mapping):
         listed = [metrics] if isinstance(metrics, str) or callable(metrics) else metrics
         metrics = {x if isinstance(x, str) else getattr(x, "__name__", "metric"): x for x in listed}
@@ -239,7 +244,7 @@ def _named(metrics: Metrics) -> dict[str, Measure]:
 def _measure(
     forward: _Forward, params: PyTree, rows: Rows, measures: Mapping[str, Measure], batch_size: int
 ) -> dict[str, float]:
-    outputs, labels = map_rows(forward.with_labels, params, rows, batch_size)
+    outputs, labels = map_rows(forward, params, rows, batch_size)
     return {name: float(np.asarray(measure(outputs, labels), float).mean()) for name, measure in measures.items()}
 
 
@@ -255,7 +260,7 @@ def _describe(choice: Any) -> str:
 
 
 def _digest(rows: Rows) -> str:
-    """Of all arrays in memory, or of a data set's rows at 64 even distances."""
+    """Of all arrays in memory, or of a dataset's rows at 64 even distances."""
     arrays = rows.arrays if isinstance(rows, Arrays) else take(rows, np.linspace(0, len(rows) - 1, 64).astype(int))
     checksum = hashlib.sha256()
     for array in jax.tree.leaves(arrays):

@@ -16,7 +16,7 @@ from flax.training.train_state import TrainState
 from jaxtyping import Array, PyTree
 
 from jaxdomain import storage
-from jaxdomain.errors import InputError, RunError
+from jaxdomain.errors import InputError, RunError, check_count
 from jaxdomain.tokenizer import DomainTokenizer
 from jaxdomain.training.client import passes
 from jaxdomain.training.client.chunks import bucket, cut_chunks, microbatches
@@ -95,10 +95,10 @@ class TrainingClient:
         max_chunk_bytes: int = 5_000_000,
         microbatch_positions: int = 2048,
     ) -> None:
-        self._max_length = None if max_length is None else _positive("max_length", max_length)
-        self._max_chunk_items = _positive("max_chunk_items", max_chunk_items)
-        self._max_chunk_bytes = _positive("max_chunk_bytes", max_chunk_bytes)
-        self._microbatch_positions = _positive("microbatch_positions", microbatch_positions)
+        self._max_length = None if max_length is None else check_count("max_length", max_length)
+        self._max_chunk_items = check_count("max_chunk_items", max_chunk_items)
+        self._max_chunk_bytes = check_count("max_chunk_bytes", max_chunk_bytes)
+        self._microbatch_positions = check_count("microbatch_positions", microbatch_positions)
         self._state = create_state(model, jax.device_put(params), tx).replace(step=jax.device_put(np.int32(0)))
         self._loss_fn = passes.WeightedLoss.of(model, self._state.params, tokenizer, bucket(1, self._max_length))
         self._grads, self._has_gradient = passes.zeros(self._state.params), False
@@ -207,12 +207,6 @@ class TrainingClient:
             self._grads, self._has_gradient = grads, True
         self._next_request_id = result.request_ids[-1] + 1
         return result
-
-
-def _positive(name: str, value: Any) -> int:
-    if not isinstance(value, numbers.Integral) or int(value) < 1:
-        raise InputError(f"{name} is {value!r}. Give a whole number of at least 1.")
-    return int(value)
 
 
 def _unpad(row: np.ndarray, datum: Datum, index: int) -> np.ndarray:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -18,9 +17,8 @@ from jaxdomain.batch import Part
 from jaxdomain.errors import InputError
 from jaxdomain.tokenizer import DomainTokenizer
 from jaxdomain.training.client.data import Item, Vocabulary
+from jaxdomain.training.modes import Modes
 from jaxdomain.training.step import Metrics, Totals, apply_gradients, compute_gradients, compute_totals
-
-_NO_DROPOUT = {"train": False, "training": False, "deterministic": True}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,17 +26,16 @@ class WeightedLoss:
     """`-sum(weights * logprobs)` of a micro-batch, as a loss for the step. Its aux holds the log-probabilities."""
 
     vocabulary: Vocabulary
-    modes: tuple[tuple[str, bool], ...]
+    modes: Modes
 
     @classmethod
     def of(cls, model: nn.Module, params: PyTree, tokenizer: DomainTokenizer | None, length: int) -> Self:
         """Traces the model on one row of this length, to learn its vocabulary and check it against the tokenizer's."""
-        arguments = inspect.signature(type(model).__call__).parameters
-        modes: dict[str, Any] = {name: value for name, value in _NO_DROPOUT.items() if name in arguments}
+        modes = Modes.of(model)
         parts = tokenizer.parts if tokenizer is not None and tokenizer.layout == "event" else ()
         shape = (1, length, sum(part.slots for part in parts)) if parts else (1, length)
         try:
-            apply = functools.partial(model.apply, **modes)
+            apply = functools.partial(model.apply, **modes.arguments(None))
             logits = jax.eval_shape(apply, {"params": params}, np.zeros(shape, np.int32))
         except (TypeError, ValueError) as error:
             raise InputError(
@@ -51,13 +48,13 @@ class WeightedLoss:
         if tokenizer is not None and size < tokenizer.vocab_size:
             raise InputError(f"The model has {size} ids and the tokenizer {tokenizer.vocab_size}. Give its own.")
         vocabulary = Vocabulary(parts or (Part("", 0, size, 1),), has_pad=tokenizer is not None)
-        return cls(vocabulary, tuple(modes.items()))
+        return cls(vocabulary, modes)
 
     def __call__(
         self, params: PyTree, apply_fn: Callable[..., Any], batch: Item, key: Array | None
     ) -> tuple[Array, Array, dict[str, Array]]:
         inputs = batch.inputs[..., 0] if self.vocabulary.num_slots == 1 else batch.inputs
-        logprobs = self._logprobs(apply_fn({"params": params}, inputs, **dict(self.modes)), batch.targets)
+        logprobs = self._logprobs(apply_fn({"params": params}, inputs, **self.modes.arguments(key)), batch.targets)
         counted = jnp.where(batch.weights == 0, 0, logprobs)  # a model may rule a token out with -inf
         return -jnp.sum(batch.weights * counted), jnp.sum(batch.weights), {"logprobs": logprobs}
 
@@ -72,6 +69,7 @@ class WeightedLoss:
 
 @functools.partial(jax.jit, static_argnames="loss_fn")
 def forward(state: TrainState, batch: Item, loss_fn: WeightedLoss) -> Totals:
+    """A micro-batch's totals, with its log-probabilities [B, T, S] in `aux`."""
     return compute_totals(state.params, state.apply_fn, batch, None, loss_fn=loss_fn)
 
 
