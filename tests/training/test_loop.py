@@ -4,21 +4,15 @@ import logging
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax.training.train_state import TrainState
 
 from jaxdomain.errors import InputError
-from jaxdomain.training import Arrays, activation_dtype, lower_step, make_optimizer, map_rows, meters, train_step
+from jaxdomain.training import Arrays, activation_dtype, lower_step, make_optimizer, map_rows, meters
+from jaxdomain.training.step import Totals, train_step
 from tests.training import toy
-from tests.training.toy import CONFIG, fit
-
-VALID = Arrays(toy.make_arrays(11, seed=1))
-
-
-@pytest.fixture(scope="module")
-def on_one_device():
-    config = CONFIG.replace(per_device_batch_size=16, gradient_accumulation_steps=1)
-    return fit(config, eval_rows=VALID, devices=jax.devices()[:1])
+from tests.training.toy import CONFIG, VALID, fit
 
 
 @pytest.fixture
@@ -34,22 +28,23 @@ def compilations():
     jax.monitoring.unregister_event_duration_listener(listen)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("parallelism", ["data", "fsdp", "pmap"])
-def test_four_devices_agree_with_one_and_compile_once(on_one_device, parallelism, compilations):
+def test_four_devices_agree_with_one_and_compile_once(parallelism, compilations):
     counts = {}
     run = fit(
         CONFIG.replace(parallelism=parallelism),
         eval_rows=VALID,
         callback=lambda record: counts.update({record["step"]: len(compilations)}),
     )
-    toy.assert_close(run.params, on_one_device.params)
-    for record, expected in zip(*map(toy.without_speeds, (run.history, on_one_device.history)), strict=True):
-        assert record | {"stage": 0} == pytest.approx(expected | {"stage": 0}, rel=1e-4)
+    toy.assert_close(run.params, toy.reference().params)
+    toy.assert_similar_records(run.history, toy.reference().history)
     shapes = {x.addressable_shards[0].data.shape for x in jax.tree.leaves(run.state) if x.shape == (4, 8)}
     assert shapes == {(4, 2) if parallelism == "fsdp" else (4, 8)}
     assert 0 < counts[1] == counts[2] and counts[4] == counts[8]  # step 4 has the first evaluation
 
 
+@pytest.mark.slow
 def test_train_step_in_a_plain_loop_gives_the_loops_losses():
     config = CONFIG.replace(logging_steps=1, max_steps=4)
     arrays = toy.make_arrays(32)
@@ -62,16 +57,16 @@ def test_train_step_in_a_plain_loop_gives_the_loops_losses():
         assert record["loss"] == pytest.approx(float(metrics["loss"]), rel=1e-5)
 
 
-def test_records_weigh_steps_by_their_rows(on_one_device):
+def test_records_weigh_steps_by_their_rows():
     each = {record["step"]: record for record in fit(CONFIG.replace(logging_steps=1)).history}
-    records = {record["step"]: record for record in on_one_device.history}
+    records = {record["step"]: record for record in toy.reference().history}
     assert list(records) == [1, 2, 4, 6, 8]
     assert records[2]["loss"] == pytest.approx((each[1]["loss"] + each[2]["loss"]) / 2, rel=1e-4)
     assert records[4]["loss"] == pytest.approx((8 * each[3]["loss"] + 16 * each[4]["loss"]) / 24, rel=1e-4)
     assert each[3]["rows_per_second"] == pytest.approx(8 * each[3]["steps_per_second"])
     assert each[3]["events_per_second"] == pytest.approx(3 * each[3]["rows_per_second"])
 
-    errors = np.asarray(toy.apply(on_one_device.params, VALID.arrays["x"])) - VALID.arrays["y"]
+    errors = np.asarray(toy.apply(toy.reference().params, VALID.arrays["x"])) - VALID.arrays["y"]
     assert records[8]["eval_loss"] == pytest.approx(np.mean(errors**2), rel=1e-4)
     assert records[8]["eval_error/absolute"] == pytest.approx(np.abs(errors).mean(), rel=1e-4)
 
@@ -99,22 +94,24 @@ def test_the_best_weights_are_kept_and_patience_stops_the_run(scores, best, last
     toy.assert_equal(run.params, seen[best])
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_half_precision_tracks_full(precision):
+@pytest.mark.slow
+def test_half_precision_tracks_full():
     def damped(*args):  # so that fp16's first scale does not overflow; Adam undoes the factor
         loss_sum, weight, aux = toy.loss(*args)
         return loss_sum / 64, weight, aux
 
-    apply_fn = functools.partial(toy.apply, dtype=activation_dtype(precision))
-    full, half = (
-        fit(CONFIG.replace(precision=precision, max_grad_norm=None), apply_fn=apply_fn, loss_fn=damped)
-        for precision, apply_fn in [("fp32", toy.apply), (precision, apply_fn)]
-    )
-    toy.assert_close(half.params, full.params, 0.03)
-    assert 0 < abs(half.history[-1]["loss"] / full.history[-1]["loss"] - 1) < 0.03
-    assert {x.dtype for x in jax.tree.leaves(half.params)} == {np.dtype("float32")}
+    def fit_in(precision):
+        apply_fn = functools.partial(toy.apply, dtype=activation_dtype(precision))
+        return fit(CONFIG.replace(precision=precision, max_grad_norm=None), apply_fn=apply_fn, loss_fn=damped)
+
+    full, *halves = map(fit_in, ["fp32", "bf16", "fp16"])
+    for half in halves:
+        toy.assert_close(half.params, full.params, 0.03)
+        assert 0 < abs(half.history[-1]["loss"] / full.history[-1]["loss"] - 1) < 0.03
+        assert {x.dtype for x in jax.tree.leaves(half.params)} == {np.dtype("float32")}
 
 
+@pytest.mark.slow
 def test_an_fp16_overflow_skips_the_step_and_the_run_goes_on():
     arrays = toy.make_arrays(16 * 8)
     arrays["y"] = np.asarray(toy.apply(toy.make_params(), arrays["x"])).copy()
@@ -125,6 +122,7 @@ def test_an_fp16_overflow_skips_the_step_and_the_run_goes_on():
     assert (last["step"], last["skipped_steps"], last["loss_scale"]) == (8, 1, 2.0**14)
 
 
+@pytest.mark.slow
 def test_frozen_weights_are_an_argument_and_the_callers_arrays_survive():
     params = jax.device_put(toy.make_params())
     frozen, trained = {"hidden": params["hidden"]}, {"head": params["head"]}
@@ -139,13 +137,24 @@ def test_frozen_weights_are_an_argument_and_the_callers_arrays_survive():
     toy.assert_equal(params, toy.make_params())
 
 
-def test_a_state_goes_on_where_it_was():
+def test_a_state_goes_on_where_it_was_with_the_apply_fn_that_is_given():
     half = fit(callback=toy.stop_at(4))
-    whole = fit()
-    toy.assert_equal(fit(state=half.state).params, whole.params)
+    whole = fit(state=half.state.replace(apply_fn=None))
+    toy.assert_close(whole.params, toy.reference().params)
     toy.assert_equal(half.state.params, half.params)
     with pytest.raises(InputError, match=r"taken 8 steps.*Raise max_steps"):
         fit(state=whole.state)
+
+
+@pytest.mark.slow
+def test_only_true_stops_a_run_and_aux_cannot_replace_the_loss():
+    def loss_fn(*args):
+        loss_sum, weight, aux = toy.loss(*args)
+        return loss_sum, weight, aux | {"loss": loss_sum}
+
+    answers = iter([17, "done", np.True_])
+    run = fit(loss_fn=loss_fn, eval_rows=VALID, callback=lambda record: next(answers))
+    toy.assert_similar_records(run.history, toy.reference().history[:3])
 
 
 def test_the_opening_message_and_a_batch_that_shrinks(caplog, monkeypatch):
@@ -182,3 +191,11 @@ def test_what_cannot_work_is_refused():
         fit(CONFIG.replace(early_stopping_patience=1))
     with pytest.raises(InputError, match="output_dir is None"):
         fit(CONFIG.replace(report_to="tensorboard"))
+    with pytest.raises(InputError, match="learning_rates would have no effect"):
+        fit(tx=optax.sgd(0.1), learning_rates={"head": 0.1})
+    with pytest.raises(InputError, match="no loss scale"):
+        fit(CONFIG.replace(precision="fp16"), state=TrainState(0, toy.apply, toy.make_params(), optax.sgd(0.1), ()))
+    with pytest.raises(InputError, match="batch_size is 0"):
+        map_rows(toy.apply, None, VALID, 0)
+    with pytest.raises(InputError, match=r"aux\['logits'\] cannot be logged: it has the shape \(3,\)"):
+        meters.add({}, Totals(np.float32(1), np.float32(1), {"logits": np.ones(3)}))

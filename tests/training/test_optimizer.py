@@ -4,7 +4,7 @@ import pytest
 
 from jaxdomain.config.training import TrainConfig
 from jaxdomain.errors import InputError
-from jaxdomain.training import make_optimizer, make_schedule
+from jaxdomain.training.optimizer import make_optimizer, make_schedule
 
 FLAT = TrainConfig(learning_rate=0.1, lr_scheduler_type="constant", warmup_steps=0, weight_decay=0.0)
 

@@ -21,10 +21,7 @@ def path(tmp_path):
 
 
 def test_values_shapes_and_dtypes_come_back(path):
-    toy.assert_equal(load_params(path), PARAMS)
-    assert jax.tree.map(lambda a, b: (a.dtype, a.shape) == (b.dtype, b.shape), load_params(path), PARAMS) == (
-        jax.tree.map(lambda _: True, PARAMS)
-    )
+    jax.tree.map(lambda a, b: np.testing.assert_array_equal(a, b, strict=True), load_params(path), PARAMS)
     assert list(path.parent.iterdir()) == [path]
 
 

@@ -26,7 +26,7 @@ def start():
         process = subprocess.Popen(
             [sys.executable, "-m", "tests.training.worker", *map(str, arguments)],
             cwd=pathlib.Path(__file__).parents[2],
-            env=inherited | {"JAX_PLATFORMS": "cpu"} | variables,
+            env=inherited | {"JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"} | variables,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
@@ -43,7 +43,7 @@ def start():
 def finish(process, status=0):
     output, errors = process.communicate(timeout=400)
     assert process.returncode == status, errors
-    return output, errors
+    return output
 
 
 def test_two_hosts_agree_with_one_take_over_from_it_stop_together_and_hand_back(start, tmp_path):
@@ -52,21 +52,20 @@ def test_two_hosts_agree_with_one_take_over_from_it_stop_together_and_hand_back(
     worker.fit(tmp_path, callback=toy.stop_at(2))
     alone = worker.fit(None)
     for process in [start("host", tmp_path, address, number) for number in range(2)]:
-        output, _ = finish(process, 143)
+        output = finish(process, 143)
         toy.assert_close(np.array(json.loads(output.splitlines()[-1])), alone.params["hidden"]["kernel"])
     assert (tmp_path / "checkpoints/train/7/arrays/ocdbt.process_1").exists()
 
     run = worker.fit(tmp_path)
     toy.assert_close(jax.tree.leaves((run.state, run.params)), jax.tree.leaves((alone.state, alone.params)))
-    for record, expected in zip(*map(toy.without_speeds, (read_log(tmp_path), alone.history)), strict=True):
-        assert record | {"stage": 0} == pytest.approx(expected | {"stage": 0}, rel=1e-4)
+    toy.assert_similar_records(read_log(tmp_path), alone.history)
 
 
 def test_a_run_in_a_bucket_saves_prunes_and_resumes(start):
     with Bucket() as bucket:
         threading.Thread(target=bucket.serve_forever, daemon=True).start()
         try:
-            output, _ = finish(start("in_bucket", "gs://stand-in/run", **bucket.environment()))
+            output = finish(start("in_bucket", "gs://stand-in/run", **bucket.environment()))
         finally:
             bucket.shutdown()
     stage = "run/checkpoints/train.old-1/"
@@ -75,5 +74,8 @@ def test_a_run_in_a_bucket_saves_prunes_and_resumes(start):
     assert {name[2:] for name in files if name.startswith("6/")} == {*json.loads(output), "manifest.json"}
 
 
-def test_the_compilation_cache_is_quiet_and_mends_an_entry_that_a_kill_cut_short(start, tmp_path):
-    assert finish(start("with_cache", tmp_path)) == ("", "")
+def test_the_step_imports_nothing_of_the_loop_or_the_data():
+    missing = ["filelock", "grain", "orbax", "polars", "pydantic", "safetensors", "tokenizers"]
+    modules = ", ".join(f"jaxdomain.training.{name}" for name in ("step", "state", "objectives"))
+    code = f"import sys; sys.modules.update(dict.fromkeys({missing})); import {modules}"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

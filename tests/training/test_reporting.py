@@ -5,6 +5,7 @@ import pytest
 from tests.training import toy
 
 
+@pytest.mark.slow
 def test_tensorboard_gets_each_record_and_the_profiler_a_trace(tmp_path):
     from tensorboardX.proto.event_pb2 import Event
 

@@ -14,8 +14,7 @@ from jaxdomain import storage
 from jaxdomain.errors import ChangedError, InputError, Interrupted, RunError
 from jaxdomain.training import Arrays, checkpoints, read_checkpoint, read_log, set_aside
 from tests.training import toy
-
-VALID = Arrays(toy.make_arrays(11, seed=1))
+from tests.training.toy import VALID
 
 
 def fit(folder, options=None, **changes):
@@ -65,39 +64,39 @@ def test_a_killed_run_resumes_exactly_and_leaves_other_stages_alone(folder, fini
     assert names(folder) == ["3", "6", "8"]
 
 
-@pytest.mark.parametrize("damage", ["flip", "truncate", "empty"])
-def test_a_damaged_checkpoint_is_set_aside_and_the_one_before_is_used(folder, finished, damage, caplog):
-    newest = folder / "checkpoints/train/8"
-    file = max((path for path in (newest / "arrays").rglob("d/*")), key=lambda path: path.stat().st_size)
-    data = file.read_bytes()
-    file.write_bytes(data[:-1] if damage == "truncate" else bytes([data[0] ^ 1]) + data[1:])
-    if damage == "empty":
-        shutil.rmtree(newest)
-        newest.mkdir()
+def test_damaged_checkpoints_are_set_aside_and_the_one_before_is_used(folder, finished, caplog):
+    stage = folder / "checkpoints/train"
+    for step, damage in [("8", lambda data: bytes([data[0] ^ 1]) + data[1:]), ("6", lambda data: data[:-1])]:
+        file = max((stage / step / "arrays").rglob("d/*"), key=lambda path: path.stat().st_size)
+        file.write_bytes(damage(file.read_bytes()))
+    (stage / "9").mkdir()
     with caplog.at_level(logging.INFO, "jaxdomain"):
         assert_same(fit(folder), folder, finished)
-    assert "set aside as 8.damaged-1" in caplog.text and "resuming from step 6" in caplog.text
-    assert names(folder) == ["3", "6", "8", "8.damaged-1"]
+    assert "set aside as 8.damaged-1" in caplog.text and "resuming from step 3" in caplog.text
+    assert names(folder) == ["3", "6", "6.damaged-1", "8", "8.damaged-1", "9.damaged-1"]
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_saves_and_stops(tmp_path, finished, number):
+@pytest.mark.slow
+def test_a_signal_saves_and_stops(tmp_path, finished):
     def send(record):
-        if record["step"] == 4:
+        if record["step"] == step:
             os.kill(os.getpid(), number)
 
-    before = signal.getsignal(number)
-    with pytest.raises(Interrupted) as stopped:
-        fit(tmp_path, {"callback": send})
-    assert (stopped.value.code, names(tmp_path)[-1], signal.getsignal(number)) == (128 + number, "5", before)
+    for step, number in [(4, signal.SIGTERM), (6, signal.SIGINT)]:
+        before = signal.getsignal(number)
+        with pytest.raises(Interrupted) as stopped:
+            fit(tmp_path, {"callback": send})
+        assert (stopped.value.code, names(tmp_path)[-1]) == (128 + number, str(step + 1))
+        assert signal.getsignal(number) == before
     assert_same(fit(tmp_path), tmp_path, finished)
 
 
-@pytest.mark.parametrize(("first", "second"), [(4, 1), (1, 3)])
-def test_another_number_of_devices_sees_the_same_batches(tmp_path, first, second):
-    config = toy.CONFIG.replace(output_dir=tmp_path, parallelism="fsdp", gradient_accumulation_steps=8 // first)
-    toy.fit(config, devices=jax.devices()[:first], callback=toy.stop_at(2))
-    toy.assert_close(toy.fit(config, devices=jax.devices()[:second]).params, toy.fit().params)
+@pytest.mark.slow
+def test_fewer_and_then_more_devices_see_the_same_batches(tmp_path):
+    config = toy.CONFIG.replace(output_dir=tmp_path, parallelism="fsdp", save_steps=8)
+    for count, last in [(4, 2), (1, 4), (3, 8)]:
+        run = toy.fit(config, devices=jax.devices()[:count], callback=toy.stop_at(last))
+    toy.assert_close(run.params, toy.reference().params)
 
 
 @pytest.mark.parametrize(
@@ -115,10 +114,11 @@ def test_another_number_of_devices_sees_the_same_batches(tmp_path, first, second
 def test_a_change_is_refused_by_name_and_nothing_is_touched(folder, finished, options, changes, message):
     with pytest.raises(ChangedError, match=message) as refused:
         fit(folder, options, **changes)
-    assert "start anew" in str(refused.value)
+    assert f"has changed: {refused.value.changes}. Undo" in str(refused.value) and "start anew" in str(refused.value)
     assert (names(folder), read_log(folder)) == (["3", "6", "8"], finished[1].history)
 
 
+@pytest.mark.slow
 def test_more_steps_go_on_with_a_warning(folder, finished, caplog):
     run = fit(folder, max_steps=9)
     assert "recomputed schedule" in caplog.text
@@ -129,9 +129,7 @@ def test_a_named_checkpoint_is_used_once_and_what_came_after_it_is_kept(folder, 
     named = {"resume_from_checkpoint": folder / "checkpoints/train/3", "save_total_limit": 1}
     fit(folder, {"callback": toy.stop_at(6)}, **named)
     assert names(folder) == ["6", "6.old-1", "8.old-1"]
-    assert [json.loads(line) for line in (folder / "log.train.old-1.jsonl").read_text().splitlines()] == finished[
-        1
-    ].history
+    assert (folder / "log.train.old-1.jsonl").read_text() == (finished[0] / "log.jsonl").read_text()
     assert_same(fit(folder, **named), folder, finished)
 
 
@@ -160,6 +158,7 @@ def test_a_loss_that_is_not_finite_stops_the_run_before_it_is_saved(tmp_path):
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(read_checkpoint(tmp_path / "checkpoints/train/3")[0]))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # from the writes that Orbax abandons
 def test_a_failed_save_fails_the_run_and_loses_nothing(tmp_path):
     """A limit on the size of files makes writes fail as on a full disk."""

@@ -89,6 +89,7 @@ def test_each_step_microbatch_and_device_has_its_own_randomness():
     toy.assert_equal(draws[1], draws[2])
 
 
+@pytest.mark.slow
 def test_several_seeds_train_at_once_under_vmap_and_scan_with_a_subclass():
     class Named(TrainState):
         note: Any
@@ -113,6 +114,7 @@ def test_eval_step_has_no_dropout_and_reports_pairs_as_ratios():
     toy.assert_close((metrics["loss"], metrics["error/absolute"]), (np.mean(errors**2), np.abs(errors).mean()))
 
 
+@pytest.mark.slow
 def test_loss_scaling_skips_an_overflow_and_rescues_small_gradients():
     half = functools.partial(toy.apply, dtype=jnp.float16)
     fn, batch = jax.jit(step()), toy.make_arrays()

@@ -22,6 +22,7 @@ class Dropping(nn.Module):
         return nn.Dense(3, name="dense")(nn.Dropout(0.3, deterministic=not train)(x))
 
 
+@pytest.mark.slow
 def test_it_learns_and_reports_each_epoch():
     seen = []
     run = fine_tune(
@@ -59,6 +60,7 @@ def test_it_is_plain_gradient_descent_with_the_short_batch_at_its_true_weight(op
     toy.assert_close((run.params, run.history[0]["loss"]), ({"kernel": kernel, "bias": bias}, total / 21))
 
 
+@pytest.mark.slow
 def test_a_stopped_run_resumes_exactly_with_dropout(tmp_path):
     def tune(data=(X, Y), model=None, params=None, **options):
         return fine_tune(model or Dropping(), params or {"dense": PARAMS}, data, batch_size=9, **options)
@@ -80,6 +82,19 @@ def test_a_stopped_run_resumes_exactly_with_dropout(tmp_path):
 def test_a_metric_sees_all_examples_at_once():
     scores = evaluate(DENSE, PARAMS, (X, Y), metrics={"count": lambda outputs, labels: len(outputs)}, batch_size=2)
     assert scores == {"count": 21}
+
+
+def test_evaluating_a_model_again_does_not_trace_it_again():
+    traced = []
+
+    class Counting(nn.Module):
+        def __call__(self, x, deterministic):
+            traced.append(deterministic)
+            return x
+
+    model = Counting()
+    assert [evaluate(model, {}, (x, Y))["accuracy"] for x in (X, -X)] == [1, 0]
+    assert traced == [True]
 
 
 def test_losses_match_their_formulas():
@@ -113,7 +128,7 @@ def test_losses_match_their_formulas():
         ((X, Y), {"optimizer": "adma"}, "no optimizer 'adma'"),
         ((X, Y), {"optimizer": optax.sgd(0.1), "learning_rate": 0.5}, "no effect"),
         ((X, Y), {"metrics": "accuracy"}, "validation_data"),
-        ((X, Y), {"epochs": 0}, "epochs must be"),
+        ((X, Y), {"epochs": 0}, "epochs is 0"),
     ],
 )
 def test_mistakes_are_named(data, options, message):

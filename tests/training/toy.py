@@ -1,8 +1,11 @@
 """A regression so small that training it costs little more than compiling it."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 from jaxdomain.config.training import TrainConfig
 from jaxdomain.training import Arrays, train
@@ -49,11 +52,19 @@ CONFIG = TrainConfig(
     eval_steps=4,
     save_steps=3,
 )
+VALID = Arrays(make_arrays(11, seed=1))
 
 
 def fit(config=CONFIG, *, apply_fn=apply, params=None, rows=None, loss_fn=loss, **options):
     params, rows = make_params() if params is None else params, Arrays(make_arrays()) if rows is None else rows
     return train(apply_fn, params, rows, config, loss_fn=loss_fn, **options)
+
+
+@functools.cache
+def reference():
+    """The run that others are compared with: on one device, in one micro-batch, and never stopped."""
+    config = CONFIG.replace(per_device_batch_size=16, gradient_accumulation_steps=1)
+    return fit(config, eval_rows=VALID, devices=jax.devices()[:1])
 
 
 def stop_at(step):
@@ -62,6 +73,11 @@ def stop_at(step):
 
 def without_speeds(history):
     return [{name: value for name, value in record.items() if "per_second" not in name} for record in history]
+
+
+def assert_similar_records(actual, expected):
+    for record, other in zip(without_speeds(actual), without_speeds(expected), strict=True):
+        assert record.pop("stage") == other.pop("stage") and record == pytest.approx(other, rel=1e-4)
 
 
 def assert_equal(actual, expected):

@@ -2,21 +2,18 @@
 
 import json
 import os
-import pathlib
 import signal
 import sys
 
 import jax
 import pytest
-from jax.experimental.compilation_cache import compilation_cache
 
 from jaxdomain import storage
 from jaxdomain.config.training import DistributedConfig
 from jaxdomain.errors import ChangedError, Interrupted
-from jaxdomain.training import Arrays, enable_compilation_cache, hosts, map_rows, read_checkpoint, read_log, set_aside
+from jaxdomain.training import hosts, map_rows, read_checkpoint, read_log, set_aside
 from tests.training import toy
-
-VALID = Arrays(toy.make_arrays(11, seed=1))
+from tests.training.toy import VALID
 
 
 def score(params, batch):
@@ -42,8 +39,9 @@ def host(output, address, number):
 
     from_the_start = fit(None, params=jax.device_put(toy.make_params()))
     print(json.dumps(from_the_start.params["hidden"]["kernel"].tolist()))
-    with pytest.raises(ChangedError, match="data"):
+    with pytest.raises(ChangedError, match="start anew") as refused:
         fit(output, fingerprint={"data": "other"})
+    assert refused.value.changes == "data (was None, now other)"
     with pytest.raises(Interrupted) as stopped:
         fit(output, callback=callback)
     sys.exit(stopped.value.code)
@@ -64,24 +62,6 @@ def in_bucket(output):
     assert attachments == {"note": b"kept"} and read_log(output) == second.history
     set_aside(output, "train")
     print(json.dumps(list(sealed)))
-
-
-def with_cache(folder):
-    def start_and_compute():
-        jax.config.update("jax_compilation_cache_dir", None)
-        compilation_cache.reset_cache()
-        jax.clear_caches()
-        enable_compilation_cache(folder)
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.0)
-        assert float(jax.jit(lambda x: x * 2 + 1)(3.0)) == 7
-
-    start_and_compute()
-    (entry,), (stamp,) = (pathlib.Path(folder).glob(pattern) for pattern in ("*-cache", "*-atime"))
-    entry.write_bytes(entry.read_bytes()[:100])
-    stamp.unlink()
-    start_and_compute()
-    assert entry.stat().st_size > 100
-    start_and_compute()  # reads the mended entry
 
 
 if __name__ == "__main__":

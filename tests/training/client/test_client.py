@@ -76,6 +76,7 @@ def expected():
     return jax.device_get(jax.jit(everything)(PARAMS))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limits", LIMITS)
 def test_gradients_and_metrics_are_the_same_for_any_chunk_limits(limits, expected):
     client, (loss, grads) = make(**limits), expected["weighted"]
@@ -86,6 +87,7 @@ def test_gradients_and_metrics_are_the_same_for_any_chunk_limits(limits, expecte
     assert_close(client.grads, grads)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limits", LIMITS)
 def test_a_custom_loss_that_couples_chunks_has_the_gradient_of_jax_grad(limits, expected):
     client = make(**limits)
@@ -94,6 +96,7 @@ def test_a_custom_loss_that_couples_chunks_has_the_gradient_of_jax_grad(limits, 
     assert_close(result.logprobs, expected["logprobs"])
 
 
+@pytest.mark.slow
 def test_calls_add_up_and_a_step_applies_their_sum_once(expected):
     client, (_, grads) = make(optax.sgd(0.1, momentum=0.9)), expected["weighted"]
     client.forward_backward(DATA[:2])
@@ -154,6 +157,7 @@ def test_new_lengths_steps_and_loading_compile_nothing_more(tmp_path):
     assert not TRACED
 
 
+@pytest.mark.slow
 def test_the_learning_rate_of_a_step_has_its_effect_or_is_refused(expected):
     client = make()
     client.forward_backward(DATA)

@@ -54,6 +54,7 @@ def pretraining_sums(tokenizer, model, data):
     return lambda params: causal_lm_loss(tokenizer)(params, model.apply, batch, None)[:2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["event", "flat"])
 def test_the_loss_is_that_of_pretraining_and_pad_targets_count_for_nothing(layout):
     tokenizer, model, params = build(layout)
