@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from jaxdomain.config.tables import Task
 from jaxdomain.errors import InputError
 from jaxdomain.evaluation.metrics import METRICS, as_columns, main_name
-from jaxdomain.features import Task
 
 NUM_DRAWS = 1000
 MIN_USERS = 10  # with fewer, a bootstrap's interval is far too narrow

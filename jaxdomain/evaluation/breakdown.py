@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import polars as pl
 
+from jaxdomain.config.tables import Task
 from jaxdomain.evaluation.metrics import METRICS, main_name
-from jaxdomain.features import Task
 
 Row = dict[str, Any]
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from jaxdomain.features import Task
+from jaxdomain.config.tables import Task
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from jaxdomain.features import Task
+from jaxdomain.config.tables import Task
 
 Metric = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
 
