@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+WORKERS = -n 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo test quick lint test-newest plan notebooks
 
@@ -8,10 +9,10 @@ demo: $(VENV)/.main
 	$(BIN)/jaxdomain demo
 
 test: $(VENV)/.test
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest $(WORKERS)
 
 quick: $(VENV)/.test
-	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
+	$(BIN)/pytest $(WORKERS) -m "not slow"
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
@@ -22,7 +23,7 @@ lint: $(VENV)/.test
 # Python 3.13 gets a newer JAX than 3.11 does. The PyTorch tests are skipped there.
 test-newest:
 	$(MAKE) PYTHON=python3.13 VENV=.venv-3.13 .venv-3.13/.test-core
-	.venv-3.13/bin/pytest -n 2 --dist loadfile
+	.venv-3.13/bin/pytest $(WORKERS)
 
 # With libtpu installed JAX looks for a TPU at every start, so it gets an environment of its own.
 plan:

@@ -24,6 +24,7 @@ from jaxdomain.config.tables import LabelsConfig, Parsing
 from jaxdomain.errors import DamagedError, InputError
 from jaxdomain.features import Featurizer, Target
 from jaxdomain.schema import Record
+from jaxdomain.tables import hash_ids
 from jaxdomain.tokenizer import TOKENIZER_FILE, DomainTokenizer
 from jaxdomain.windows import Windowing
 
@@ -45,12 +46,6 @@ class Seen(NamedTuple):
         """For each id, the time of the last event seen, or the least int64 if none was."""
         times = dict(zip(self.users.tolist(), self.times.tolist(), strict=True))
         return np.array([times.get(user, np.iinfo(np.int64).min) for user in hash_ids(ids).tolist()], np.int64)
-
-
-def hash_ids(ids: Iterable[str]) -> np.ndarray:
-    """A stable number for each id. Leading zeros do not count, since other tools drop them."""
-    digests = (hashlib.blake2b(user.lstrip("0").encode(), digest_size=8).digest() for user in ids)
-    return np.frombuffer(b"".join(digests), "<u8")
 
 
 class SavedConfig(Record):

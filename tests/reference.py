@@ -3,6 +3,7 @@
 import inspect
 import json
 import pathlib
+import pkgutil
 import typing
 
 import pydantic
@@ -16,6 +17,13 @@ ROOT = pathlib.Path(__file__).parents[1]
 
 INTERNAL = {"setup", "model_post_init", "columns", "encode_shard", "encoder_parts", "embed_examples", "outputs"}
 INTERNAL |= {"sized", "for_head_alone", "steps_for", "warmup_for", "to_parsing", "fingerprint"}
+
+# Beside `jaxdomain.__all__`, the docs teach these names, so they are public too.
+DOCUMENTED = """
+    config.training.DistributedConfig evaluation.paired_interval export.upload training.Arrays training.activation_dtype
+    training.hosts.initialize training.map_rows training.read_checkpoint training.train
+    tables.read_examples workflows.torch_scorer.TorchScorer.dataset
+"""
 
 INTRODUCTION = """\
 # Config keys
@@ -80,8 +88,8 @@ def parameters(name, function):
 def surface():
     """A line for each public name, argument, flag and config key."""
     lines = [f"key {path}.{name}".replace(" .", " ") for path, keys in sections() for name in keys]
-    for name in jd.__all__:
-        value = getattr(jd, name)
+    for name in (*jd.__all__, *DOCUMENTED.split()):
+        value = pkgutil.resolve_name(f"jaxdomain.{name}")
         lines.append(name)
         if inspect.ismodule(value):
             lines += [f"{name}.{member}" for member in value.__all__]

@@ -31,8 +31,11 @@ def test_the_token_store_holds_what_its_tokenizer_gives(stored):
 
 
 @pytest.mark.slow
-def test_the_model_gives_the_scores_that_it_gave(stored):
-    scores = jd.load("run/model").predict("events.parquet", "labels.parquet")["score"]
+@pytest.mark.parametrize("folder", ["run/model", "export"])
+def test_the_model_gives_the_scores_that_it_gave(stored, folder):
+    if folder == "export":
+        pytest.importorskip("transformers")
+    scores = jd.load(folder).predict("events.parquet", "labels.parquet")["score"]
     np.testing.assert_allclose(scores, pl.read_parquet("scores.parquet")["score"], atol=1e-5)
 
 

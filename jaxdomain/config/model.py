@@ -6,7 +6,6 @@ from typing import Annotated, Any, Self, get_args
 import pydantic
 from pydantic import NonNegativeInt, PositiveInt
 
-from jaxdomain.config.presets import GATE_SPEED, NORM_EPSILON, ROPE_THETA  # noqa
 from jaxdomain.config.presets import SHAPES, Attention, Positions, Preset, flops_per_position
 from jaxdomain.config.tokenizer import Layout
 from jaxdomain.errors import InputError

@@ -19,7 +19,7 @@ class TokenizerConfig(Record):
     max_categories: PositiveInt = 256
     """The most values that a category keeps; the others become its `unseen` token."""
     min_users: PositiveInt = 3
-    """Distinct users who must have a value for it to get a token, or half of all users if that is fewer."""
+    """Distinct users who must have a value for it to get a token or a feature, or half of all if that is fewer."""
     text_vocab_size: int = pydantic.Field(default=1024, ge=256)
     """BPE pieces of a text field, the 256 bytes included."""
     text_slots: PositiveInt = 8

@@ -1,6 +1,7 @@
 """Labelled examples with their windows and features, as a Grain dataset."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import grain
@@ -75,6 +76,10 @@ class FinetuneDataset(grain.MapDataset[dict[str, np.ndarray]]):
         lay_out = WindowRows.shared if self.share_rows else WindowRows.separate
         windows = lay_out(self.histories, self.windows.take(indices), self.windowing.max_length)
         return FinetuneRows(self, windows, indices)
+
+    @functools.cached_property
+    def train_rows(self) -> "FinetuneRows":
+        return self.rows(self.indices("train"))
 
     def get_stats(self) -> dict[str, Any]:
         """The numbers of examples and features, the labels' distribution, and the share of histories that were cut."""

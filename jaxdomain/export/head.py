@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from jaxdomain.config.model import GATE_SPEED, NORM_EPSILON, HeadConfig
+from jaxdomain.config.model import HeadConfig
+from jaxdomain.config.presets import GATE_SPEED, NORM_EPSILON
 
 
 class PLR(nn.Module):

@@ -6,7 +6,8 @@ from typing import Any
 import tokenizers
 
 from jaxdomain.batch import BOS, EOS, PAD, SEP
-from jaxdomain.config.model import NORM_EPSILON, ROPE_THETA, DomainTransformerConfig
+from jaxdomain.config.model import DomainTransformerConfig
+from jaxdomain.config.presets import NORM_EPSILON, ROPE_THETA
 from jaxdomain.saved import SavedModel
 from jaxdomain.tokenizer import SPECIAL_TOKENS, DomainTokenizer
 

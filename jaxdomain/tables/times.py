@@ -48,7 +48,7 @@ def parse_times(
         distinct = values.drop_nulls().unique()
         parsed = _parse_text(as_text(distinct), time_format).extend(pl.DataFrame(schema=_PARSED).clear(1))
         parsed = parsed[index_in(values, distinct) % parsed.height]  # a null takes the added row of nulls
-    time = pl.when(pl.col("time").is_between(_FIRST, _LAST)).then(pl.col("time") + time_of_day)
+    time: pl.Expr = pl.when(pl.col("time").is_between(_FIRST, _LAST)).then(pl.col("time") + time_of_day)
     clock = pl.col("clock")
     if time_zone is not None:
         local = time.cast(pl.Datetime("us")).dt.replace_time_zone(time_zone, ambiguous="earliest", non_existent="null")

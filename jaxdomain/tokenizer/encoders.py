@@ -89,9 +89,8 @@ class Sign(_FieldEncoder):
         return [f"[{_quote(self.field)}:sign={sign}]" for sign in ("missing", "unseen", "-", "0", "+")]
 
     def encode(self, shard: Shard) -> np.ndarray:
-        return np.nan_to_num(FIRST_VALUE + 1 + np.sign(column_of(shard, self.field).to_numpy()), nan=MISSING).astype(
-            int
-        )
+        signs = np.sign(column_of(shard, self.field).to_numpy())
+        return np.nan_to_num(FIRST_VALUE + 1 + signs, nan=MISSING).astype(int)
 
 
 class Bins(_FieldEncoder):

@@ -17,7 +17,7 @@ from jaxdomain.tables import Shard
 from jaxdomain.tokenizer import encoders
 from jaxdomain.tokenizer.encoders import Encoder
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _MAX_BPE_TEXTS = 100_000  # the most widely shared texts; rarer ones would add no merge
 _MAX_BPE_REPEATS = 32
@@ -47,7 +47,7 @@ def fit_encoders(shards: Iterable[Shard], schema: Schema, config: TokenizerConfi
     fitted += [encoders.Calendar(part=part) for part in dict.fromkeys(parts)]
     for name, field in schema.fields.items():
         if counts[name].is_empty():
-            log.warning("Field '%s' has no value to learn from in the events that may be fitted on.", name)
+            logger.warning("Field '%s' has no value to learn from in the events that may be fitted on.", name)
         if field.type == "category":
             fitted.append(encoders.Category(field=name, values=_frequent(counts[name], min_users, config)))
         elif field.type == "text":

@@ -12,6 +12,7 @@ import optax
 from jaxtyping import Array, Float, Int
 
 from jaxdomain.batch import BOS, PAD, SEP, Part, PretrainBatch
+from jaxdomain.errors import InputError
 from jaxdomain.training.step import LossFn
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ _MAX_LOGITS = 2**20  # of one row, at any moment
 
 
 def causal_lm_loss(tokenizer: "DomainTokenizer") -> LossFn:
-    """The pre-training loss of a `DomainTransformerForCausalLM` on a `PretrainBatch`.
+    """The pre-training loss of a `DomainTransformerForCausalLM` on a `PretrainBatch`, whose ids are [B, T, S].
 
     In the flat layout it is next-token cross-entropy. In the event layout it is the cross-entropy of each part of the
     next event over that part's own ids, where a text's pieces together weigh as one. Its aux has the loss of each
@@ -54,8 +55,11 @@ def causal_lm_loss(tokenizer: "DomainTokenizer") -> LossFn:
 def label_loss(task: str) -> LossFn:
     """The fine-tuning loss of a `JointFusionModel` on a `FinetuneBatch`, averaged over the ensemble's members.
 
-    A batch may be any tuple of the model's inputs followed by labels and weights.
+    A batch may be any tuple of the model's inputs followed by labels and weights, both [B, E], for outputs of
+    [B, E, M, O]. `task` is `binary`, `multiclass` or `regression`.
     """
+    if task not in ("binary", "multiclass", "regression"):
+        raise InputError(f"There is no task {task!r}. Choose binary, multiclass or regression.")
 
     def loss_fn(params: Any, apply_fn: Callable[..., Any], batch: Any, key: Array | None) -> Sums:
         *inputs, labels, weights = batch

@@ -1,7 +1,8 @@
 """The one training step. It is pure and not compiled: wrap it in `jax.jit`, `jax.pmap`, `jax.vmap` or `lax.scan`.
 
 A loss is `loss_fn(params, apply_fn, batch, key) -> (loss_sum, weight, aux)`. In evaluation `key` is None, which means
-no dropout. `aux` is a dict of further sums; an entry that is a `(sum, weight)` pair is reported as their ratio.
+no dropout. `aux` is a dict of further sums; an entry that is a `(sum, weight)` pair is reported as their ratio. The
+step's own metrics, such as `loss` and `weight`, take the place of an entry of the same name.
 """
 
 from collections.abc import Callable, Mapping
@@ -38,7 +39,7 @@ class Totals(NamedTuple):
 def train_step(
     state: State,
     batch: PyTree,
-    key: Array,
+    key: Array | None,
     *,
     loss_fn: LossFn,
     num_microbatches: int = 1,

@@ -7,17 +7,18 @@ import numpy as np
 import polars as pl
 
 from jaxdomain.config.tables import LabelsConfig, Parsing
+from jaxdomain.config.tokenizer import TokenizerConfig
 from jaxdomain.data import FinetuneDataset, PackedDataset, encode_log
 from jaxdomain.errors import InputError
 from jaxdomain.evaluation import Profile
 from jaxdomain.features import Featurizer, Target, Task
 from jaxdomain.histories import Histories
-from jaxdomain.saved import Seen, hash_ids
-from jaxdomain.tables import NO_CUTOFF, EventLog, Examples, Holdout, read_events, read_examples
+from jaxdomain.saved import Seen
+from jaxdomain.tables import NO_CUTOFF, EventLog, Examples, Holdout, hash_ids, read_events, read_examples
 from jaxdomain.tokenizer import DomainTokenizer
 from jaxdomain.windows import Windowing
 from jaxdomain.workflows import monitoring
-from jaxdomain.workflows.prepare import Inputs, fit_target
+from jaxdomain.workflows.inputs import Inputs, fit_target
 
 _MAX_EVAL_ROWS = 256
 
@@ -144,10 +145,11 @@ def window(
     *,
     summaries: bool,
     share_rows: bool,
+    min_users: int = TokenizerConfig().min_users,
 ) -> FinetuneDataset:
     """The examples to fine-tune on."""
     holdout = Holdout.of(log, examples)
-    featurizer, raw = Featurizer.fit(log, examples, holdout, summaries)
+    featurizer, raw = Featurizer.fit(log, examples, holdout, summaries, min_users)
     # A stride pays only where users have several examples. Otherwise it would cost context for nothing.
     train = examples.groups[examples.splits == "train"]
     has_sharing = share_rows and len(train) >= 1.5 * len(np.unique(train))
@@ -163,6 +165,7 @@ def window_run(inputs: Inputs, tokenizer: DomainTokenizer, histories: Histories)
     config, context = inputs.config, inputs.transformer(tokenizer).context
     assert inputs.examples is not None and inputs.target is not None and config.labels is not None
     options = config.finetune.model_dump(include={"summaries", "share_rows"})
+    options["min_users"] = config.tokenizer.min_users
     return window(inputs.log, inputs.examples, inputs.target, config.labels, tokenizer, histories, context, **options)
 
 

@@ -41,7 +41,7 @@ def evaluate(dataset: FinetuneDataset, folder: epath.Path, fingerprint: str, syn
         task=target.task,
         classes=target.classes,
         labels=examples.labels.to_numpy().astype(float) if target.task == "regression" else dataset.labels,
-        outputs=outputs * target.std + target.mean,
+        outputs=target.rescale(outputs),
         splits=examples.splits,
         groups=examples.groups,
         weights=examples.weights,
@@ -95,13 +95,10 @@ class _Shuffler:
             column = shard.fields.get_column(name).alias("").gather(rng.permutation(len(shard.times)))
             return dataclasses.replace(shard, fields=pl.DataFrame(shard.fields.to_dict() | {name: column}))
 
-        log, examples = (
-            self.dataset.facts.log.with_shards(map(shuffled, self.shards)),
-            self.dataset.examples.take(self.sample),
-        )
-        return self._outputs(
-            self.scorer.embed_examples(log, examples), featurizer.encode(featurizer.compute(log, examples))
-        )
+        log = self.dataset.facts.log.with_shards(map(shuffled, self.shards))
+        examples = self.dataset.examples.take(self.sample)
+        features = featurizer.encode(featurizer.compute(log, examples))
+        return self._outputs(self.scorer.embed_examples(log, examples), features)
 
     def features(self, names: Sequence[str]) -> np.ndarray:
         featurizer, features = self.dataset.featurizer, self.dataset.features.take(self.sample)
@@ -112,7 +109,7 @@ class _Shuffler:
         return self._outputs(self.embeddings, features)
 
     def _outputs(self, embeddings: np.ndarray, features: Any) -> np.ndarray:
-        return self.scorer.outputs(embeddings, features) * self.dataset.target.std + self.dataset.target.mean
+        return self.dataset.target.rescale(self.scorer.outputs(embeddings, features))
 
 
 def _overlap(dataset: FinetuneDataset, scorer: Scorer) -> list[str]:

@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 import numpy as np
-import optax
 
 from jaxdomain import storage, training
 from jaxdomain.config.stages import FinetuneConfig
@@ -18,11 +17,11 @@ from jaxdomain.data import FinetuneDataset
 from jaxdomain.errors import InputError
 from jaxdomain.evaluation import main_metric
 from jaxdomain.models import DomainTransformerForCausalLM, JointFusionModel
-from jaxdomain.models.lora import init_adapters, merge_adapters
 from jaxdomain.saved import Params, SavedConfig, SavedModel, load_pretrained, weights_digest
 from jaxdomain.training.objectives import label_loss
 from jaxdomain.workflows import monitoring
 from jaxdomain.workflows.jax_backend import JaxBackend, head_of
+from jaxdomain.workflows.joint import cross_penalty, divide_weights, join_weights, joint_apply
 from jaxdomain.workflows.pretrain import ModelRun, configure, init_params
 from jaxdomain.workflows.results import MODEL
 from jaxdomain.workflows.scoring import Scorer, average_members
@@ -84,7 +83,7 @@ class Finetuning:
         self.model = model.clone(num_outputs=dataset.target.num_outputs, cardinalities=dataset.featurizer.cardinalities)
         self.transformer = self._transformer_from(base)
         self.train_examples, self.valid_examples = dataset.indices("train"), dataset.indices("valid")
-        self.train_rows, self.valid_rows = dataset.rows(self.train_examples), dataset.rows(self.valid_examples)
+        self.train_rows, self.valid_rows = dataset.train_rows, dataset.rows(self.valid_examples)
         # Scoring must give a row for each example, so it never inherits the permission to skip one.
         reading = {*Spelling.model_fields, "user", "cutoff", "delay"} - {"skip_unreadable", "time_format", "separator"}
         shape = SavedConfig(
@@ -111,8 +110,9 @@ class Finetuning:
             head, history = run.params["head"], run.history
         params = {"transformer": self.transformer, "head": head}
         if self.config.mode != "frozen":
-            run = self._train_jointly(head)
-            params, history = jax.device_get(self._whole(run.params)), history + run.history
+            trained, frozen = divide_weights(params, self.config)
+            run = self._train_jointly(trained, frozen)
+            params, history = jax.device_get(join_weights(run.params, frozen)), history + run.history
         saved = self.saved.trained(params, run.history, run.best_step)
         return ModelRun(run.state, history, params, run.best_step, self._profiled(saved))
 
@@ -132,12 +132,11 @@ class Finetuning:
         rows = _LazyArrays(len(train), lambda: (frozen.embed(self.train_rows.windows), *rest))
         return self._fit(apply_fn, {"head": params}, rows, config, evaluate, stage=stage)
 
-    def _train_jointly(self, head: Params) -> training.Run:
+    def _train_jointly(self, params: Params, frozen: Params | None) -> training.Run:
         config, model = self.config, self.model
-        params, frozen = divide_weights({"transformer": self.transformer, "head": head}, config)
 
         def evaluate(params: Params) -> dict[str, float]:
-            backend = JaxBackend(model, self._whole(params))
+            backend = JaxBackend(model, join_weights(params, frozen))
             return self._metrics(backend, backend.embed(self.valid_rows.windows))
 
         length = model.config.context
@@ -195,11 +194,6 @@ class Finetuning:
         metrics = main_metric(target.task, labels, outputs, dataset.examples.weights[valid])
         return {f"eval_{name}": value for name, value in metrics.items()}
 
-    def _whole(self, trained: Params) -> Params:
-        if "adapters" not in trained:
-            return trained
-        return {"transformer": _merge(self.transformer, trained["adapters"]), "head": trained["head"]}
-
     def _transformer_from(self, base: SavedModel | None) -> Params:
         if base is None:
             return init_params(DomainTransformerForCausalLM(self.model.config), self.config.seed)["transformer"]
@@ -220,7 +214,7 @@ class Finetuning:
         scores = np.full((len(dataset), dataset.target.num_outputs), np.nan)
         if len(valid := self.valid_examples):
             outputs = backend.head(backend.embed(self.valid_rows.windows), dataset.features.take(valid))
-            scores[valid] = average_members(outputs, dataset.target.task) * dataset.target.std + dataset.target.mean
+            scores[valid] = dataset.target.rescale(average_members(outputs, dataset.target.task))
         used = np.flatnonzero(dataset.examples.splits != "test")
         examples, features = dataset.examples.take(used), facts.raw_features[used]
         profile = monitoring.profile_examples(facts.log, facts.holdout, examples, saved, features, scores[used])
@@ -229,40 +223,7 @@ class Finetuning:
         )
 
 
-def divide_weights(params: Params, config: FinetuneConfig) -> tuple[Params, Params | None]:
-    """The weights that the joint steps train, and those that they leave frozen."""
-    if config.mode != "lora":
-        return params, None
-    adapters = init_adapters(jax.random.key(config.seed), params["transformer"], config.lora_rank)
-    return {"adapters": adapters, "head": params["head"]}, params["transformer"]
-
-
-def joint_apply(model: JointFusionModel, config: FinetuneConfig) -> Callable[..., Any]:
-    """The model's `apply` for weights as `divide_weights` leaves them."""
-
-    def apply_adapted(frozen: Params, variables: Params, *inputs: Any, **mode: Any) -> Any:
-        params, key = variables["params"], mode.get("rngs", {}).get("dropout")
-        merged = merge_adapters(frozen, params["adapters"], config.lora_dropout, key)
-        return model.apply({"params": {"transformer": merged, "head": params["head"]}}, *inputs, **mode)
-
-    return apply_adapted if config.mode == "lora" else model.apply
-
-
-def cross_penalty(config: FinetuneConfig) -> Callable[[Params], jax.Array] | None:
-    """The L2 penalty on the cross layers' matrices, if there is one."""
-
-    def penalty(params: Params) -> jax.Array:
-        layers = [layer for name, layer in params["head"]["dcn"].items() if name.startswith("cross")]
-        kernels = [layer[factor]["kernel"] for layer in layers for factor in "uv"]
-        return config.cross_l2 * optax.tree.norm(kernels, squared=True)
-
-    return penalty if config.cross_l2 else None
-
-
-_merge = jax.jit(merge_adapters)
-
-
-class _LazyArrays(training.batches.BatchedRows):
+class _LazyArrays(training.BatchedRows):
     def __init__(self, length: int, make: Callable[[], Any]) -> None:
         self._length, self._arrays = length, functools.cache(lambda: training.Arrays(make()))
 

@@ -11,8 +11,8 @@ from jaxdomain.config.training import TrainConfig
 from jaxdomain.data import encode_log
 from jaxdomain.models import DomainTransformerForCausalLM, JointFusionModel
 from jaxdomain.training.objectives import causal_lm_loss, label_loss
-from jaxdomain.workflows import datasets, finetune
-from jaxdomain.workflows.prepare import Inputs
+from jaxdomain.workflows import datasets, joint
+from jaxdomain.workflows.inputs import Inputs
 from jaxdomain.workflows.pretrain import configure
 
 
@@ -33,29 +33,26 @@ def lower_stages(inputs: Inputs, devices: Sequence[Any]) -> Iterator[tuple[str, 
         model = on_tpu(DomainTransformerForCausalLM(shape), settings)
         row = datasets.pack(inputs.log, inputs.holdout, tokenizer, histories, shape.context)[0][0]
         params, loss_fn = _weight_shapes(model, *row.tokens), causal_lm_loss(tokenizer)
-        yield (
-            "pretrain",
-            settings,
-            training.lower_step(model.apply, params, row, settings, loss_fn=loss_fn, devices=devices),
-        )
+        lowered = training.lower_step(model.apply, params, row, settings, loss_fn=loss_fn, devices=devices)
+        yield "pretrain", settings, lowered
 
     if config.labels is not None and config.finetune.mode != "frozen":
         dataset = datasets.window_run(inputs, tokenizer, histories)
-        rows = dataset.rows(dataset.indices("train"))
+        rows = dataset.train_rows
         tuning = config.finetune.sized(inputs.preset, len(rows), len(rows.indices))
         model = JointFusionModel(shape, tuning.head, dataset.target.num_outputs, dataset.featurizer.cardinalities)
         model = on_tpu(model, tuning)
-        divide = functools.partial(finetune.divide_weights, config=tuning)
+        divide = functools.partial(joint.divide_weights, config=tuning)
         params, frozen = jax.eval_shape(divide, _weight_shapes(model, *rows[0][:3]))
         lowered = training.lower_step(
-            finetune.joint_apply(model, tuning),
+            joint.joint_apply(model, tuning),
             params,
             rows[0],
             tuning,
             loss_fn=label_loss(dataset.target.task),
             devices=devices,
             learning_rates={"head": tuning.head_learning_rate},
-            penalty_fn=finetune.cross_penalty(tuning),
+            penalty_fn=joint.cross_penalty(tuning),
             frozen_shapes=frozen,
         )
         yield "finetune", tuning, lowered

@@ -21,6 +21,7 @@ from jaxdomain.saved import SavedModel
 from jaxdomain.tokenizer import DomainTokenizer
 from jaxdomain.training.hosts import on_first_host
 from jaxdomain.workflows import datasets, evaluate, finetune, prepare, pretrain
+from jaxdomain.workflows.inputs import Inputs
 from jaxdomain.workflows.results import MODEL, PREDICTIONS, PRETRAINED, Results
 
 logger = logging.getLogger(__name__)
@@ -40,7 +41,7 @@ def run(config: RunConfig, until: Stage | None = None, *, synthetic: bool = Fals
     results = Results(storage.as_path(config.output))
     with contextlib.ExitStack() as stack:
         on_first_host(lambda: stack.enter_context(storage.lock(results.folder)))
-        pipeline = _Pipeline(prepare.Inputs.read(config), results)
+        pipeline = _Pipeline(Inputs.read(config), results)
         _check(pipeline.inputs, until)
         on_first_host(pipeline.prepare)
         if until == "prepare":
@@ -52,7 +53,7 @@ def run(config: RunConfig, until: Stage | None = None, *, synthetic: bool = Fals
         return None if until == "finetune" else on_first_host(lambda: pipeline.evaluate(model, synthetic))
 
 
-def _check(inputs: prepare.Inputs, until: Stage | None) -> None:
+def _check(inputs: Inputs, until: Stage | None) -> None:
     """Refuses now what would otherwise fail after some training."""
     if inputs.examples is not None and until in (None, "evaluate") and "valid" not in inputs.examples.splits:
         raise InputError(
@@ -60,17 +61,15 @@ def _check(inputs: prepare.Inputs, until: Stage | None) -> None:
             "or stop before evaluating with `jaxdomain finetune`."
         )
     attention = inputs.config.model.attention
-    if until != "prepare" and (needed := {"splash": "tpu", "cudnn": "gpu"}.get(attention)) not in (
-        None,
-        jax.default_backend(),
-    ):
+    needed = {"splash": "tpu", "cudnn": "gpu"}.get(attention)
+    if until != "prepare" and needed not in (None, jax.default_backend()):
         raise InputError(f"model.attention: {attention} needs a {needed}, and JAX found none. Set it to auto.")
 
 
 class _Pipeline:
     """A stage returns the digest of its result, which goes into the next one's fingerprint."""
 
-    def __init__(self, inputs: prepare.Inputs, results: Results) -> None:
+    def __init__(self, inputs: Inputs, results: Results) -> None:
         self.inputs, self.results, self.config = inputs, results, inputs.config
 
     def prepare(self) -> None:
@@ -94,15 +93,14 @@ class _Pipeline:
     def finetune(self, pretrained: str) -> str:
         inputs, results = self.inputs, self.results
         assert inputs.examples is not None and inputs.target is not None
-        made_from = pretrained, inputs.examples.fingerprint(), inputs.target.task
+        made_from = pretrained, inputs.examples.fingerprint(), inputs.target.task, self.config.tokenizer.min_users
         fingerprint = self._fingerprint(self.config.finetune, ("pretrained",), made_from)
         if content := on_first_host(lambda: results.current(MODEL, fingerprint)):
             logger.info("finetune: finished already.")
             return content
         on_first_host(lambda: results.retire(MODEL))
         dataset, base = self.dataset, inputs.base or SavedModel.load(results.folder / PRETRAINED)
-        train = dataset.indices("train")
-        config = self.config.finetune.sized(inputs.preset, len(dataset.rows(train)), len(train))
+        config = self.config.finetune.sized(inputs.preset, len(dataset.train_rows), len(dataset.train_rows.indices))
         self._record("finetune", config)
         if config.mode == "frozen" or config.head_first_steps == 0:  # or the report would show an earlier run's curve
             on_first_host(lambda: training.set_aside(results.folder, finetune.HEAD_STAGE))
@@ -172,6 +170,8 @@ class _Pipeline:
         def write() -> None:
             keys = json.loads(self.config.replace(**{stage: settings}).model_dump_json())
             keys.pop("finetune" if stage == "pretrain" else "pretrain")
+            if "warmup_steps" not in settings.model_fields_set:  # once written, it would not shrink for a short run
+                del keys[stage]["warmup_steps"]
             with storage.write_file(self.results.folder / f"resolved.{stage}.yaml") as file:
                 file.write_text(yaml.safe_dump(keys, sort_keys=False, allow_unicode=True), encoding="utf-8")
 

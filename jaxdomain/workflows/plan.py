@@ -12,7 +12,7 @@ from typing import Any
 from jaxdomain.config.run import RunConfig
 from jaxdomain.config.training import TrainConfig
 from jaxdomain.errors import InputError
-from jaxdomain.workflows.prepare import Inputs
+from jaxdomain.workflows.inputs import Inputs
 
 _GIB = 2**30
 _CHIPS = {  # the name in an accelerator type, cores counted in that name for each chip, and GiB of memory

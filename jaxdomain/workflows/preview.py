@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from jaxdomain.config.run import RunConfig
-from jaxdomain.workflows.prepare import Inputs
+from jaxdomain.workflows.inputs import Inputs
 
 
 def preview(config: RunConfig, num_users: int = 3, num_events: int = 10) -> Iterator[str]:

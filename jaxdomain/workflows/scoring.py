@@ -3,6 +3,7 @@
 import dataclasses
 import datetime
 import logging
+from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -15,10 +16,11 @@ from jaxdomain.config.tables import Parsing, Spelling
 from jaxdomain.errors import InputError
 from jaxdomain.evaluation import Profile, compare
 from jaxdomain.export import KIND as EXPORT_KIND
+from jaxdomain.histories import Histories
 from jaxdomain.saved import KIND, SavedModel
 from jaxdomain.tables import NO_CUTOFF, EventLog, Examples, examples_at, read_events, read_examples
 from jaxdomain.tokenizer import DomainTokenizer
-from jaxdomain.windows import WindowRows
+from jaxdomain.windows import WindowRows, Windows
 from jaxdomain.workflows import monitoring
 
 logger = logging.getLogger(__name__)
@@ -97,23 +99,16 @@ class Scorer:
             assert config.target is not None
             raw = featurizer.compute(log, examples)
             outputs = self.outputs(embeddings, featurizer.encode(raw))
-            columns, scores = config.target.decode(outputs), outputs * config.target.std + config.target.mean
+            columns, scores = config.target.decode(outputs), config.target.rescale(outputs)
         return Scored(examples.keys.hstack(columns), self._drift(log, examples, raw, scores, everyone))
 
     def embed_examples(self, log: EventLog, examples: Examples) -> np.ndarray:
-        """float [N, D]. One shard of the log is in memory at a time."""
-        windowing = self.saved.config.windowing
-        embeddings = np.zeros((len(examples), self.saved.config.transformer.hidden_size), np.float32)
-        for shard in log.shards():
-            mine = np.flatnonzero(
-                shard.owns(np.maximum(examples.users, 0))
-            )  # the first shard takes users with no events
-            if len(mine):
-                histories, users = self.tokenizer.encode_shard(shard), examples.users[mine] - shard.first_user
-                windows = windowing.find(histories, users, histories.count_before(users, examples.limits[mine]))
-                embeddings[mine] = self.backend.embed(
-                    WindowRows.shared(histories, windows, windowing.max_length, _READOUTS)
-                )
+        """float [N, D]."""
+        config = self.saved.config
+        embeddings = np.zeros((len(examples), config.transformer.hidden_size), np.float32)
+        for indices, histories, windows in self._windows(log, examples):
+            rows = WindowRows.shared(histories, windows, config.windowing.max_length, _READOUTS)
+            embeddings[indices] = self.backend.embed(rows)
         return embeddings
 
     def outputs(self, embeddings: np.ndarray, features: Features) -> np.ndarray:
@@ -145,6 +140,15 @@ class Scorer:
             examples = everyone.keys.drop("cutoff") if cutoff is None else everyone.keys
         labels = config.labels.replace(**{key: changes[key] for key in changes.keys() & Spelling.model_fields.keys()})
         return log, read_examples(examples, log, labels, features=features, labelled=False, feature_names=needed)
+
+    def _windows(self, log: EventLog, examples: Examples) -> Iterator[tuple[np.ndarray, Histories, Windows]]:
+        """For one shard of the log at a time: which examples are its own, its tokens, and those examples' windows."""
+        for shard in log.shards():
+            indices = np.flatnonzero(shard.owns(np.maximum(examples.users, 0)))  # the first takes users with no events
+            if len(indices):
+                histories, users = self.tokenizer.encode_shard(shard), examples.users[indices] - shard.first_user
+                counts = histories.count_before(users, examples.limits[indices])
+                yield indices, histories, self.saved.config.windowing.find(histories, users, counts)
 
     def _drift(
         self,

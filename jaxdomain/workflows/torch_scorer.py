@@ -64,21 +64,16 @@ class TorchScorer(Scorer):
             columns = {"labels": target.encode(examples.labels), "weights": examples.weights}
         if featurizer is not None:
             columns |= featurizer.encode(featurizer.compute(log, examples))._asdict()
-        return ExampleDataset(self._windows(log, examples), self.saved.config.windowing.max_length, columns)
+        return ExampleDataset(self._tokens(log, examples), self.saved.config.windowing.max_length, columns)
 
     def save(self, path: storage.PathLike) -> None:
         """Writes an export with the module's present weights, and so without the metrics of those it came with."""
         statistics = {name: value for name, value in self.saved.statistics.items() if name != "metrics"}
         write_export(path, dataclasses.replace(self.saved, statistics=statistics), self.module.tensors())
 
-    def _windows(self, log: EventLog, examples: Examples) -> list[np.ndarray]:
+    def _tokens(self, log: EventLog, examples: Examples) -> list[np.ndarray]:
         """The tokens that each example sees, as views of its user's history."""
         found: dict[Any, np.ndarray] = {}
-        for shard in log.shards():
-            mine = np.flatnonzero(shard.owns(np.maximum(examples.users, 0)))  # the first takes users with no events
-            if len(mine):
-                histories, users = self.tokenizer.encode_shard(shard), examples.users[mine] - shard.first_user
-                counts = histories.count_before(users, examples.limits[mine])
-                starts, stops, _ = self.saved.config.windowing.find(histories, users, counts)
-                found |= {i: histories.tokens[start:stop] for i, start, stop in zip(mine, starts, stops, strict=True)}
+        for indices, histories, (starts, stops, _) in self._windows(log, examples):
+            found |= {i: histories.tokens[start:stop] for i, start, stop in zip(indices, starts, stops, strict=True)}
         return [found[example] for example in range(len(examples))]

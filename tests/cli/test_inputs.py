@@ -10,8 +10,10 @@ import yaml
 import jaxdomain as jd
 from jaxdomain import training
 from jaxdomain.cli.main import COMMANDS
+from jaxdomain.data import encode_log
 from jaxdomain.workflows import demo
-from jaxdomain.workflows.prepare import Inputs
+from jaxdomain.workflows.datasets import window_run
+from jaxdomain.workflows.inputs import Inputs
 from tests.synthetic import make_events, make_labels, write_run
 
 EVENTS, LABELS = make_events(), make_labels()
@@ -54,6 +56,18 @@ def test_bad_input_is_refused_before_training(cli, tmp_path, monkeypatch, name, 
     assert not (tmp_path / "run" / "tokens").exists()
 
 
+@pytest.mark.parametrize(("min_users", "is_named"), [(3, True), (6, False)])
+def test_a_rare_category_is_named_in_neither_tokens_nor_features(tmp_path, min_users, is_named):
+    config = jd.RunConfig.read(write_run(tmp_path, tokenizer={"min_users": min_users}, finetune={"summaries": True}))
+    few = pl.col("card").is_in(["u0000", "u0001", "u0002", "u0005"])
+    events = EVENTS.with_columns(kind=pl.when(few).then(pl.lit("clinic")).otherwise("kind"))
+    events.write_parquet(tmp_path / "events.parquet")
+    inputs = Inputs.read(config)
+    tokenizer = inputs.fit_tokenizer()
+    featurizer = window_run(inputs, tokenizer, encode_log(inputs.log, tokenizer)).featurizer
+    assert ("clinic" in tokenizer.to_json(), "clinic" in featurizer.model_dump_json()) == (is_named, is_named)
+
+
 def test_other_mistakes_exit_with_2(cli, tmp_path):
     config = write_run(tmp_path)
     LABELS.filter(pl.col("split") != "valid").write_parquet(no_valid := tmp_path / "no_valid.parquet")
@@ -65,10 +79,8 @@ def test_other_mistakes_exit_with_2(cli, tmp_path):
     for events in ("logs", "logs/*.csv"):
         assert "one of the inputs" in cli("embed", "m", "--events", events, "--output", "logs/e.csv", status=2).err
     assert "v5e:2x4" in cli("plan", config, "--topology", "a100", status=2).err
-    assert (
-        "does not exist"
-        in cli("embed", tmp_path / "none", "--events", "e", "--output", tmp_path / "o.csv", status=2).err
-    )
+    absent = cli("embed", tmp_path / "none", "--events", "e", "--output", tmp_path / "o.csv", status=2)
+    assert "does not exist" in absent.err
     assert "one of the inputs" in cli("embed", "m", "--events", "e.csv", "--output", "./e.csv", status=2).err
 
 

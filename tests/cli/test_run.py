@@ -9,6 +9,7 @@ import polars as pl
 import pytest
 
 from jaxdomain.cli import main
+from jaxdomain.config.run import RunConfig
 from jaxdomain.saved import SavedModel, weights_digest
 from tests.synthetic import make_events, make_labels, write_run
 
@@ -44,6 +45,12 @@ def test_a_run_writes_its_results(finished):
     assert predictions.drop("score").equals(make_labels().filter(pl.col("split") != "train")[predictions.columns[:4]])
     last = [json.loads(line) for line in (finished / "log.jsonl").read_text().splitlines()][3]
     assert {"eval_loss/amount", "eval_loss/shop", "eval_loss/@gap"} <= last.keys()
+
+
+@pytest.mark.parametrize("stage", ["pretrain", "finetune"])
+def test_the_resolved_config_warms_up_as_the_run_did(finished, stage):
+    configs = map(RunConfig.read, (finished / f"resolved.{stage}.yaml", finished.parent / "config.yaml"))
+    assert [getattr(config, stage).warmup_for(200) for config in configs] == [20, 20]
 
 
 def test_predict_gives_the_scores_of_the_evaluation(cli, finished, tmp_path):

@@ -18,7 +18,7 @@ def seen(item):
 
 @pytest.mark.parametrize("share_rows", [False, True])
 def test_an_example_sees_its_newest_whole_events_before_the_cutoff(tokenizer, share_rows):
-    events, labels, length = make_events(), make_labels(), 8 if tokenizer.layout == "event" else 70
+    events, labels, length = make_events(15), make_labels(15), 8 if tokenizer.layout == "event" else 70
     dataset = jd.prepare_finetune_dataset(
         events, labels, tokenizer, max_length=length, share_rows=share_rows, summaries=False
     )

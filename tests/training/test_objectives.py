@@ -70,3 +70,8 @@ def test_each_member_has_its_own_label_loss_and_examples_are_weighted(task, outp
     batch = np.array([outputs] * 2, np.float32), np.array([label] * 2), np.array([3.0, 0.0])
     total, weight, _ = jd.label_loss(task)(None, lambda _, outputs: outputs, batch, None)
     assert (float(total), float(weight)) == pytest.approx((3 * expected, 3), rel=1e-5)
+
+
+def test_an_unknown_task_is_refused():
+    with pytest.raises(jd.InputError, match="no task 'binery'"):
+        jd.label_loss("binery")

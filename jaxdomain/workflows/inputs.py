@@ -1,0 +1,93 @@
+"""What a run's config points at: the log, the examples and another run's model, read and checked."""
+
+import dataclasses
+import functools
+
+from jaxdomain import storage
+from jaxdomain.config.model import DomainTransformerConfig
+from jaxdomain.config.presets import Preset
+from jaxdomain.config.run import RunConfig
+from jaxdomain.config.tables import LabelsConfig
+from jaxdomain.errors import InputError
+from jaxdomain.features import Target
+from jaxdomain.saved import SavedModel, load_pretrained
+from jaxdomain.tables import EventLog, Examples, Holdout, read_events, read_examples
+from jaxdomain.tokenizer import DomainTokenizer
+
+_MAY_DIFFER = {"context", "dropout", "attention"}  # from the pre-trained model that a run starts from
+
+
+@dataclasses.dataclass(frozen=True)
+class Inputs:
+    """What a config points at, parsed and checked."""
+
+    config: RunConfig
+    log: EventLog
+    examples: Examples | None
+    target: Target | None
+    holdout: Holdout
+    base: SavedModel | None
+    """Another run's pre-trained model, if this one starts from it."""
+
+    @classmethod
+    def read(cls, config: RunConfig) -> "Inputs":
+        schema = config.events.to_schema()
+        base = None if config.finetune.pretrained is None else load_pretrained(config.finetune.pretrained)
+        if base is not None:
+            _check_base(config, base)
+        log = read_events(config.events.path, schema, config.events.to_parsing())
+        examples = None if config.labels is None else read_examples(None, log, config.labels)
+        target = None if config.labels is None or examples is None else fit_target(examples, config.labels)
+        return cls(config, log, examples, target, Holdout.of(log, examples), base)
+
+    def fit_tokenizer(self) -> DomainTokenizer:
+        if self.base is not None:
+            return dataclasses.replace(self.base.tokenizer, schema=self.log.schema)
+        layout, sizes = self.config.model.layout, self.config.tokenizer
+        return DomainTokenizer.fit(self.log, self.log.schema, holdout=self.holdout, layout=layout, config=sizes)
+
+    @property
+    def preset(self) -> Preset:
+        """The one whose training defaults apply: for another run's model, the nearest in size."""
+        return self.config.model.preset if self.base is None else self.base.config.transformer.nearest_preset
+
+    def transformer(self, tokenizer: DomainTokenizer) -> DomainTransformerConfig:
+        """The config's shape, or that of the other run's model, with the keys that may differ from it."""
+        model = self.config.model
+        if self.base is None:
+            return model.to_transformer(tokenizer.vocab_size, tokenizer.field_slots)
+        changes = model.model_dump(include=_MAY_DIFFER, exclude_unset=True, exclude_none=True)
+        return self.base.config.transformer.replace(**changes)
+
+    @functools.cached_property
+    def fingerprint(self) -> dict[str, str]:
+        """What the token store is made from, under names that can be shown to the user."""
+        config, schema, base = self.config, self.log.schema, self.base
+        return {
+            "the schema": storage.digest([schema.user, schema.time, list(schema.model_dump()["fields"].items())]),
+            "the data (events)": self.log.fingerprint(),
+            "the splits or cutoffs (labels), and so the events held out": self.holdout.fingerprint(),
+            "the tokenizer": base.tokenizer.fingerprint() if base else storage.digest(config.tokenizer.model_dump()),
+            "model.layout": base.tokenizer.layout if base else config.model.layout,
+        }
+
+
+def _check_base(config: RunConfig, base: SavedModel) -> None:
+    path, known = config.finetune.pretrained, base.config.transformer.model_dump() | {"layout": base.tokenizer.layout}
+    if base.tokenizer.schema.fields != config.events.fields:
+        fields = ", ".join(f"{name}: {field.type}" for name, field in base.tokenizer.schema.fields.items())
+        raise InputError(f"{path} has other fields. Set events.fields to these: {fields}.")
+    for key, value in config.model.model_dump(exclude={"preset", *_MAY_DIFFER}, exclude_unset=True).items():
+        if value not in (None, known[key]):
+            raise InputError(f"model.{key} is {value}, but that of {path} is {known[key]}. Remove the key.")
+
+
+def fit_target(examples: Examples, config: LabelsConfig) -> Target:
+    """The task and its classes. An error names the label table."""
+    assert examples.labels is not None
+    task = config.task or ("regression" if config.rule and config.rule.target in ("count", "sum") else None)
+    try:
+        return Target.fit(examples.labels, examples.splits == "train", task)
+    except InputError as error:
+        where = f"{config.path}, column '{config.label}'" if config.path else "The labels"
+        raise InputError(f"{where}: {error}") from None
