@@ -30,7 +30,6 @@ from jaxdomain.cli.process import keep_freed_memory
 LENGTH = 512
 SIZES = {"tiny": (8, 32), "24m": (2, 10)}  # rows in a batch, and steps
 WARM_UP = 2  # steps
-PATIENCE = 600  # seconds that one side waits for the other, which may have failed
 
 
 Loop = Callable[[Callable[..., None]], None]
@@ -39,21 +38,23 @@ Loop = Callable[[Callable[..., None]], None]
 
 def take_turns(first: Loop, second: Loop) -> np.ndarray:
     """Runs two loops of equally many steps, one step at a time. Returns the seconds of each, as [steps, 2]."""
-    turns, moments = (threading.Semaphore(0), threading.Semaphore(0)), [time.perf_counter()]
+    turns, moments = (threading.Semaphore(1), threading.Semaphore(0)), [time.perf_counter()]
 
-    def wait(side: int) -> None:
-        if not turns[side].acquire(timeout=PATIENCE):
-            raise TimeoutError("The other loop has stopped.")
+    def play(side: int, loop: Loop) -> None:
+        def hand_over(*_: object) -> None:
+            moments.append(time.perf_counter())
+            turns[1 - side].release()
+            turns[side].acquire()
 
-    def hand_over(side: int) -> None:
-        moments.append(time.perf_counter())
-        turns[1 - side].release()
-        wait(side)
+        turns[side].acquire()
+        try:
+            loop(hand_over)
+        finally:
+            turns[1 - side].release(1_000_000)  # whether this loop has ended or failed, the other waits no more
 
     with ThreadPoolExecutor(1) as pool:
-        other = pool.submit(lambda: (wait(1), second(lambda *_: hand_over(1))))
-        first(lambda *_: hand_over(0))
-        turns[1].release()
+        other = pool.submit(play, 1, second)
+        play(0, first)
         other.result()
     return np.diff(moments).reshape(-1, 2)
 
