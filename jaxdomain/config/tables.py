@@ -136,6 +136,12 @@ class Parsing(Spelling):
     time_of_day: str | None = None
     """Where the time column holds only dates: the column of times of day, such as 18:30, that go with them."""
 
+    @pydantic.field_validator("time_of_day")
+    @classmethod
+    def _empty_is_none(cls, value: str | None) -> str | None:
+        """A flag cannot be null, but must be able to override a saved model's key."""
+        return value or None
+
     @property
     def supplies_user(self) -> bool:
         """Whether the log can do without a user column."""

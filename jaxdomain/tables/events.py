@@ -83,7 +83,7 @@ def _read_table(table: Table, schema: Schema, shard_events: int, everyone: pl.Se
     columns = _value_columns(schema, table.parsing)
     table.require(schema.time, "Set events.time to the column of times.")
     if table.parsing.time_of_day is not None:
-        table.require(table.parsing.time_of_day, "Set events.time_of_day to the column of times of day, or remove it.")
+        table.require(table.parsing.time_of_day, "Set events.time_of_day to the column of times of day, or to ''.")
     for name in schema.fields:
         table.require(name, "Rename or remove it in events.fields.")
     if table.has(schema.user) or not table.parsing.supplies_user:

@@ -1,6 +1,5 @@
 """What the reader of each format is given, and what it returns."""
 
-import codecs
 import contextlib
 import dataclasses
 import gzip
@@ -28,9 +27,11 @@ class File:
     @contextlib.contextmanager
     def open(self) -> Iterator[IO[str]]:
         opener = gzip.open if self.name.lower().endswith(".gz") else open
-        encoding = codecs.lookup(self.parsing.encoding).name
+        encoding = self.parsing.encoding
         try:
-            with opener(self.path, "rt", encoding="utf-8-sig" if encoding == "utf-8" else encoding) as stream:
+            with opener(self.path, "rt", encoding=encoding) as stream:
+                if stream.read(1) != "\ufeff":  # a byte-order mark is no part of the text
+                    stream.seek(0)
                 yield stream
         except UnicodeError as error:
             raise InputError(

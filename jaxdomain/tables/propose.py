@@ -80,7 +80,7 @@ def propose_schema(
     stamps = parse_times(times.raw, table.time_format, None)[0]
     rest = [column for column in columns if column is not users and column is not times]
     time_of_day, has_only_dates = _named(columns, parsing.time_of_day), bool((stamps % DAY == 0).all())
-    if time_of_day is None and has_only_dates:
+    if has_only_dates and "time_of_day" not in parsing.model_fields_set:
         time_of_day = choose_time_of_day(rest)
     if time_of_day is not None:
         table.parsing = table.parsing.replace(time_of_day=time_of_day.name)
@@ -138,7 +138,7 @@ def _readable_columns(table: Table) -> tuple[list[str], dict[str, str]]:
         elif lacking := [part.name for part in table.parts if len(find_column(name, part.columns)) != 1]:
             left_out[name] = f"not in {listing(lacking, 1)}"
     names = [name for name in table.columns if name not in left_out]
-    left_out |= dict.fromkeys(table.nested(names), "holds lists or objects")
+    left_out |= table.unusable(names)
     return [name for name in names if name not in left_out], left_out
 
 

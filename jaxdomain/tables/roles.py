@@ -67,7 +67,8 @@ def choose_time(columns: Sequence[Column], evidence: dict[str, int], user: Colum
     if not candidates:
         raise InputError(
             f"No column of {table.name} looks like a time. It has: {listing(table.columns)}. "
-            "Name it with --time, and if it is spelled in an unusual way give its time_format too."
+            "Name it with --time, and if it is spelled in an unusual way give its time_format too. "
+            f"{table.parts[0].hint}".strip()
         )
     return max(candidates, key=merit)
 

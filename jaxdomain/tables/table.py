@@ -153,7 +153,8 @@ class Table:
         if values.has_nulls():
             if zone is not None:
                 skipped = values.is_null() & parse_times(raw, time_format, None)[0].is_not_null()
-                self.reject(chunk, column, skipped, f"does not exist in {zone}", f"Check {self.section}.time_zone")
+                cited = self.parsing.time_of_day or column
+                self.reject(chunk, cited, skipped, f"does not exist in {zone}", f"Check {self.section}.time_zone")
             remedy = f"Mend it, set {self.section}.time_format" + (f" (now {time_format})" if time_format else "")
             empty = as_text(raw).is_null()
             self.reject(chunk, column, values.is_null() & ~empty, "is not a time", remedy)
@@ -168,21 +169,22 @@ class Table:
             self.clock = clock if self.clock in (None, "epoch") else self.clock
         return values
 
-    def _times_of_day(self, chunk: Chunk, date_column: str) -> pl.Series | int:
+    def _times_of_day(self, chunk: Chunk, date_column: str) -> pl.Series | None:
         """The microseconds that the config's `time_of_day` column adds to each date."""
         if (column := self.parsing.time_of_day) is None:
-            return 0
+            return None
         timed = parse_times(chunk.raw[date_column], self.time_format, None)[0] % DAY != 0
-        self.reject(chunk, date_column, timed, "has a time of day already", f"Remove {self.section}.time_of_day")
+        self.reject(chunk, date_column, timed, "has a time of day already", f"Set {self.section}.time_of_day to ''")
         values = parse_times_of_day(chunk.raw[column])
         self.reject(chunk, column, values.is_null(), "is not a time of day", "Write it like 18:30")
         return values.fill_null(0)
 
-    def nested(self, names: Sequence[str]) -> list[str]:
-        """Those of these columns that hold lists or objects at the start of the table."""
+    def unusable(self, names: Sequence[str]) -> dict[str, str]:
+        """Those of these columns that cannot be read, judging by the start of the table, and what they hold."""
         positions = [find_column(name, self.columns)[0] for name in names]
-        rows = next(self.parts[0].read(positions, 100), None) if names else None
-        return [name for name, each in zip(names, rows.columns, strict=True) if each.dtype.is_nested()] if rows else []
+        rows = next(self.parts[0].read(positions, 1000), None) if names else None
+        problems = zip(names, map(_problem, rows.columns), strict=True) if rows else ()
+        return {name: problem for name, problem in problems if problem}
 
 
 def _plus_marks_credits(text: pl.Series, numbers: pl.Series) -> bool:
@@ -190,17 +192,21 @@ def _plus_marks_credits(text: pl.Series, numbers: pl.Series) -> bool:
     return not (numbers < 0).any() and text.filter(numbers > 0).str.contains(_PLUS).n_unique() == 2
 
 
-def _plain(column: pl.Series, name: str, part: Part) -> pl.Series:
-    column = column.alias("")
+def _problem(column: pl.Series) -> str | None:
     if column.dtype.is_nested() or column.dtype == pl.Object:
-        raise InputError(f"Column '{name}' of {part.name} holds lists or objects. Flatten it, or leave it out.")
-    if isinstance(column.dtype, pl.Categorical | pl.Enum | pl.Null):
-        return column.cast(pl.String)
+        return "holds lists or objects"
     if column.dtype == pl.Binary:
         try:
-            return column.cast(pl.String)
+            column.cast(pl.String)
         except pl.exceptions.PolarsError:
-            raise InputError(
-                f"Column '{name}' of {part.name} holds bytes that are not UTF-8 text. Store it as text, such as hex."
-            ) from None
-    return column
+            return "holds bytes that are not UTF-8 text"
+    return None
+
+
+def _plain(column: pl.Series, name: str, part: Part) -> pl.Series:
+    column = column.alias("")
+    if problem := _problem(column):
+        remedy = "Store it as text, such as hex" if column.dtype == pl.Binary else "Flatten it"
+        raise InputError(f"Column '{name}' of {part.name} {problem}. {remedy}, or leave it out.")
+    is_text = isinstance(column.dtype, pl.Categorical | pl.Enum | pl.Null | pl.Binary)
+    return column.cast(pl.String) if is_text else column

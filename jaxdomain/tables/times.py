@@ -38,9 +38,12 @@ def show(time: int) -> str:
 
 
 def parse_times(
-    values: pl.Series, time_format: str | None, time_zone: str | None, time_of_day: pl.Series | int = 0
+    values: pl.Series, time_format: str | None, time_zone: str | None, time_of_day: pl.Series | None = None
 ) -> tuple[pl.Series, pl.Series]:
-    """Int64 microseconds, null where unreadable, and each one's `Clock`. `time_of_day` is added in local time."""
+    """Int64 microseconds, null where unreadable, and each one's `Clock`.
+
+    With `time_of_day`, the values are only days of the calendar, however they are stored, and the sum is a local time.
+    """
     if isinstance(values.dtype, pl.Datetime | pl.Date):
         zoned = getattr(values.dtype, "time_zone", None)
         parsed = values.dt.epoch("us").to_frame("time").with_columns(clock=pl.lit("zoned" if zoned else "naive"))
@@ -48,8 +51,10 @@ def parse_times(
         distinct = values.drop_nulls().unique()
         parsed = _parse_text(as_text(distinct), time_format).extend(pl.DataFrame(schema=_PARSED).clear(1))
         parsed = parsed[index_in(values, distinct) % parsed.height]  # a null takes the added row of nulls
-    time: pl.Expr = pl.when(pl.col("time").is_between(_FIRST, _LAST)).then(pl.col("time") + time_of_day)
+    time: pl.Expr = pl.when(pl.col("time").is_between(_FIRST, _LAST)).then(pl.col("time"))
     clock = pl.col("clock")
+    if time_of_day is not None:
+        time, clock = time + time_of_day, pl.when(clock.is_not_null()).then(pl.lit("naive"))
     if time_zone is not None:
         local = time.cast(pl.Datetime("us")).dt.replace_time_zone(time_zone, ambiguous="earliest", non_existent="null")
         time, clock = pl.when(clock == "naive").then(local.dt.epoch("us")).otherwise(time), pl.lit("zoned")

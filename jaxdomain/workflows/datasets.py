@@ -7,7 +7,6 @@ import numpy as np
 import polars as pl
 
 from jaxdomain.config.tables import LabelsConfig, Parsing
-from jaxdomain.config.tokenizer import TokenizerConfig
 from jaxdomain.data import FinetuneDataset, PackedDataset, encode_log
 from jaxdomain.errors import InputError
 from jaxdomain.evaluation import Profile
@@ -71,6 +70,7 @@ def prepare_finetune_dataset(
     task: Task | None = None,
     summaries: bool = True,
     share_rows: bool = False,
+    min_users: int = 3,
     config: LabelsConfig | None = None,
 ) -> FinetuneDataset:
     """Finds each example's window of events, and computes and scales its features.
@@ -85,6 +85,7 @@ def prepare_finetune_dataset(
         task: `binary`, `multiclass` or `regression`. By default it is inferred from the labels.
         summaries: Whether to derive features from each example's whole history.
         share_rows: Whether examples of one user share rows in training, for which they may lose half their context.
+        min_users: Distinct users who must have a category for a feature to name it, as in `TokenizerConfig`.
         config: Other names for the label table's columns, how to split it, and the like.
     """
     _check_length("max_length", max_length)
@@ -93,9 +94,8 @@ def prepare_finetune_dataset(
     log = read_events(events, tokenizer.schema)
     examples = read_examples(labels, log, config, features=features)
     target, histories = fit_target(examples, config), encode_log(log, tokenizer)
-    return window(
-        log, examples, target, config, tokenizer, histories, max_length, summaries=summaries, share_rows=share_rows
-    )
+    options: dict[str, Any] = dict(summaries=summaries, share_rows=share_rows, min_users=min_users)
+    return window(log, examples, target, config, tokenizer, histories, max_length, **options)
 
 
 def pack(
@@ -145,7 +145,7 @@ def window(
     *,
     summaries: bool,
     share_rows: bool,
-    min_users: int = TokenizerConfig().min_users,
+    min_users: int,
 ) -> FinetuneDataset:
     """The examples to fine-tune on."""
     holdout = Holdout.of(log, examples)

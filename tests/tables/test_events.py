@@ -143,6 +143,15 @@ def test_a_time_of_day_is_joined_to_its_date(value, schema, rows_of, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("day", "time_format"), [(19905, "epoch-days"), (datetime(2024, 7, 1, tzinfo=UTC), None), ("2024-07-01", None)]
+)
+def test_a_time_of_day_is_local_however_the_date_is_stored(day, time_format, schema, rows_of):
+    frame = pl.DataFrame({"user": 1, "time": [day], "at": "18:30", "amount": 1, "shop": "a"})
+    parsing = Parsing(time_of_day="at", time_zone="Europe/London", time_format=time_format)
+    assert rows_of(read_events(frame, schema, parsing))[0][1] == datetime(2024, 7, 1, 17, 30)
+
+
+@pytest.mark.parametrize(
     ("day", "value", "message"),
     [
         ("2024-01-02", None, "column 'at': the empty cell is not a time of day"),

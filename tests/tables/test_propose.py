@@ -95,6 +95,8 @@ def test_a_date_and_its_time_of_day_are_joined_or_pointed_out(name, purchases, t
     log = read_events(path, events.to_schema(), events.to_parsing())
     assert log.end == purchases["bought"].dt.epoch("us").max()
 
+    assert propose_schema(path, parsing=Parsing(time_of_day="")).events.time_of_day is None
+
     unsure = propose(talk_time=bought.time())
     assert unsure.events.time_of_day is None and "set events.time_of_day" in unsure.left_out["talk_time"]
     assert propose_schema(path, parsing=Parsing(time_of_day="talk_time")).events.time_of_day == "talk_time"
@@ -105,3 +107,8 @@ def test_a_duration_is_a_number_of_seconds(purchases, tmp_path):
     events = propose_schema(tmp_path / "log.pq").events
     (shard,) = read_events(events.path, events.to_schema()).shards()
     assert set(shard.fields["duration"]) == {60, 120, 180, 240, 300}
+
+
+def test_a_column_of_raw_bytes_is_left_out(purchases, tmp_path):
+    purchases.with_columns(digest=b"\xff\x00").write_parquet(tmp_path / "log.parquet")
+    assert "not UTF-8 text" in propose_schema(tmp_path / "log.parquet").left_out["digest"]

@@ -160,9 +160,9 @@ def test_an_encoding_is_never_guessed(encoding, read_text, rows_of):
     assert rows_of(read_text(content, encoding=encoding))[0][3] == "částka"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "UTF-8", "utf8"])
+@pytest.mark.parametrize("encoding", ["utf-8", "UTF-8", "utf8", "utf-16-le", "utf-16-be"])
 def test_a_byte_order_mark_is_no_part_of_the_first_id(encoding, read_text):
-    content, columns = "\ufeff" + "a,2024-01-02,1,x\n" * 2, ["user", "time", "amount", "shop"]
+    content, columns = "\ufeffa,2024-01-02,1,x\n".encode(encoding), HEADER.strip().split(",")
     assert read_text(content, columns=columns, encoding=encoding).users.to_list() == ["a"]
 
 
