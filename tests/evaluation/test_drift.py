@@ -45,7 +45,7 @@ def draw(months, num_users, seed, *, cents=False, renamed=None, blank=0.0):
     return Inputs(
         users=users,
         cutoffs=cutoffs,
-        last_events=np.where(lengths > 0, cutoffs - recency, np.datetime64("NaT")),
+        last_events=np.where(lengths > 0, cutoffs - recency, np.datetime64("NaT", "us")),
         history_lengths=lengths,
         num_recent=recent,
         fields={
