@@ -29,7 +29,7 @@ _DTYPES = {"BOOL": np.bool_, "BF16": jnp.bfloat16, "C64": np.complex64} | {
 def save_params(params: PyTree, path: storage.PathLike) -> None:
     """Writes a pytree of arrays, with a checksum. The file appears whole or not at all."""
     # safetensors writes an array's memory as it lies, so a transposed view would come out wrong.
-    arrays = {name: np.asarray(x, order="C") for name, x in _by_name(to_host(params)).items()}
+    arrays = {name: np.asarray(x, order="C") for name, x in _by_name(to_host(_unwrap_keys(params))).items()}
     if hosts.is_first_host():
         with storage.write_file(path) as file:
             file.write_bytes(safetensors.numpy.save(arrays, metadata={"sha256": _checksum(arrays)}))
@@ -41,12 +41,26 @@ def load_params(path: storage.PathLike, like: PyTree = None) -> PyTree:
     if like is None:
         paths = {tuple(map(urllib.parse.unquote, name.split("/"))): x for name, x in arrays.items()}
         return arrays[""] if "" in arrays else traverse_util.unflatten_dict(paths)
-    wanted = _by_name(like)
+    wanted = _by_name(_unwrap_keys(like))
     for name in {**wanted, **arrays}:
         found, needed = (f"shape {np.shape(tree[name])}" if name in tree else "nothing" for tree in (arrays, wanted))
         if found != needed:
             raise InputError(f"{path} is of another model: at {name} it has {found}, where the model has {needed}.")
-    return jax.tree.unflatten(jax.tree.structure(like), [arrays[name] for name in wanted])
+    stored = jax.tree.unflatten(jax.tree.structure(like), [arrays[name] for name in wanted])
+    return jax.tree.map(
+        lambda x, data: jax.random.wrap_key_data(data, impl=jax.random.key_impl(x)) if _is_key(x) else data,
+        like,
+        stored,
+    )
+
+
+def _is_key(x: object) -> bool:
+    return isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def _unwrap_keys(tree: PyTree) -> PyTree:
+    """Random keys as their integers. Some optimizers keep one in their state, and NumPy has no dtype for it."""
+    return jax.tree.map(lambda x: jax.random.key_data(x) if _is_key(x) else x, tree)
 
 
 def _read(path: epath.Path) -> dict[str, np.ndarray]:

@@ -8,6 +8,7 @@ import signal
 import filelock
 import jax
 import numpy as np
+import optax
 import pytest
 
 from jaxdomain import storage
@@ -62,6 +63,14 @@ def test_a_killed_run_resumes_exactly_and_leaves_other_stages_alone(folder, fini
     log.write_text(log.read_text().split("\n", 1)[1])
     assert_same(run, folder, finished)
     assert names(folder) == ["3", "6", "8"]
+
+
+@pytest.mark.slow
+def test_an_optimizer_with_a_random_key_resumes_exactly(tmp_path):
+    options = {"tx": optax.noisy_sgd(0.01, key=0)}
+    whole = fit(tmp_path, options)
+    shutil.rmtree(tmp_path / "checkpoints/train/8")
+    toy.assert_equal(fit(tmp_path, options).state.params, whole.state.params)
 
 
 def test_damaged_checkpoints_are_set_aside_and_the_one_before_is_used(folder, finished, caplog):

@@ -183,6 +183,15 @@ def test_a_loaded_client_goes_on_exactly_as_the_one_that_saved(tmp_path):
     jax.tree.map(np.testing.assert_array_equal, loaded.state, saved.state)
 
 
+def test_an_optimizer_with_a_random_key_draws_the_same_noise_after_loading(tmp_path):
+    saved, loaded = (make(optax.noisy_sgd(0.1, key=seed)) for seed in (0, 1))
+    saved.forward_backward(DATA)
+    saved.save_state(tmp_path / "state.safetensors")
+    loaded.load_state(tmp_path / "state.safetensors")
+    assert loaded.optim_step() == saved.optim_step()
+    jax.tree.map(np.testing.assert_array_equal, loaded.state.params, saved.state.params)
+
+
 def test_a_file_that_does_not_fit_is_refused_and_changes_nothing(tmp_path):
     client, path = make(), tmp_path / "state.safetensors"
     client.forward_backward(DATA)
