@@ -10,6 +10,8 @@ from jaxdomain.schema import Record
 Layout = Literal["event", "flat"]
 CalendarPart = Literal["month", "day", "weekday", "hour"]
 
+MIN_USERS = 3
+
 
 class TokenizerConfig(Record):
     """The sizes of the vocabulary, and what is taken from the time column."""
@@ -18,7 +20,7 @@ class TokenizerConfig(Record):
     """Quantile bins of an amount's magnitude or of a number."""
     max_categories: PositiveInt = 256
     """The most values that a category keeps; the others become its `unseen` token."""
-    min_users: PositiveInt = 3
+    min_users: PositiveInt = MIN_USERS
     """Distinct users who must have a value for it to get a token or a feature, or half of all if that is fewer."""
     text_vocab_size: int = pydantic.Field(default=1024, ge=256)
     """BPE pieces of a text field, the 256 bytes included."""

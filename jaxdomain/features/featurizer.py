@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 
 from jaxdomain.batch import Features
+from jaxdomain.config.tokenizer import MIN_USERS
 from jaxdomain.errors import InputError
 from jaxdomain.features.derived import NUM_CUTOFF_FEATURES, derive
 from jaxdomain.features.plan import SummaryPlan
@@ -15,8 +16,6 @@ from jaxdomain.features.scaling import Scaler, Vocabulary
 from jaxdomain.features.summaries import MAX_SUMMARIES
 from jaxdomain.schema import Record
 from jaxdomain.tables import NO_CUTOFF, EventLog, Examples, Holdout, Kind
-
-MIN_USERS = 3
 
 logger = logging.getLogger(__name__)
 

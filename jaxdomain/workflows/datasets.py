@@ -7,6 +7,7 @@ import numpy as np
 import polars as pl
 
 from jaxdomain.config.tables import LabelsConfig, Parsing
+from jaxdomain.config.tokenizer import MIN_USERS
 from jaxdomain.data import FinetuneDataset, PackedDataset, encode_log
 from jaxdomain.errors import InputError
 from jaxdomain.evaluation import Profile
@@ -70,7 +71,7 @@ def prepare_finetune_dataset(
     task: Task | None = None,
     summaries: bool = True,
     share_rows: bool = False,
-    min_users: int = 3,
+    min_users: int = MIN_USERS,
     config: LabelsConfig | None = None,
 ) -> FinetuneDataset:
     """Finds each example's window of events, and computes and scales its features.
