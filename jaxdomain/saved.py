@@ -38,6 +38,8 @@ from jaxdomain.tokenizer import TOKENIZER_FILE, DomainTokenizer
 
 KIND = "saved model"
 WEIGHTS_FILE, SEEN_FILE = "weights.safetensors", "seen.safetensors"
+IMPORTED = "imported"
+"""The key in `statistics` that marks weights which came by way of PyTorch, where they may have seen anything."""
 
 Params = dict[str, Any]
 

@@ -37,6 +37,10 @@ def main_amount(fields: Mapping[str, Field]) -> str | None:
     return next((name for name, field in fields.items() if field.type == "amount"), None)
 
 
+def vector_fields(fields: Mapping[str, Field]) -> list[str]:
+    return [name for name, field in fields.items() if field.type == "vector"]
+
+
 class Schema(Record):
     """The user column, the time column and the fields of an event log.
 

@@ -31,6 +31,8 @@ from jaxdomain.record import Before, Defaults, Record
 
 Rate = Annotated[float, pydantic.Field(ge=0, lt=1)]
 
+MAY_DIFFER = {"context", "dropout", "attention"}  # from the pre-trained model that a run starts from
+
 
 class Anchoring(Record):
     """What a Transformer with event vectors and a read-out knows of its log. Training fills in the keys.
@@ -178,7 +180,7 @@ def describe(module: Any) -> str | None:
     if module is None or isinstance(module, str):
         return module
     if not dataclasses.is_dataclass(module) or isinstance(module, type):
-        raise InputError(f"{_show(module)} is not an instance of a Flax module. Give one, as in `backbone=GRU()`.")
+        raise InputError(f"{_show(module)} is not an instance of a Flax module. Give `Module()`, not `Module`.")
     keys = (field.name for field in dataclasses.fields(module) if field.name not in ("parent", "name", "anchoring"))
     shown = (f"{key}={_show(value)}" for key in keys if (value := getattr(module, key)) is not None)
     return f"{type(module).__name__}({', '.join(shown)})"

@@ -12,18 +12,23 @@ README.md                                 the model card, which has no checksum 
 import contextlib
 import dataclasses
 import importlib
+import json
+import logging
 import pathlib
 from collections.abc import Callable
 
 import numpy as np
 import safetensors.numpy
+from etils import epath
 
 from jaxdomain import storage
 from jaxdomain.errors import DamagedError, InputError
 from jaxdomain.export.card import model_card
 from jaxdomain.export.names import Tensors
-from jaxdomain.export.stock import STOCK_FILES, stock_files
+from jaxdomain.export.stock import STOCK_FILES, stock_config, stock_files
 from jaxdomain.saved import SavedModel, flatten, unflatten
+
+logger = logging.getLogger(__name__)
 
 KIND = "PyTorch export"
 CARD_FILE = "README.md"
@@ -34,6 +39,8 @@ _OTHER_WEIGHTS = {
     "model.safetensors.index.json": "Save the model in one piece, with a larger max_shard_size",
     "adapter_model.safetensors": "Merge the adapters and save the whole model",
 }
+# The keys of config.json that change the outputs, and no weight's shape.
+_ARITHMETIC = "rope_parameters", "no_rope_layers", "hidden_act", "rms_norm_eps", "num_attention_heads"
 
 Differences = dict[str, float]
 
@@ -71,17 +78,40 @@ def read_export(path: storage.PathLike, *, is_trained: bool = False) -> tuple[Sa
     """
     folder = storage.as_path(path)
     checksums = (storage.read_manifest if is_trained else storage.verify)(folder, KIND)["checksums"]
-    for name, remedy in _OTHER_WEIGHTS.items() if is_trained else ():
-        if (folder / name).exists():
-            raise InputError(f"{folder} has {name}, whose weights would be left out. {remedy}, and delete that file.")
     try:
         own = checksums.keys() - {*_WEIGHTS_FILES.values(), *STOCK_FILES}
         files = {name: storage.read_sealed(folder, checksums, name) for name in own}
         heads = unflatten(safetensors.numpy.load(files[_OBJECTIVES_FILE])) if _OBJECTIVES_FILE in files else {}
         saved = SavedModel.from_files(files, heads)
+        if is_trained:
+            _check_rewritten(folder, checksums, saved)
         return saved, read_tensors(folder, saved, _load_any if is_trained else safetensors.numpy.load)
+    except InputError:
+        raise
     except (KeyError, ValueError, FileNotFoundError, safetensors.SafetensorError) as error:
         raise DamagedError(f"{folder} cannot be read as a {KIND}: {error}") from error
+
+
+def _check_rewritten(folder: epath.Path, checksums: dict[str, str], saved: SavedModel) -> None:
+    """What `save_pretrained` may have written that would not come back, or left as it was."""
+    for name, remedy in _OTHER_WEIGHTS.items():
+        if (folder / name).exists():
+            raise InputError(f"{folder} has {name}, whose weights would be left out. {remedy}, and delete that file.")
+    found, expected = json.loads((folder / "config.json").read_bytes()), stock_config(saved.config.transformer)
+    for key in _ARITHMETIC:
+        if found.get(key) != expected.get(key):
+            raise InputError(
+                f"{folder}/config.json has {key} = {found.get(key)}, but the model in JAX can only have "
+                f"{expected.get(key)}. Train it without that change."
+            )
+    stock, *others = (file for file in _WEIGHTS_FILES.values() if file in checksums)
+    if others and not storage.has_checksum((folder / stock).read_bytes(), checksums[stock]):
+        logger.warning(
+            "%s was written again, but `save_pretrained` does not write %s. If you trained `scorer.module`, part of "
+            "that training is missing: write it with `scorer.save`.",
+            stock,
+            " or ".join(others),
+        )
 
 
 def read_tensors(

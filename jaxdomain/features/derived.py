@@ -15,6 +15,7 @@ from jaxdomain.features.summaries import MAX_SUMMARIES, summarise
 from jaxdomain.features.timelines import Timelines
 from jaxdomain.ingest.numbers import parse_vectors
 from jaxdomain.ingest.values import as_text
+from jaxdomain.schema import vector_fields
 from jaxdomain.tables import EventLog
 from jaxdomain.tables.calendar import calendar_part
 from jaxdomain.tables.coded import Coded
@@ -79,7 +80,7 @@ def newest_fields(log: EventLog, examples: Examples) -> dict[str, pl.Series]:
     field, and so is an id.
     """
     numbers = [name for name, field in log.schema.fields.items() if field.is_numeric]
-    vectors = [name for name, field in log.schema.fields.items() if field.type == "vector"]
+    vectors = vector_fields(log.schema.fields)
     named = [name for name in log.schema.fields if name not in numbers + vectors]
     wanted = [(name, 1) for name in log.schema.fields]
     wanted += [(name, back) for back in (2, 3) for name in named[:MAX_FOLLOWED] + numbers[:MAX_FOLLOWED]]

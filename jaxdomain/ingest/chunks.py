@@ -86,7 +86,7 @@ def plain(column: pl.Series, name: str, part: Part, vectors: Collection[str]) ->
         remedy = (
             "Store it as text, such as hex"
             if column.dtype == pl.Binary
-            else "Flatten it, make it a `vector` if it is an embedding"
+            else "Flatten it, make it a `vector` if it is one list of numbers"
         )
         raise InputError(f"Column '{name}' of {part.name} {problem}. {remedy}, or leave it out.")
     is_text = isinstance(column.dtype, pl.Categorical | pl.Enum | pl.Null | pl.Binary)

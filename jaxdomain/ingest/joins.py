@@ -16,7 +16,7 @@ from jaxdomain.ingest.sources import open_table
 from jaxdomain.ingest.spelling import settle_decimal
 from jaxdomain.ingest.table import Table
 from jaxdomain.ingest.values import as_text, loosely
-from jaxdomain.schema import Field
+from jaxdomain.schema import Field, vector_fields
 
 _SECTION = "events.join"
 
@@ -38,7 +38,7 @@ class Dimension:
             unusable = table.unusable(names)
             names = [name for name in names if name not in unusable and names.count(name) == 1]
         fields = {name: field for name in names if wanted and (field := wanted[name])}
-        table.vectors = [name for name, field in fields.items() if field.type == "vector"]
+        table.vectors = vector_fields(fields)
         settle_decimal(table, [name for name, field in fields.items() if field.is_numeric])
         frames = []
         for chunk in table.chunks([join.key, *names]):

@@ -198,7 +198,7 @@ class Table:
         self.reject(
             chunk, column, values.is_null() & is_given, "is not a list of finite numbers", "Write it like [0.5, -1]"
         )
-        if self.parsing.decimal == ",":
+        if self.parsing.decimal != ".":
             is_unclear = texts.str.contains(r"\d,\d") & texts.str.contains(r"\d,?\s+[-+]?\d")
             self.reject(chunk, column, is_unclear, "may have decimal commas", "Write it like [0.5, -1]")
         if (sizes := values.str.count_matches(",", literal=True) + 1).count():

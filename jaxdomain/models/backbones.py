@@ -5,6 +5,7 @@ result. A row holds several users' histories, each of which starts where `positi
 """
 
 import inspect
+import math
 from typing import Any
 
 import flax.linen as nn
@@ -18,7 +19,9 @@ from jaxdomain.errors import InputError
 def check_backbone(backbone: nn.Module, width: int, length: int) -> None:
     """Refuses one whose output at a position moves with a later position or another user, as that would leak."""
     _check_interface(backbone)
-    name, rng, half = describe(backbone), np.random.default_rng(0), length // 2
+    name, rng = describe(backbone), np.random.default_rng(0)
+    # The second user starts near the middle, but within a block of any size that divides the row.
+    half = max(start for start in range(1, length // 2 + 2) if math.gcd(start, length) == 1)
     x = rng.normal(size=(2, length, width)).astype(np.float32)
     places = np.tile(np.arange(length, dtype=np.int32), (2, 1))
     layout = np.stack([1 + (places >= half), places - half * (places >= half)]).astype(np.int32)
@@ -32,6 +35,10 @@ def check_backbone(backbone: nn.Module, width: int, length: int) -> None:
     def apply(variables: Any, x: jax.Array, layout: jax.Array) -> list[Any]:
         return [backbone.apply(variables, x, *layout, train, rngs={"dropout": key}) for train in (False, True)]
 
+    shapes = jax.tree.map(np.shape, jax.eval_shape(apply, variables, x, layout)[0])
+    if shapes != x.shape:
+        raise InputError(f"The backbone {name} turns {x.shape} into {shapes}. Return one array of its input's shape.")
+
     # A weight that starts at zero could hide a path. But noise may take another out of its range.
     noisy = jax.tree.map(lambda w: w + rng.normal(0, 0.05, w.shape).astype(w.dtype), variables)
     variables = noisy if np.isfinite(np.array(apply(noisy, x, layout), np.float32)).all() else variables
@@ -41,8 +48,7 @@ def check_backbone(backbone: nn.Module, width: int, length: int) -> None:
             raise InputError(f"The backbone {name} gives NaN or infinity. Mind the padding, where `segment_ids` is 0.")
         return outputs
 
-    if (before := run(x, layout)).shape[1:] != x.shape:
-        raise InputError(f"The backbone {name} turns {x.shape} into {before.shape[1:]}. Keep the shape of its input.")
+    before = run(x, layout)
 
     def moves(changed: tuple[int, slice], watched: tuple[int, slice], layout: np.ndarray = layout) -> bool:
         other = x.copy()

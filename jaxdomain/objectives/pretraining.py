@@ -54,15 +54,16 @@ class PretrainingModel(nn.Module):
         if self.is_initializing():  # the read-out has all its weights, whichever of them the objectives train
             first = batch.events.places[:, :1]
             self.transformer.read(encoded, Anchors(first, first * 0.0, jnp.zeros((*first.shape, NUM_CALENDAR))))
-        total, rows = jnp.zeros(()), jnp.sum(ids[:, 0, 0] != PAD)
+        is_real = ids[:, 0, 0] != PAD
+        total, rows = jnp.zeros(()), is_real.sum()
         aux: dict[str, Any] = {"events": jnp.sum(ids[..., 0] > BOS), "tokens": jnp.sum(ids != PAD)}
         for name, objective in self.objectives.items():
             result = objective(self.transformer, encoded, batch.targets[name], train)
             if not isinstance(result, tuple) or jnp.shape(result[0]) != (len(ids),):
                 raise InputError(f"The objective {name!r} must return a loss for each row, and a dict of what to log.")
-            losses, details = result
-            total += objective.weight * losses.sum()
-            aux |= {f"objective/{name}": (losses.sum(), rows), **details}
+            loss, details = jnp.sum(result[0], where=is_real), result[1]
+            total += objective.weight * loss
+            aux |= {f"objective/{name}": (loss, rows), **details}
         return total, rows, aux
 
     def answer(self, events: Events, anchors: Anchors) -> Array:

@@ -57,7 +57,8 @@ class TorchScorer(Scorer):
             raise InputError("This model is only pre-trained, so it has no head to train on labels. Leave `split` out.")
         else:
             log = self.read_log(events, None, self.scores_events)
-            labels = self.saved.config.labels.replace(**config.model_dump(exclude_unset=True) if config else {})
+            changes = config.model_dump(exclude_unset=True) if config else {}
+            labels = self.saved.config.labels.replace(**self.saved.statistics.get("columns", {}) | changes)
             examples = read_examples(examples, log, labels, features=features, feature_names=needed)
             if split not in examples.splits:
                 raise InputError(f"No example has the split {split!r}. Use: {', '.join(np.unique(examples.splits))}.")

@@ -103,13 +103,17 @@ def verify(folder: PathLike, *kinds: str) -> dict[str, Any]:
     return manifest
 
 
+def has_checksum(data: bytes, checksum: str) -> bool:
+    return (_crc32c if checksum.startswith(_CRC32C) else _sha256)([data]) == checksum
+
+
 def read_sealed(folder: epath.Path, checksums: dict[str, str], name: str) -> bytes:
     """One file of a sealed folder that is too large to `verify` whole, checked against its manifest's `checksums`."""
     try:
         data = (folder / name).read_bytes()
     except FileNotFoundError:
         raise DamagedError(f"{folder} is damaged: {name} is missing. Delete the folder, and make it again.") from None
-    if (_crc32c if checksums[name].startswith(_CRC32C) else _sha256)([data]) != checksums[name]:
+    if not has_checksum(data, checksums[name]):
         raise DamagedError(
             f"{folder} is damaged: {name} does not match its checksum. Delete the folder, and make it again."
         )

@@ -16,7 +16,7 @@ from jaxdomain.ingest.sources import open_table
 from jaxdomain.ingest.spelling import settle_decimal, settle_time_format
 from jaxdomain.ingest.table import Table, time_sources
 from jaxdomain.ingest.values import loosely, per_distinct
-from jaxdomain.schema import TABLE, Field, Schema
+from jaxdomain.schema import TABLE, Field, Schema, vector_fields
 from jaxdomain.tables.ids import as_given
 
 UNTIMED = -(2**62)
@@ -59,7 +59,7 @@ class Source:
                 f"Set {keys}.user to the column of user ids. If a file holds one account and has no such column, "
                 f"set {keys}.constant_user to an id, or {keys}.user_from_file_name: true.",
             )
-        table.vectors = [name for name, field in schema.fields.items() if field.type == "vector"]
+        table.vectors = vector_fields(schema.fields)
         settle_time_format(table, schema.time)
         settle_decimal(table, [name for name, field in schema.fields.items() if field.is_numeric])
         return columns

@@ -14,7 +14,7 @@ import tokenizers
 from jaxdomain.config.tokenizer import CalendarPart, TokenizerConfig
 from jaxdomain.errors import InputError
 from jaxdomain.examples import Holdout
-from jaxdomain.schema import Field, Schema
+from jaxdomain.schema import Field, Schema, vector_fields
 from jaxdomain.tables import EventLog, Shard
 from jaxdomain.tokenizer import encoders
 from jaxdomain.tokenizer.encoders import Encoder
@@ -40,7 +40,7 @@ class Counts(NamedTuple):
     @classmethod
     def of(cls, shard: Shard, schema: Schema, holdout: Holdout) -> "Counts":
         shard, parts = holdout.apply(shard), typing.get_args(CalendarPart)
-        vectors = [name for name, field in schema.fields.items() if field.type == "vector"]
+        vectors = vector_fields(schema.fields)
         return cls(
             int(np.count_nonzero(np.diff(shard.offsets))),
             {part: set(np.flatnonzero(np.bincount(encoders.Calendar(part=part).encode(shard)))) for part in parts},

@@ -10,6 +10,7 @@ import polars as pl
 import yaml
 
 from jaxdomain import storage
+from jaxdomain.config.model import MAY_DIFFER
 from jaxdomain.config.stages import SIDE_EFFECTS
 from jaxdomain.errors import InputError
 from jaxdomain.evaluation import bootstrap
@@ -42,7 +43,9 @@ class _Run(NamedTuple):
         table = pl.read_parquet((folder / PREDICTIONS).read_bytes())
         table = table.filter(split=metrics["split"]).drop("split") if "split" in table else table
         seeds = [keys.get(stage, {}).get("seed") for stage in ("pretrain", "finetune")]
-        return cls(str(path), metrics, dict(_flattened(keys)), seeds, table)
+        settings = dict(_flattened(keys))
+        settings = {key: value for key, value in settings.items() if not _is_inherited(key, settings)}
+        return cls(str(path), metrics, settings, seeds, table)
 
 
 def compare(*runs: storage.PathLike) -> pl.DataFrame:
@@ -73,14 +76,11 @@ def compare(*runs: storage.PathLike) -> pl.DataFrame:
         None,
         *(bootstrap.compare(task, labels, each, outputs[:1], users, weights, metric)[0] for each in outputs[1:]),
     ]
-    differing = sorted(
-        {
-            key
-            for run in read
-            for key in run.settings
-            if any(run.settings[key] != each.settings.get(key) for each in read)
-        }
-    )
+    differing = [
+        key
+        for key in sorted({key for run in read for key in run.settings})
+        if len({run.settings.get(key) for run in read if not _is_inherited(key, run.settings)}) > 1
+    ]
     rows = []
     for group, seeds, pair in zip(groups.values(), outputs, pairs, strict=True):
         values = [float(FUNCTIONS[task][metric](labels, each, weights)) for each in seeds]
@@ -135,6 +135,15 @@ def _shared(runs: list[_Run]) -> list[pl.DataFrame]:
             if not table.select(f"^{name}$").equals(tables[0].select(f"^{name}$")):
                 raise InputError(f"{run.name} and {runs[0].name} give the same examples different {name}s.")
     return tables
+
+
+def _is_inherited(key: str, settings: Mapping[str, str]) -> bool:
+    """Whether the model that a run starts from decides this, whatever the run's config says."""
+    section, _, name = key.partition(".")
+    if section == "pretrain":
+        return "finetune.pretrained" in settings
+    is_shape = section == "model" and name not in MAY_DIFFER
+    return is_shape and ("finetune.pretrained" in settings or "init_from" in settings)
 
 
 def _flattened(keys: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:

@@ -24,7 +24,7 @@ from jaxdomain.export import (
     upload,
     write_export,
 )
-from jaxdomain.saved import KIND, Params, SavedModel, weights_digest
+from jaxdomain.saved import IMPORTED, KIND, Params, SavedModel, weights_digest
 from jaxdomain.workflows.overwrites import check_overwrites
 from jaxdomain.workflows.results import BASE_FILE, MODEL, PRETRAINED
 
@@ -110,7 +110,8 @@ def import_from_torch(export: storage.PathLike, output: storage.PathLike) -> Exp
 
     saved, tensors = read_export(source, is_trained=True)
     tensors = JointFusionModel.of(saved, tensors).tensors()
-    saved = dataclasses.replace(saved, params=saved.params | from_torch(tensors)).without_metrics()
+    params, statistics = saved.params | from_torch(tensors), saved.statistics | {IMPORTED: True}
+    saved = dataclasses.replace(saved, params=params, statistics=statistics).without_metrics()
     with tempfile.TemporaryDirectory() as scratch:
         differences = write_export(f"{scratch}/export", saved, tensors, functools.partial(_compare, saved))
     saved.save(folder)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 from jaxdomain import storage
 from jaxdomain.config.durations import microseconds
 from jaxdomain.config.labels import LabelsConfig
-from jaxdomain.config.model import DomainTransformerConfig, nearest_preset
+from jaxdomain.config.model import MAY_DIFFER, DomainTransformerConfig, nearest_preset
 from jaxdomain.config.presets import Preset
 from jaxdomain.config.recipe import Recipe
 from jaxdomain.config.run import RunConfig
@@ -26,7 +26,6 @@ from jaxdomain.workflows.earlier import Earlier
 logger = logging.getLogger(__name__)
 
 NO_OBJECTIVE = "In pretrain.objectives, every objective has a weight of 0. Give one of them a weight."
-_MAY_DIFFER = {"context", "dropout", "attention"}  # from the pre-trained model that a run starts from
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,7 +112,7 @@ class Setup:
         model = self.config.model
         if self.origin is None:
             return model.to_transformer(vocab_size, field_slots, self.defaults).replace(backbone=self.backbone)
-        changes = model.model_dump(include=_MAY_DIFFER, exclude_unset=True, exclude_none=True)
+        changes = model.model_dump(include=MAY_DIFFER, exclude_unset=True, exclude_none=True)
         return self.origin.config.transformer.replace(**changes, vocab_size=vocab_size, backbone=self.backbone)
 
     def fingerprint_of(self, log: EventLog, holdout: Holdout) -> dict[str, str]:
@@ -169,7 +168,7 @@ def _check_origin(config: RunConfig, base: SavedModel, path: str | None) -> None
     if base.tokenizer.schema.fields != config.events.fields:
         fields = ", ".join(f"{name}: {field.type}" for name, field in base.tokenizer.schema.fields.items())
         raise InputError(f"{path} has other fields. Set events.fields to these: {fields}.")
-    for key, value in config.model.model_dump(exclude={"preset", *_MAY_DIFFER}, exclude_unset=True).items():
+    for key, value in config.model.model_dump(exclude={"preset", *MAY_DIFFER}, exclude_unset=True).items():
         if value not in (None, "auto", known[key]):
             raise InputError(f"model.{key} is {value}, but that of {path} is {known[key]}. Remove the key.")
 

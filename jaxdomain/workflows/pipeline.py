@@ -76,9 +76,7 @@ def _check(setup: Setup, until: StageName | None) -> None:
     if describe(setup.backbone) is not None:
         check_mode(config.finetune)
         if config.pretrain.hub_model_id is not None:
-            raise InputError(
-                "A model with a backbone has no PyTorch export to upload. Leave out pretrain.hub_model_id."
-            )
+            raise InputError(pretrain.NO_UPLOAD)
     needed = {"splash": "tpu", "cudnn": "gpu"}.get(attention)
     if until != "prepare" and needed not in (None, jax.default_backend()):
         raise InputError(f"model.attention: {attention} needs a {needed}, and JAX found none. Set it to auto.")

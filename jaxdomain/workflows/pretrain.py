@@ -28,7 +28,7 @@ from jaxdomain.objectives.objective import Objective, Observed
 from jaxdomain.objectives.pretraining import PretrainingModel, make_objectives, objective_loss
 from jaxdomain.objectives.rows import ObjectiveRows
 from jaxdomain.record import Defaults
-from jaxdomain.saved import Params, SavedConfig, SavedModel, Seen
+from jaxdomain.saved import IMPORTED, Params, SavedConfig, SavedModel, Seen
 from jaxdomain.scoring.jax_backend import JaxBackend
 from jaxdomain.scoring.scorer import Scorer
 from jaxdomain.tables import hash_ids
@@ -45,6 +45,7 @@ from jaxdomain.workflows.stage import ModelRun, Stage, configure, init_params, o
 logger = logging.getLogger(__name__)
 
 STAGE = "pretrain"
+NO_UPLOAD = "A model with a backbone has no PyTorch export to upload. Leave out pretrain.hub_model_id."
 
 Built = tuple[Stage, Callable[[PackedDataset], training.Rows]]
 """The stage, and how to make its kind of rows."""
@@ -84,6 +85,8 @@ def pretrain_domain_model(
         )
     config = config or PretrainConfig()
     uploads = isinstance(config, PretrainConfig) and config.hub_model_id is not None
+    if uploads and model.config.backbone is not None:
+        raise InputError(NO_UPLOAD)
     if uploads and config.output_dir is None:
         raise InputError("hub_model_id needs an output_dir, so that a failed upload loses nothing.")
     if dataset.corpus.tokenizer.fingerprint() != tokenizer.fingerprint():
@@ -170,11 +173,10 @@ class Pretraining:
             config,
             setup.preset,
             setup.defaults,
-            None,
-            others,
-            setup.objectives,
-            setup.earlier,
-            setup.share,
+            others=others,
+            objectives=setup.objectives,
+            earlier=setup.earlier,
+            share=setup.share,
         )
 
     def run(self, seen: Seen | None = None, **options: Any) -> tuple[training.Run, SavedModel]:
@@ -251,7 +253,8 @@ class Pretraining:
             self.earlier.pretrained.seen if self.earlier else None
         )
         statistics: dict[str, Any] = {"profile": profile.stored()}
-        statistics |= (
-            {"objectives": {name: describe(each) for name, each in self.objectives.items()}} if self.objectives else {}
-        )
+        if self.objectives:
+            statistics["objectives"] = {name: describe(each) for name, each in self.objectives.items()}
+        if self.earlier and IMPORTED in self.earlier.pretrained.statistics:
+            statistics[IMPORTED] = True
         return SavedModel(config, corpus.tokenizer, statistics=statistics, seen=seen, dimensions=log.dimensions)

@@ -14,7 +14,7 @@ from jaxdomain.evaluation import render_report
 from jaxdomain.examples import NO_CUTOFF, Examples
 from jaxdomain.examples.partitioning import alone
 from jaxdomain.features.plan import UNITS, duration
-from jaxdomain.saved import SavedModel, flatten
+from jaxdomain.saved import IMPORTED, SavedModel, flatten
 from jaxdomain.scoring.reasons import explain
 from jaxdomain.scoring.scorer import Scorer
 from jaxdomain.tables import EventLog
@@ -37,6 +37,11 @@ def write_report(metrics: dict[str, Any], folder: epath.Path) -> dict[str, Any]:
 def overlap_warnings(saved: SavedModel, log: EventLog, examples: Examples) -> list[str]:
     """Whether pre-training, as in another run, saw what the test examples are asked to foresee."""
     test, seen = np.flatnonzero((examples.splits == "test") & (examples.users >= 0)), saved.seen
+    if len(test) and IMPORTED in saved.statistics:
+        return [
+            "The weights came by way of PyTorch, with no record of which events they were trained on. If those reach "
+            "into this task's test period, the test figures may be too good."
+        ]
     if seen is None or not len(test):
         return []
     consequence = (

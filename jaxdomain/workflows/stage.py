@@ -19,6 +19,7 @@ from jaxdomain.models import DomainTransformerForCausalLM, JointFusionModel
 from jaxdomain.models.backbones import check_backbone
 from jaxdomain.record import Defaults
 from jaxdomain.saved import Params
+from jaxdomain.schema import vector_fields
 from jaxdomain.scoring.scorer import Scorer
 
 Model = TypeVar("Model", DomainTransformerForCausalLM, JointFusionModel)
@@ -83,9 +84,7 @@ def configure(model: Model, corpus: Corpus, config: TrainConfig, length: int) ->
             "A model that is read out at anchors needs the event layout and `tokenizer.values: true`. "
             "Fit the tokenizer with those, or set `model.readout: last`."
         )
-    if anchoring is None and (
-        vectors := [name for name, each in tokenizer.schema.fields.items() if each.type == "vector"]
-    ):
+    if anchoring is None and (vectors := vector_fields(tokenizer.schema.fields)):
         raise InputError(
             f"A plain language model cannot read the vector '{vectors[0]}'. Use the default layout and read-out."
         )
@@ -103,5 +102,6 @@ def configure(model: Model, corpus: Corpus, config: TrainConfig, length: int) ->
 def init_params(model: Any, seed: int, *row: Any) -> Params:
     """Initial weights, which depend on the seed and the shape alone. `row` is the inputs, without a batch axis."""
     plain = model.clone(config=model.config.replace(attention="xla"))
-    inputs = jax.tree.map(lambda x: x[None], row or (np.ones((1, sum(model.config.field_slots)), np.int32),))
+    blank = np.ones((model.config.context, sum(model.config.field_slots)), np.int32)
+    inputs = jax.tree.map(lambda x: x[None], row or (blank,))
     return jax.device_get(jax.jit(plain.init)(jax.random.key(seed), *inputs)["params"])

@@ -33,20 +33,24 @@ def test_a_model_that_was_trained_further_scores_the_same_in_jax(torch, exports,
     after = scorer.predict(events, labels[task])
     assert (after["score"] - before["score"]).abs().max() > 0.01
     assert_frame_equal(jd.load(tmp_path / "model").predict(events, labels[task]), after, abs_tol=1e-4, rel_tol=0)
+    metrics, _ = jd.backtest(jd.load(tmp_path / "model"), events, labels[task])
+    assert "by way of PyTorch" in metrics["warnings"][0]
     assert "exists" in cli("import", tmp_path / "trained", "--output", tmp_path / "model", status=2).err
 
 
-def test_what_transformers_saved_over_an_export_comes_back(torch, exports, tmp_path):
+def test_what_transformers_saved_over_an_export_comes_back(torch, exports, tmp_path, caplog):
     import transformers
 
     case = exports("regression")
     jd.import_from_torch(case.path, tmp_path / "same")
     assert weights_digest(SavedModel.load(tmp_path / "same").params) == weights_digest(case.saved.params)
+    assert "was written again" not in caplog.text
     stock = transformers.AutoModelForCausalLM.from_pretrained(folder := shutil.copytree(case.path, tmp_path / "export"))
     torch.nn.init.constant_(stock.model.norm.weight, 0.5)
     stock.bfloat16().save_pretrained(folder)
     jd.import_from_torch(folder, tmp_path / "model")
     assert (SavedModel.load(tmp_path / "model").params["transformer"]["norm"]["scale"] == 0.5).all()
+    assert "does not write" in caplog.text and "head.safetensors" in caplog.text
     torch.nn.init.constant_(stock.model.norm.weight, 0.25)
     stock.model.save_pretrained(folder)
     jd.import_from_torch(folder, tmp_path / "bare")
@@ -54,6 +58,10 @@ def test_what_transformers_saved_over_an_export_comes_back(torch, exports, tmp_p
     stock.save_pretrained(sharded := shutil.copytree(case.path, tmp_path / "sharded"), max_shard_size="2KB")
     with pytest.raises(jd.InputError, match="in one piece"):
         jd.import_from_torch(sharded, tmp_path / "other")
+    stock.config.rope_parameters["rope_theta"] *= 2
+    stock.save_pretrained(folder)
+    with pytest.raises(jd.InputError, match=r"config\.json has rope_parameters"):
+        jd.import_from_torch(folder, tmp_path / "other")
     (folder / "model.json").write_text("{}")
     with pytest.raises(jd.InputError, match="json does not match"):
         jd.import_from_torch(folder, tmp_path / "other")

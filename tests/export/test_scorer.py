@@ -150,6 +150,13 @@ def test_a_split_that_is_not_there_is_refused_and_so_is_a_config_without_one(exp
         scorer.dataset(events, labels["binary"], config=jd.LabelsConfig(cutoff="as_of"))
 
 
+def test_the_columns_of_labels_and_weights_are_named_as_in_training(exports, events, labels):
+    scorer = jd.load(exports("binary").path)
+    scorer.saved.statistics["columns"] = {"label": "left", "weight": "w"}
+    table = labels["binary"].rename({"label": "left"}).with_columns(w=pl.int_range(pl.len()) % 2 + 1)
+    assert len({float(row["weights"]) for row in scorer.dataset(events, table, split="train")}) == 2
+
+
 _WITHOUT_JAX = """
 import sys
 sys.modules.update(dict.fromkeys(["jax", "jaxlib", "flax", "optax", "orbax", "grain"]))  # importing these now fails

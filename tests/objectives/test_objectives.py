@@ -14,6 +14,7 @@ import jaxdomain as jd
 from jaxdomain.batch import BOS, EOS
 from jaxdomain.config.durations import DAY
 from jaxdomain.objectives import forecast
+from jaxdomain.objectives.objective import ObjectiveBatch
 from jaxdomain.objectives.pretraining import PretrainingModel, make_objectives, objective_loss
 from jaxdomain.workflows.pretrain import Pretraining
 from tests.synthetic import (
@@ -132,6 +133,20 @@ def test_devices_and_padding_change_no_loss_and_contrastive_rivals_come_from_all
     assert {f"objective/{name}" for name in ALL} < whole.keys()
     for name, value in whole.items():
         assert float(spread[name]) == pytest.approx(float(value), rel=1e-3), name
+
+
+class Constant(jd.Objective):
+    def __call__(self, model, encoded, targets, train):
+        return np.full(len(targets), 3.0, np.float32), {}
+
+
+def test_padding_adds_nothing_whatever_loss_an_objective_gives_it():
+    made = pretraining(make_events(100), 0)
+    events = jax.tree.map(lambda x: np.concatenate([x, np.zeros_like(x)]), stack(made.stage.rows, range(2)).events)
+    model = PretrainingModel(made.model.config, {"constant": Constant()})
+    batch = ObjectiveBatch(events, {"constant": np.zeros(4)})
+    total, rows, _ = jax.jit(lambda: model.init_with_output(jax.random.key(0), batch)[0])()
+    assert (total, rows) == (6, 2)
 
 
 def test_a_plain_model_refuses_objectives_that_it_cannot_learn():

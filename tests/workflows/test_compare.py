@@ -53,3 +53,14 @@ def test_a_field_is_a_setting_whatever_its_name_and_weights_must_agree(tmp_path)
     pl.read_parquet(file := runs[1] / "predictions.parquet").with_columns(weight=LABELS + 1).write_parquet(file)
     with pytest.raises(jd.InputError, match="different weights"):
         jd.compare(*runs)
+
+
+def test_what_a_run_takes_from_another_s_model_is_no_setting_of_its_own(tmp_path):
+    own, reusing = runs = [tmp_path / name for name in "ab"]
+    for run in runs:
+        write(run, 0, 0.5)
+    (own / "resolved.pretrain.yaml").write_text("{pretrain: {max_steps: 9}, model: {preset: 24m, context: 64}}")
+    keys = yaml.safe_load((reusing / "resolved.finetune.yaml").read_text())
+    keys["finetune"]["pretrained"], keys["model"] = str(own / "pretrained"), {"preset": "tiny", "context": 32}
+    (reusing / "resolved.finetune.yaml").write_text(yaml.safe_dump(keys))
+    assert jd.compare(*runs).columns[6:] == ["finetune.pretrained", "model.context"]

@@ -12,6 +12,7 @@ from polars.testing import assert_frame_equal
 import jaxdomain as jd
 from jaxdomain.config.model import describe
 from jaxdomain.models.backbones import check_backbone
+from jaxdomain.workflows.stage import init_params
 from tests.synthetic import START, make_events, make_labels, write_run
 
 
@@ -23,12 +24,14 @@ class Mean(nn.Module):
     @nn.compact
     def __call__(self, x, segment_ids, positions, train):
         earlier = jnp.tri(x.shape[1], k=int(self.flaw == "ahead"), dtype=bool)[None]
-        seen = earlier & ((segment_ids[:, :, None] == segment_ids[:, None]) | (self.flaw == "users"))
+        groups = {"users": 0 * positions, "blocks": jnp.indices(positions.shape)[1] // 4}.get(self.flaw, segment_ids)
+        seen = earlier & (groups[:, :, None] == groups[:, None])
         mixed = nn.Dense(x.shape[-1], kernel_init=nn.initializers.zeros)(seen @ x / seen.sum(-1, keepdims=True))
         together = (segment_ids[:, :, None] == segment_ids[:, None]).sum(-1, keepdims=True)
         x = {"length": x / together, "padding": x / (segment_ids[..., None] > 0)}.get(self.flaw, x)
         x *= self.param("gate", nn.initializers.ones, ())
-        return x + mixed + (train and self.flaw == "rows") * x.mean(axis=0, keepdims=True)
+        x += mixed + (train and self.flaw == "rows") * x.mean(axis=0, keepdims=True)
+        return (x, x[:, -1]) if self.flaw == "state" else x
 
 
 class Position(jd.Objective):
@@ -48,7 +51,9 @@ class Position(jd.Objective):
         ("ahead", "looks ahead"),
         ("length", "looks ahead"),
         ("users", "another's"),
+        ("blocks", "another's"),
         ("rows", "another's"),
+        ("state", "one array"),
         ("padding", "NaN"),
         ([], "tuple"),
     ],
@@ -56,6 +61,18 @@ class Position(jd.Objective):
 def test_a_backbone_that_leaks_is_caught_even_behind_zero_weights(flaw, message):
     with pytest.raises(jd.InputError, match=message):
         check_backbone(Mean(flaw), 4, 8)
+
+
+class Placed(nn.Module):
+    @nn.compact
+    def __call__(self, x, segment_ids, positions, train):
+        return x + self.param("places", nn.initializers.zeros, x.shape[1:])[positions]
+
+
+def test_a_backbone_starts_with_weights_for_a_whole_row():
+    config = jd.DomainTransformerConfig.from_preset("tiny", vocab_size=9, context=12, backbone=Placed())
+    weights = init_params(jd.DomainTransformerForCausalLM(config), 0)
+    assert weights["transformer"]["backbone"]["places"].shape == (12, config.hidden_size)
 
 
 def test_a_description_tells_modules_apart():
@@ -93,6 +110,13 @@ def test_parts_that_cannot_work_are_refused_before_training(tmp_path, parts, key
     with pytest.raises(jd.InputError, match=message):
         jd.run(jd.RunConfig.read(write_run(tmp_path, **keys)), **parts)
     assert not (tmp_path / "run/log.jsonl").exists()
+
+
+def test_python_refuses_to_upload_a_backbone_before_it_trains(tmp_path):
+    config = jd.DomainTransformerConfig.from_preset("tiny", vocab_size=9, backbone=Mean())
+    settings = jd.PretrainConfig(hub_model_id="team/cards", output_dir=str(tmp_path))
+    with pytest.raises(jd.InputError, match="no PyTorch export"):
+        jd.pretrain_domain_model(jd.DomainTransformerForCausalLM(config), None, None, settings)
 
 
 @pytest.mark.slow
@@ -133,13 +157,16 @@ def test_a_vector_is_the_same_as_a_list_an_array_or_text(tmp_path):
     assert len({log.fingerprint() for log in logs}) == 1
     values = jd.DomainTokenizer.fit(frame, VECTORS).encode_shard(*logs[0].shards()).values
     np.testing.assert_allclose(values[:, :2], np.array([[0.05, -2.5], [0, 0], [-0.05, 2.5]]) * 2**0.5 / 2.5, atol=2e-3)
-    for bad, message in (
-        ("[1, x]", "row 2.*not a list of finite numbers"),
-        ("[1, 2, 3]", "row 2.*have 2 numbers"),
-        ("[0,5 -1,25]", "row 2.*decimal commas"),
+    for bad, decimal, message in (
+        ("[1, x]", ",", "row 2.*not a list of finite numbers"),
+        ("[1, 2, 3]", ",", "row 2.*have 2 numbers"),
+        ("[0,5 -1,25]", ",", "row 2.*decimal commas"),
+        ("[0,5, 1,25]", None, "row 2.*decimal commas"),
     ):
         with pytest.raises(jd.InputError, match=message):
-            jd.read_events(frame[:2].with_columns(photo=pl.Series(["[1, 2]", bad])), VECTORS, jd.Parsing(decimal=","))
+            jd.read_events(
+                frame[:2].with_columns(photo=pl.Series(["[1, 2]", bad])), VECTORS, jd.Parsing(decimal=decimal)
+            )
     assert jd.read_events(frame.with_columns(photo=pl.Series([[], None, []])), VECTORS).num_events == 3
 
 
