@@ -5,7 +5,8 @@ import importlib.util
 import os
 import platform
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from glibc's malloc.h
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -3, -4, -8  # from glibc's malloc.h
+_MOST_KEPT = 2**31 - 1
 
 
 def keep_freed_memory() -> None:
@@ -16,8 +17,11 @@ def keep_freed_memory() -> None:
     """
     if platform.libc_ver()[0] == "glibc" and not _may_use_accelerator():
         mallopt = ctypes.CDLL(None).mallopt
-        for parameter, value in ((_M_MMAP_MAX, 0), (_M_ARENA_MAX, 1), (_M_TRIM_THRESHOLD, 2**31 - 1)):
-            mallopt(parameter, value)
+        mallopt(_M_ARENA_MAX, 1)
+        mallopt(_M_TRIM_THRESHOLD, _MOST_KEPT)
+        # A larger block stays out of the heap, which would grow by its size whenever a small one split its place.
+        if not mallopt(_M_MMAP_THRESHOLD, _MOST_KEPT):  # an old glibc takes at most 32 MiB
+            mallopt(_M_MMAP_MAX, 0)
 
 
 def cache_folder() -> str:
