@@ -24,7 +24,7 @@ from jaxdomain.export import (
     upload,
     write_export,
 )
-from jaxdomain.saved import IMPORTED, KIND, Params, SavedModel, weights_digest
+from jaxdomain.saved import IMPORTED, KIND, Params, SavedModel, flatten, unflatten, weights_digest
 from jaxdomain.workflows.overwrites import check_overwrites
 from jaxdomain.workflows.results import BASE_FILE, MODEL, PRETRAINED
 
@@ -61,7 +61,8 @@ def export_to_torch(
 ) -> Exported:
     """Writes a folder that stock transformers loads, and with which `load` scores in PyTorch.
 
-    Where torch is installed, both frameworks run on sample inputs, and nothing is written if they differ by over 1e-4.
+    Where torch is installed, both frameworks run on sample inputs. Nothing is written if they differ by over 1e-4,
+    beyond what the model makes of rounding.
 
     Args:
         model: A saved model or a checkpoint; a run's folder for its model; or `checkpoints/STAGE` for the newest step.
@@ -179,15 +180,25 @@ def _compare(saved: SavedModel, folder: pathlib.Path) -> dict[str, float]:
     from jaxdomain.export.backend import run_sample
 
     sample = Sample.of(saved)
-    expected, found = _run_in_jax(saved, sample), run_sample(folder, saved, sample)
-    # Rounding grows with the numbers, and a trained model of 24 layers has large ones.
+    expected = _run_in_jax(saved, sample)
+    differences = _differences(expected, run_sample(folder, saved, sample))
+    if all(difference <= TOLERANCE for difference in differences.values()):  # a NaN fails too
+        return differences
+    # A deep model can amplify rounding a thousandfold. Flipping each weight's last bit shows how much this one does.
+    flipped = {name: (x.view(np.int32) ^ 1).view(x.dtype) for name, x in flatten(saved.params).items()}
+    rounding = _differences(expected, _run_in_jax(dataclasses.replace(saved, params=unflatten(flipped)), sample))
+    if all(differences[name] <= min(10 * rounding[name], 100 * TOLERANCE) + TOLERANCE for name in differences):
+        return differences
+    raise RunError(
+        f"JAX and PyTorch differ by more than {TOLERANCE:.0e} ({_listed(differences)}), and by more than rounding "
+        "explains, so nothing was written."
+    )
+
+
+def _differences(expected: dict[str, np.ndarray], found: dict[str, np.ndarray]) -> dict[str, float]:
+    """The largest in each output. Rounding grows with the numbers, so large ones are compared relatively."""
     units = {name: np.abs(each).clip(max(np.quantile(np.abs(each), 0.9), 1)) for name, each in expected.items()}
-    differences = {name: float(np.max(np.abs(expected[name] - found[name]) / units[name])) for name in found}
-    if not all(difference <= TOLERANCE for difference in differences.values()):  # a NaN fails too
-        raise RunError(
-            f"JAX and PyTorch differ by more than {TOLERANCE:.0e} ({_listed(differences)}), so nothing was written."
-        )
-    return differences
+    return {name: float(np.max(np.abs(expected[name] - found[name]) / units[name])) for name in found}
 
 
 def _run_in_jax(saved: SavedModel, sample: Sample) -> dict[str, np.ndarray]:

@@ -40,6 +40,16 @@ def test_a_wrong_conversion_fails_and_leaves_nothing(torch, model, tmp_path, mon
     assert list(tmp_path.iterdir()) == [model]
 
 
+@pytest.mark.slow
+def test_rounding_is_allowed_beyond_the_tolerance_but_a_small_error_is_not(torch, model, tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxdomain.workflows.export.TOLERANCE", 1e-7)
+    assert max(export_to_torch(model, tmp_path / "export").differences.values()) > 1e-7
+    monkeypatch.undo()
+    monkeypatch.setattr("jaxdomain.export.stock.NORM_EPSILON", 3e-5)
+    with pytest.raises(jd.RunError, match=r"logits \S+e-0[34].*more than rounding explains"):
+        export_to_torch(model, tmp_path / "other")
+
+
 def test_an_unmapped_weight_is_an_error():
     with pytest.raises(jd.InputError, match="head/extra/kernel has no name"):
         to_torch({"head": {"extra": {"kernel": np.ones((2, 2))}}})
