@@ -1,5 +1,6 @@
 """Every test runs on four virtual CPU devices, and implicit rank promotion is an error."""
 
+import gc
 import os
 import tempfile
 
@@ -12,6 +13,8 @@ jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_disable_most_optimizations", True)  # optimizing tiny programs takes longer than running them
 os.environ["XLA_FLAGS"] = f"--xla_cpu_opt_preset=FAST_COMPILE {os.environ.get('XLA_FLAGS', '')}".strip()
+
+gc.set_threshold(50_000)  # tracing makes so many objects that collecting at Python's pace takes a tenth of the time
 
 # Many tests compile the same small programs. The cache lasts for one test run, and its workers inherit it.
 _cache = tempfile.TemporaryDirectory(prefix="jaxdomain-tests-")
