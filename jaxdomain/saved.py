@@ -111,6 +111,16 @@ class SavedModel:
             f"visits of {duration(anchoring.visit_length)}" if anchoring and anchoring.visit else self.tokenizer.layout
         )
 
+    @property
+    def columns(self) -> dict[str, str]:
+        """The names that the columns of labels, splits and weights had in training, where not the default ones."""
+        return self.statistics.get("columns", {})
+
+    @property
+    def origin(self) -> dict[str, Any]:
+        """The `statistics` that stay true of any model that starts from these weights."""
+        return {key: self.statistics[key] for key in ("objectives", IMPORTED) if key in self.statistics}
+
     def with_backbone(self, backbone: Any, source: object) -> Self:
         """With the module that its weights are for, if that is not ours. No code is ever stored."""
         shape = self.config.transformer

@@ -63,7 +63,7 @@ def read_examples(
     source = config.path if source is None else source
     features = config.features if features is None and labelled else features
     has_table = source is not None or (config.rule is None and config.column is None)
-    table = _open_labels(source, log, config) if has_table else None
+    table = open_labels(source, log, config) if has_table else None
     extra = None if features is None else _open_features(features, log, config)
     tables = [each for each in (table, extra) if each is not None]
     if labelled and table is not None and log.parsing.id and table.has(log.parsing.id) and not table.has(config.cutoff):
@@ -134,7 +134,7 @@ def _open(source: Any, log: EventLog, config: LabelsConfig, role: str) -> Table:
     return open_table(source, parsing, "labels", [key for key in keys if key is not None], role)
 
 
-def _open_labels(source: Any, log: EventLog, config: LabelsConfig) -> Table:
+def open_labels(source: Any, log: EventLog, config: LabelsConfig) -> Table:
     if source is None:
         raise InputError("There are no labels. Set labels.path to a table, labels.column or labels.rule.")
     if is_table(source):

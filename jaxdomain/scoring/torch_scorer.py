@@ -1,6 +1,7 @@
 """The scorer of a PyTorch export, which can also be trained further and saved again."""
 
 import dataclasses
+import logging
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -9,13 +10,17 @@ from jaxdomain import storage
 from jaxdomain.config.labels import LabelsConfig
 from jaxdomain.errors import InputError
 from jaxdomain.examples import read_examples
+from jaxdomain.examples.labels import open_labels
 from jaxdomain.export import ExampleDataset, write_export
 from jaxdomain.scoring.blocks import rows_of
 from jaxdomain.scoring.scorer import Scorer
+from jaxdomain.tables import EventLog
 
 if TYPE_CHECKING:
     from jaxdomain.export.backend import TorchBackend
     from jaxdomain.export.modules import JointFusionModel
+
+logger = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -57,8 +62,7 @@ class TorchScorer(Scorer):
             raise InputError("This model is only pre-trained, so it has no head to train on labels. Leave `split` out.")
         else:
             log = self.read_log(events, None, self.scores_events)
-            changes = config.model_dump(exclude_unset=True) if config else {}
-            labels = self.saved.config.labels.replace(**self.saved.statistics.get("columns", {}) | changes)
+            labels = self._labels(examples, log, config.model_dump(exclude_unset=True) if config else {})
             examples = read_examples(examples, log, labels, features=features, feature_names=needed)
             if split not in examples.splits:
                 raise InputError(f"No example has the split {split!r}. Use: {', '.join(np.unique(examples.splits))}.")
@@ -71,3 +75,19 @@ class TorchScorer(Scorer):
     def save(self, path: storage.PathLike) -> None:
         """Writes an export with the module's present weights, and so without the metrics of those it came with."""
         write_export(path, self.saved.without_metrics(), self.module.tensors())
+
+    def _labels(self, examples: Any, log: EventLog, changes: dict[str, Any]) -> LabelsConfig:
+        """With the names that columns had in training, as far as the table has them."""
+        config = self.saved.config.labels.replace(**changes)
+        names = {role: name for role, name in self.saved.columns.items() if role not in changes}
+        if not names or (examples is None and config.path is None):
+            return config
+        table = open_labels(config.path if examples is None else examples, log, config)
+        for role, name in names.items():
+            if table.has(name):
+                config = config.replace(**{role: name})
+            else:
+                logger.warning(
+                    "%s has no column '%s', which held each example's %s in training.", table.name, name, role
+                )
+        return config

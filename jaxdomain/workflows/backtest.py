@@ -56,7 +56,7 @@ def backtest(
             f"There is no argument '{unknown.pop()}'. The columns to name are label, cutoff, split and weight."
         )
     columns |= {"column": columns["label"]} if scorer.scores_events and "label" in columns else {}
-    config = scorer.labels_config(parsing).replace(**saved.statistics.get("columns", {}) | columns)
+    config = scorer.labels_config(parsing).replace(**saved.columns | columns)
     log, needed = scorer.read_log(events, parsing, scorer.scores_events), saved.featurizer.given
     examples = read_examples(labels, log, config, features=features, feature_names=needed, since=since, only_test=True)
     assert examples.labels is not None

@@ -14,6 +14,7 @@ from etils import epath
 from jaxdomain import storage
 from jaxdomain.errors import InputError, RunError
 from jaxdomain.export import (
+    Differences,
     Sample,
     check_destination,
     check_model_id,
@@ -176,7 +177,7 @@ def _find_base(checkpoint: epath.Path, digest: str) -> Params:
     )
 
 
-def _compare(saved: SavedModel, folder: pathlib.Path) -> dict[str, float]:
+def _compare(saved: SavedModel, folder: pathlib.Path) -> Differences:
     from jaxdomain.export.backend import run_sample
 
     sample = Sample.of(saved)
@@ -195,7 +196,7 @@ def _compare(saved: SavedModel, folder: pathlib.Path) -> dict[str, float]:
     )
 
 
-def _differences(expected: dict[str, np.ndarray], found: dict[str, np.ndarray]) -> dict[str, float]:
+def _differences(expected: dict[str, np.ndarray], found: dict[str, np.ndarray]) -> Differences:
     """The largest in each output. Rounding grows with the numbers, so large ones are compared relatively."""
     units = {name: np.abs(each).clip(max(np.quantile(np.abs(each), 0.9), 1)) for name, each in expected.items()}
     return {name: float(np.max(np.abs(expected[name] - found[name]) / units[name])) for name in found}
@@ -220,5 +221,5 @@ def _run_in_jax(saved: SavedModel, sample: Sample) -> dict[str, np.ndarray]:
     return outputs | {"logits": np.asarray(logits)[sample.tokens.segment_ids > 0]}
 
 
-def _listed(differences: dict[str, float]) -> str:
+def _listed(differences: Differences) -> str:
     return ", ".join(f"{name} {difference:.1e}" for name, difference in differences.items())

@@ -22,7 +22,7 @@ from jaxdomain.models import DomainTransformerForCausalLM, JointFusionModel
 from jaxdomain.models.anchored import AnchoredTransformer
 from jaxdomain.objectives.causal import label_loss
 from jaxdomain.record import Defaults
-from jaxdomain.saved import IMPORTED, Params, SavedConfig, SavedModel
+from jaxdomain.saved import Params, SavedConfig, SavedModel
 from jaxdomain.scoring.jax_backend import head_of
 from jaxdomain.training.chained import Chained
 from jaxdomain.workflows.earlier import Earlier
@@ -95,9 +95,7 @@ class Finetuning:
             shape,
             self.corpus.tokenizer,
             featurizer=dataset.featurizer,
-            statistics={
-                key: base.statistics[key] for key in ("objectives", IMPORTED) if base and key in base.statistics
-            },
+            statistics=base.origin if base else {},
             seen=base.seen if base else None,
             dimensions=self.corpus.log.dimensions,
         )

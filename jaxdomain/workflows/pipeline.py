@@ -75,8 +75,7 @@ def _check(setup: Setup, until: StageName | None) -> None:
     config, attention = setup.config, setup.config.model.attention
     if describe(setup.backbone) is not None:
         check_mode(config.finetune)
-        if config.pretrain.hub_model_id is not None:
-            raise InputError(pretrain.NO_UPLOAD)
+        pretrain.check_upload(config.pretrain.replace(output_dir=config.output), setup.backbone)
     needed = {"splash": "tpu", "cudnn": "gpu"}.get(attention)
     if until != "prepare" and needed not in (None, jax.default_backend()):
         raise InputError(f"model.attention: {attention} needs a {needed}, and JAX found none. Set it to auto.")

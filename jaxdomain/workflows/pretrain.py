@@ -28,7 +28,7 @@ from jaxdomain.objectives.objective import Objective, Observed
 from jaxdomain.objectives.pretraining import PretrainingModel, make_objectives, objective_loss
 from jaxdomain.objectives.rows import ObjectiveRows
 from jaxdomain.record import Defaults
-from jaxdomain.saved import IMPORTED, Params, SavedConfig, SavedModel, Seen
+from jaxdomain.saved import Params, SavedConfig, SavedModel, Seen
 from jaxdomain.scoring.jax_backend import JaxBackend
 from jaxdomain.scoring.scorer import Scorer
 from jaxdomain.tables import hash_ids
@@ -45,7 +45,6 @@ from jaxdomain.workflows.stage import ModelRun, Stage, configure, init_params, o
 logger = logging.getLogger(__name__)
 
 STAGE = "pretrain"
-NO_UPLOAD = "A model with a backbone has no PyTorch export to upload. Leave out pretrain.hub_model_id."
 
 Built = tuple[Stage, Callable[[PackedDataset], training.Rows]]
 """The stage, and how to make its kind of rows."""
@@ -84,11 +83,8 @@ def pretrain_domain_model(
             "`DomainTransformerConfig.from_preset(..., backbone=module)`, or train any model with `train_step`."
         )
     config = config or PretrainConfig()
-    uploads = isinstance(config, PretrainConfig) and config.hub_model_id is not None
-    if uploads and model.config.backbone is not None:
-        raise InputError(NO_UPLOAD)
-    if uploads and config.output_dir is None:
-        raise InputError("hub_model_id needs an output_dir, so that a failed upload loses nothing.")
+    if isinstance(config, PretrainConfig):
+        check_upload(config, model.config.backbone)
     if dataset.corpus.tokenizer.fingerprint() != tokenizer.fingerprint():
         raise InputError("The dataset was made by another tokenizer. Make it again with this one.")
     defaults = output_defaults(config.output_dir)
@@ -102,6 +98,14 @@ def pretrain_domain_model(
         if isinstance(config, PretrainConfig):
             training.hosts.on_first_host(functools.partial(upload_once, config, folder, saved.digest()))
     return ModelRun(**vars(run), scorer=Scorer(saved, JaxBackend.of(saved)))
+
+
+def check_upload(config: PretrainConfig, backbone: Any) -> None:
+    """Refuses, before any training, an upload that could not be made."""
+    if config.hub_model_id is not None and backbone is not None:
+        raise InputError("A model with a backbone has no PyTorch export to upload. Leave out pretrain.hub_model_id.")
+    if config.hub_model_id is not None and config.output_dir is None:
+        raise InputError("hub_model_id needs an output_dir, so that a failed upload loses nothing.")
 
 
 def upload_once(config: PretrainConfig, folder: epath.Path, content: str, *, is_last: bool = False) -> None:
@@ -252,9 +256,7 @@ class Pretraining:
         seen = (seen or Seen(hash_ids(log.users[users]), lasts)).merge(
             self.earlier.pretrained.seen if self.earlier else None
         )
-        statistics: dict[str, Any] = {"profile": profile.stored()}
+        statistics = {"profile": profile.stored()} | (self.earlier.pretrained.origin if self.earlier else {})
         if self.objectives:
             statistics["objectives"] = {name: describe(each) for name, each in self.objectives.items()}
-        if self.earlier and IMPORTED in self.earlier.pretrained.statistics:
-            statistics[IMPORTED] = True
         return SavedModel(config, corpus.tokenizer, statistics=statistics, seen=seen, dimensions=log.dimensions)

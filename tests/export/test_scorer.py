@@ -150,11 +150,14 @@ def test_a_split_that_is_not_there_is_refused_and_so_is_a_config_without_one(exp
         scorer.dataset(events, labels["binary"], config=jd.LabelsConfig(cutoff="as_of"))
 
 
-def test_the_columns_of_labels_and_weights_are_named_as_in_training(exports, events, labels):
+def test_the_columns_of_labels_and_weights_are_named_as_in_training(exports, events, labels, caplog):
     scorer = jd.load(exports("binary").path)
     scorer.saved.statistics["columns"] = {"label": "left", "weight": "w"}
     table = labels["binary"].rename({"label": "left"}).with_columns(w=pl.int_range(pl.len()) % 2 + 1)
     assert len({float(row["weights"]) for row in scorer.dataset(events, table, split="train")}) == 2
+    assert not caplog.records
+    plain = scorer.dataset(events, labels["binary"], split="train")  # all that 0.1.0 could read without a config
+    assert {float(row["weights"]) for row in plain} == {1} and "no column 'w'" in caplog.text
 
 
 _WITHOUT_JAX = """
