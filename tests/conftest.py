@@ -12,7 +12,10 @@ jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_disable_most_optimizations", True)  # optimizing tiny programs takes longer than running them
-os.environ["XLA_FLAGS"] = f"--xla_cpu_opt_preset=FAST_COMPILE {os.environ.get('XLA_FLAGS', '')}".strip()
+_flags = ["--xla_cpu_opt_preset=FAST_COMPILE", "--xla_cpu_parallel_codegen_split_count=1"]
+if jax.__version_info__ < (0, 11):  # XLA's older code generator takes half the time; `make test-newest` has the newer
+    _flags.append("--xla_cpu_use_fusion_emitters=false")
+os.environ["XLA_FLAGS"] = " ".join([*_flags, *os.environ.get("XLA_FLAGS", "").split()])
 
 gc.set_threshold(50_000)  # tracing makes so many objects that collecting at Python's pace takes a tenth of the time
 
