@@ -1,5 +1,6 @@
 """The command line, in a process that sends itself SIGKILL at a chosen point: `python -m ... POINT ARGUMENTS`."""
 
+import gc
 import os
 import signal
 import sys
@@ -32,4 +33,5 @@ storage.seal = storage.folders.seal = sealing
 Reporter.write = writing
 blocks._PART = 50  # so that hosts have partitions to divide
 keep_orbax_here()
+gc.set_threshold(50_000)  # as in conftest.py
 main(sys.argv[2:])

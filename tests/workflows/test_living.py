@@ -65,7 +65,7 @@ def write(folder, purchases, calls, labels, products=PRODUCTS, **keys):
         "labels": {"path": paths["labels"]},
         "model": SHAPE | {"context": 16},
         "pretrain": {"max_steps": 5, "per_device_batch_size": 2},
-        "finetune": {"max_steps": 2, "per_device_batch_size": 2, "head_first_steps": 200},
+        "finetune": {"max_steps": 2, "per_device_batch_size": 2, "head_first_steps": 200, "head": {"num_members": 2}},
     }
     (folder / "config.yaml").write_text(yaml.safe_dump(config | keys, sort_keys=False))
     return jd.RunConfig.read(folder / "config.yaml")
