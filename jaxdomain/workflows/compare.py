@@ -40,6 +40,8 @@ class _Run(NamedTuple):
         for file in reversed(storage.starting_with(folder, "resolved.")):  # that of pre-training may be the older
             keys |= yaml.safe_load(file.read_bytes())
         keys |= {key.lower(): metrics["facts"]["Model"].get(key) for key in ("Backbone", "Own objectives")}
+        train = metrics["splits"].get("train", {}).get("examples")  # a backtest has none
+        keys["data"] = {"events": metrics["facts"]["Data"]["Events"], "train": train}  # a path's content may change
         table = pl.read_parquet((folder / PREDICTIONS).read_bytes())
         table = table.filter(split=metrics["split"]).drop("split") if "split" in table else table
         seeds = [keys.get(stage, {}).get("seed") for stage in ("pretrain", "finetune")]
@@ -140,7 +142,7 @@ def _shared(runs: list[_Run]) -> list[pl.DataFrame]:
 def _is_inherited(key: str, settings: Mapping[str, str]) -> bool:
     """Whether the model that a run starts from decides this, whatever the run's config says."""
     section, _, name = key.partition(".")
-    if section == "pretrain":
+    if section == "pretrain" or (section == "tokenizer" and name != "min_users"):  # the features use that too
         return "finetune.pretrained" in settings
     is_shape = section == "model" and name not in MAY_DIFFER
     return is_shape and ("finetune.pretrained" in settings or "init_from" in settings)
