@@ -116,10 +116,9 @@ class SavedModel:
         """The names that the columns of labels, splits and weights had in training, where not the default ones."""
         return self.statistics.get("columns", {})
 
-    @property
-    def origin(self) -> dict[str, Any]:
-        """The `statistics` that stay true of any model that starts from these weights."""
-        return {key: self.statistics[key] for key in ("objectives", IMPORTED) if key in self.statistics}
+    def handed_on(self, *keys: str) -> dict[str, Any]:
+        """The `statistics` for a model that starts from these weights: any `IMPORTED` mark, and these keys."""
+        return {key: self.statistics[key] for key in (*keys, IMPORTED) if key in self.statistics}
 
     def with_backbone(self, backbone: Any, source: object) -> Self:
         """With the module that its weights are for, if that is not ours. No code is ever stored."""

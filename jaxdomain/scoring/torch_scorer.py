@@ -12,6 +12,7 @@ from jaxdomain.errors import InputError
 from jaxdomain.examples import read_examples
 from jaxdomain.examples.labels import open_labels
 from jaxdomain.export import ExampleDataset, write_export
+from jaxdomain.ingest.sources import is_table
 from jaxdomain.scoring.blocks import rows_of
 from jaxdomain.scoring.scorer import Scorer
 from jaxdomain.tables import EventLog
@@ -77,12 +78,17 @@ class TorchScorer(Scorer):
         write_export(path, self.saved.without_metrics(), self.module.tensors())
 
     def _labels(self, examples: Any, log: EventLog, changes: dict[str, Any]) -> LabelsConfig:
-        """With the names that columns had in training, as far as the table has them."""
+        """With the names that columns had in training. A label table may lack them, as it could in 0.1.0."""
         config = self.saved.config.labels.replace(**changes)
         names = {role: name for role, name in self.saved.columns.items() if role not in changes}
-        if not names or (examples is None and config.path is None):
+        if config.split_by or config.valid_from or config.test_from:
+            names.pop("split", None)
+        source = config.path if examples is None else examples
+        if source is None and config.column is not None:
+            return config.replace(**names)
+        if not names or not is_table(source):
             return config
-        table = open_labels(config.path if examples is None else examples, log, config)
+        table = open_labels(source, log, config)
         for role, name in names.items():
             if table.has(name):
                 config = config.replace(**{role: name})

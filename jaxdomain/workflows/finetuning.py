@@ -95,7 +95,7 @@ class Finetuning:
             shape,
             self.corpus.tokenizer,
             featurizer=dataset.featurizer,
-            statistics=base.origin if base else {},
+            statistics=base.handed_on("objectives") if base else {},
             seen=base.seen if base else None,
             dimensions=self.corpus.log.dimensions,
         )

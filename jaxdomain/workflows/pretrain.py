@@ -256,7 +256,7 @@ class Pretraining:
         seen = (seen or Seen(hash_ids(log.users[users]), lasts)).merge(
             self.earlier.pretrained.seen if self.earlier else None
         )
-        statistics = {"profile": profile.stored()} | (self.earlier.pretrained.origin if self.earlier else {})
+        statistics = {"profile": profile.stored()} | (self.earlier.pretrained.handed_on() if self.earlier else {})
         if self.objectives:
             statistics["objectives"] = {name: describe(each) for name, each in self.objectives.items()}
         return SavedModel(config, corpus.tokenizer, statistics=statistics, seen=seen, dimensions=log.dimensions)

@@ -35,7 +35,6 @@ def test_a_model_that_was_trained_further_scores_the_same_in_jax(torch, exports,
     assert_frame_equal(jd.load(tmp_path / "model").predict(events, labels[task]), after, abs_tol=1e-4, rel_tol=0)
     metrics, _ = jd.backtest(jd.load(tmp_path / "model"), events, labels[task])
     assert "by way of PyTorch" in metrics["warnings"][0]
-    assert SavedModel.load(tmp_path / "model").origin == {"imported": True}
     assert "exists" in cli("import", tmp_path / "trained", "--output", tmp_path / "model", status=2).err
 
 

@@ -11,6 +11,7 @@ import pytest
 from polars.testing import assert_frame_equal
 
 import jaxdomain as jd
+from jaxdomain.examples import read_examples
 from jaxdomain.export import to_torch
 from jaxdomain.scoring.jax_backend import JaxBackend, head_of
 from jaxdomain.workflows.export import export_to_torch
@@ -158,6 +159,25 @@ def test_the_columns_of_labels_and_weights_are_named_as_in_training(exports, eve
     assert not caplog.records
     plain = scorer.dataset(events, labels["binary"], split="train")  # all that 0.1.0 could read without a config
     assert {float(row["weights"]) for row in plain} == {1} and "no column 'w'" in caplog.text
+    assert (
+        len(
+            scorer.dataset(
+                events, read_examples(labels["binary"], jd.read_events(events, scorer.tokenizer.schema)), split="train"
+            )
+        )
+        == 24
+    )
+
+    scorer.saved.statistics["columns"] = {"split": "fold"}
+    table, anew = (
+        labels["binary"].rename({"split": "fold"}),
+        jd.LabelsConfig(split_by="user", test_share=0.05, valid_share=0.05),
+    )
+    assert (
+        len(scorer.dataset(events, table, split="train"))
+        == 24
+        < len(scorer.dataset(events, table, split="train", config=anew))
+    )
 
 
 _WITHOUT_JAX = """

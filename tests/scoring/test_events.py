@@ -96,7 +96,12 @@ def test_predict_gives_a_row_for_each_event_as_the_run_and_the_export_do(folder,
     assert json.loads((folder / "scores.drift.json").read_text())["warnings"] == []
     pytest.importorskip("torch")
     jd.export_to_torch(folder / "tuned/model", folder / "export")
-    np.testing.assert_allclose(jd.load(folder / "export").predict(LOG)["score"], scores["score"], atol=1e-4)
+    scorer = jd.load(folder / "export")
+    np.testing.assert_allclose(scorer.predict(LOG)["score"], scores["score"], atol=1e-4)
+    scorer.saved.statistics["columns"] = {"split": "fold", "weight": "w"}
+    log = LOG.with_columns(fold=pl.when(pl.col("card") < 3).then(pl.lit("train")).otherwise(pl.lit("valid")), w=2)
+    weights = [float(row["weights"]) for row in scorer.dataset(log, split="train")]
+    assert weights == [2] * log.filter(fold="train")["fraud"].count()
 
 
 def test_one_users_newest_event_is_scored_explained_and_backtested(folder):

@@ -106,6 +106,7 @@ def test_a_label_that_needs_both_logs_and_the_join_is_learned_and_a_backtest_rep
     assert (
         again["warnings"] == again["drift"]["warnings"] == [] and "Trees" not in (tmp_path / "report.html").read_text()
     )
+    assert jd.compare(folder / "run", tmp_path)["data.train"].to_list() == ["600", None]
     with pytest.raises(jd.InputError, match="no column 'cutoff'"):
         jd.backtest(jd.load(folder / "run/model"), EVENTS, TEST.rename({"cutoff": "as_of"}))
     seen, _ = jd.backtest(jd.load(folder / "run/model"), EVENTS, LABELS.drop("split"))
@@ -180,7 +181,7 @@ def test_the_first_reason_names_the_cause_and_its_effect_is_that_of_removing_it(
 def test_init_from_keeps_ids_and_weights_takes_in_new_values_and_leaves_the_old_run_alone(folder, scorer, tmp_path):
     shutil.copytree(folder / "run", old := tmp_path / "old")
     pretrained = jd.load(old / "pretrained")
-    pretrained.saved.statistics["objectives"] = {"own": "Own()"}
+    pretrained.saved.statistics.update(objectives={"own": "Own()"}, imported=True)
     pretrained.save(old / "pretrained")
     before = {name: (old / name).read_bytes() for name in storage.list_files(old)}
     purchases, calls, labels = tables(seed=1)
@@ -193,7 +194,7 @@ def test_init_from_keeps_ids_and_weights_takes_in_new_values_and_leaves_the_old_
 
     new = jd.load(tmp_path / "run/model")
     assert new.tokenizer.tokens == (*scorer.tokenizer.tokens, "[purchases.aisle=garden]")
-    assert new.saved.origin == {"objectives": {"own": "Own()"}}
+    assert new.saved.statistics["imported"] and "Own objectives" not in metrics["facts"]["Model"]
     garden = {"purchases": purchases.with_columns(aisle=pl.lit("garden")), "calls": calls}
     np.testing.assert_allclose(*(each.embed(garden, TEST)["embedding"].to_numpy() for each in (new, scorer)), atol=1e-3)
     assert metrics["test"]["auc"] > 0.95 and "saw this task's test period" in metrics["warnings"][0]
