@@ -159,25 +159,14 @@ def test_the_columns_of_labels_and_weights_are_named_as_in_training(exports, eve
     assert not caplog.records
     plain = scorer.dataset(events, labels["binary"], split="train")  # all that 0.1.0 could read without a config
     assert {float(row["weights"]) for row in plain} == {1} and "no column 'w'" in caplog.text
-    assert (
-        len(
-            scorer.dataset(
-                events, read_examples(labels["binary"], jd.read_events(events, scorer.tokenizer.schema)), split="train"
-            )
-        )
-        == 24
-    )
+    examples = read_examples(labels["binary"], jd.read_events(events, scorer.tokenizer.schema))
+    assert len(scorer.dataset(events, examples, split="train")) == 24
 
     scorer.saved.statistics["columns"] = {"split": "fold"}
-    table, anew = (
-        labels["binary"].rename({"split": "fold"}),
-        jd.LabelsConfig(split_by="user", test_share=0.05, valid_share=0.05),
-    )
-    assert (
-        len(scorer.dataset(events, table, split="train"))
-        == 24
-        < len(scorer.dataset(events, table, split="train", config=anew))
-    )
+    table = labels["binary"].rename({"split": "fold"})
+    assert len(scorer.dataset(events, table, split="train")) == 24
+    anew = jd.LabelsConfig(split_by="user", test_share=0.05, valid_share=0.05)
+    assert len(scorer.dataset(events, table, split="train", config=anew)) > 24
 
 
 _WITHOUT_JAX = """
