@@ -7,6 +7,7 @@ from .config.tables import Parsing
 from .config.tokenizer import TokenizerConfig
 from .config.training import TrainConfig
 from .errors import InputError, Interrupted, RunError
+from .labels import read_examples
 from .models import PLR, CrossLayer, DCNv2, DomainTransformerForCausalLM, JointFusionModel
 from .objectives.causal import causal_lm_loss, label_loss
 from .objectives.objective import Objective
@@ -86,6 +87,7 @@ __all__ = [
     "prepare_finetune_dataset",
     "pretrain_domain_model",
     "read_events",
+    "read_examples",
     "run",
     "save_params",
     "train_step",

@@ -26,11 +26,11 @@ from jaxdomain.config.model import DomainTransformerConfig, HeadConfig, describe
 from jaxdomain.config.presets import EXPERTS
 from jaxdomain.config.tables import Parsing
 from jaxdomain.errors import DamagedError, InputError
-from jaxdomain.examples.windows import Windowing
 from jaxdomain.features import Featurizer, Target
 from jaxdomain.features.plan import duration
 from jaxdomain.ingest.joins import Dimension
 from jaxdomain.record import Record
+from jaxdomain.rows.windows import Windowing
 from jaxdomain.tables import hash_ids
 from jaxdomain.tables.partitioning import write_block
 from jaxdomain.tables.stored import joined_file, read_dimensions

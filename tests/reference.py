@@ -1,45 +1,13 @@
-"""What is written down from the code: `python -m tests.reference` rewrites docs/config.md and tests/surface.txt."""
+"""What is written down from the code: `python -m tests.reference` rewrites docs/config.md."""
 
-import inspect
 import json
 import pathlib
-import pkgutil
-import re
 import typing
 
-import pydantic
-
 import jaxdomain as jd
-from jaxdomain.cli import commands
-from jaxdomain.cli.main import COMMANDS
 from jaxdomain.config.run import section_of
 
 ROOT = pathlib.Path(__file__).parents[1]
-
-INTERNAL = {"setup", "model_post_init", "columns", "encode_shard", "encoder_parts", "embed_examples", "outputs"}
-INTERNAL |= {"question", "answer", "read_log", "labels_config", "of_table"}
-INTERNAL |= {"for_softmax", "describe", "sizes", "slot", "slots"}
-INTERNAL |= {"sized", "for_head_alone", "steps_for", "warmup_for", "to_parsing", "fingerprint"}
-
-# Beside `jaxdomain.__all__`, the docs teach these names, so they are public too.
-DOCUMENTED = """
-    config.training.DistributedConfig evaluation.paired_interval export.upload training.Arrays training.activation_dtype
-    training.hosts.initialize training.map_rows training.read_checkpoint training.train
-    tables.read_examples workflows.torch_scorer.TorchScorer.dataset
-    export.modules.FieldEmbedding workflows.demo.generate workflows.demo.set_up
-"""
-
-# The attributes that the docs and notebooks use. `f().x` is an attribute of what f returns.
-ATTRIBUTES = """
-    DomainTokenizer.field_slots DomainTokenizer.parts DomainTokenizer.vocab_size RunConfig.replace Scorer.tokenizer
-    TokenizerConfig.replace TrainingClient.grads TrainingClient.state TrainingClient.forward().loss
-    TrainingClient.forward().metrics TrainingClient.forward().request_ids export_to_torch().path
-    fine_tune().history fine_tune().params finetune_domain_model().history finetune_domain_model().params
-    finetune_domain_model().scorer prepare_clm_dataset().get_stats prepare_finetune_dataset().get_stats
-    pretrain_domain_model().history pretrain_domain_model().params pretrain_domain_model().scorer
-    read_events().parsing read_events().shards tables.read_examples().labels training.train().history
-    training.train().params workflows.torch_scorer.TorchScorer.module
-"""
 
 INTRODUCTION = """\
 # Config keys
@@ -94,51 +62,5 @@ def config_page():
     return "\n".join(lines)
 
 
-def parameters(name, function):
-    """A line for each, with its place if it may be given by position."""
-    for place, parameter in enumerate(inspect.signature(function).parameters.values()):
-        if parameter.name not in ("self", "parent", "name"):
-            by_place = "" if parameter.kind is parameter.KEYWORD_ONLY else f"{place}: "
-            yield f"{name}({by_place}{parameter.name}{'' if parameter.default is parameter.empty else '=...'})"
-
-
-def has_attribute(path):
-    """Whether a class, or the one that a function returns, declares this attribute or sets it on `self`."""
-    name, _, attribute = path.rpartition(".")
-    owner = pkgutil.resolve_name(f"jaxdomain.{name.removesuffix('()')}")
-    owner = typing.get_type_hints(owner)["return"] if name.endswith("()") else owner
-    source = "".join(inspect.getsource(each) for each in owner.__mro__ if each.__module__.startswith("jaxdomain"))
-    return hasattr(owner, attribute) or re.search(
-        rf"(?m)^    {attribute}:|^ +(self\.\w+, )*self\.{attribute}\b.* = ", source
-    )
-
-
-def surface():
-    """A line for each public name, argument, flag and config key."""
-    lines = [f"key {path}.{name}".replace(" .", " ") for path, keys in sections() for name in keys]
-    for name in (*jd.__all__, *DOCUMENTED.split()):
-        value = pkgutil.resolve_name(f"jaxdomain.{name}")
-        lines.append(name)
-        if inspect.ismodule(value):
-            lines += [f"{name}.{member}" for member in value.__all__]
-        elif inspect.isclass(value) and issubclass(value, pydantic.BaseModel):
-            lines += [f"{name}({key}=)" for key in value.model_fields]
-        elif not (inspect.isclass(value) and issubclass(value, BaseException)):
-            lines += parameters(name, value)
-        for member in vars(value) if inspect.isclass(value) else ():
-            if not member.startswith("_") and inspect.isroutine(method := getattr(value, member, None)):
-                signature = parameters(f"{name}.{member}", method) if callable(method) else []
-                lines += [f"{name}.{member}", *signature] if member not in INTERNAL else []
-    lines += filter(has_attribute, ATTRIBUTES.split())
-    for command in COMMANDS:
-        lines.append(f"jaxdomain {command}")
-        if function := getattr(
-            commands, command, getattr(commands, f"{command}_", None)
-        ):  # its arguments are its flags; the stages have only the config's keys
-            lines += parameters(f"jaxdomain {command}", function)
-    return "".join(f"{line}\n" for line in sorted(set(lines)))
-
-
 if __name__ == "__main__":
     (ROOT / "docs" / "config.md").write_text(config_page(), encoding="utf-8")
-    (ROOT / "tests" / "surface.txt").write_text(surface(), encoding="utf-8")

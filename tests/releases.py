@@ -20,7 +20,7 @@ ADDED = {
 STORED = {
     "schema.py": ["Field"],
     "saved.py": ["SavedConfig"],
-    "examples/windows.py": ["Windowing"],
+    "rows/windows.py": ["Windowing"],
     "features/plan.py": ["SummaryPlan"],
     "features/featurizer.py": ["Featurizer"],
     "tokenizer/tokenizer.py": ["_StoredTokenizer"],

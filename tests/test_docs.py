@@ -1,4 +1,4 @@
-"""The docs and the pinned public surface agree with the code."""
+"""The docs agree with the code."""
 
 import doctest
 import functools
@@ -27,21 +27,14 @@ def blocks(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
 
 
-def programs():
-    """Each page's code, and what the releases' pages had, where no page has it any longer."""
-    names = {"\n".join(blocks(page)): page.name for page in PAGES if blocks(page)}
-    for path in sorted((ROOT / "tests" / "programs").glob("*/*.txt")):
-        names.setdefault(path.read_text(encoding="utf-8"), f"{path.parent.name}-{path.stem}")
-    return [pytest.param(name, code, id=name) for code, name in names.items()]
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "code"), programs())
-def test_a_pages_code_runs(name, code, tmp_path, monkeypatch):
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+def test_a_pages_code_runs(page, tmp_path, monkeypatch):
+    code = "\n".join(blocks(page))
     if re.search("torch|transformers", code):
         pytest.importorskip("transformers")
     monkeypatch.chdir(tmp_path)
-    exec(compile(code, name, "exec"), {"__name__": __name__})
+    exec(compile(code, page.name, "exec"), {"__name__": __name__})
 
 
 @pytest.mark.parametrize("name", MODULES)
@@ -70,21 +63,8 @@ def test_the_config_reference_is_current():
     assert (ROOT / "docs" / "config.md").read_text(encoding="utf-8") == reference.config_page()
 
 
-@pytest.fixture
-def surface():
-    pytest.importorskip("torch")  # some of the names are PyTorch modules
-    return reference.surface()
-
-
-def test_the_public_surface_is_the_pinned_one(surface):
-    assert surface.splitlines() == (ROOT / "tests" / "surface.txt").read_text(encoding="utf-8").splitlines()
-    assert all(getattr(jd, name).__doc__ for name in jd.__all__)
-
-
-@pytest.mark.parametrize("release", sorted((ROOT / "tests" / "surfaces").iterdir()), ids=lambda path: path.stem)
-def test_the_surface_contains_that_of_every_release(release, surface):
-    present = surface + surface.replace("=...)", ")")  # an argument may gain a default
-    assert sorted(set(release.read_text(encoding="utf-8").splitlines()) - set(present.splitlines())) == []
+def test_every_public_name_has_a_docstring():
+    assert [name for name in jd.__all__ if not getattr(jd, name).__doc__] == []
 
 
 def shown(pattern):

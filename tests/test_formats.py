@@ -17,9 +17,9 @@ from polars.testing import assert_frame_equal
 import jaxdomain as jd
 from jaxdomain import storage
 from jaxdomain.data import encode_log, open_store
-from jaxdomain.examples import read_examples
 from jaxdomain.features.derived import derive
 from jaxdomain.features.plan import SummaryPlan
+from jaxdomain.labels import read_examples
 from jaxdomain.saved import SavedModel
 from jaxdomain.schema import Schema
 from jaxdomain.workflows import prepare

@@ -4,8 +4,8 @@ import dataclasses
 from typing import Self
 
 from jaxdomain.data.store import encode_log
-from jaxdomain.examples import Holdout
 from jaxdomain.histories import Histories
+from jaxdomain.labels import Holdout
 from jaxdomain.tables import EventLog
 from jaxdomain.tokenizer import DomainTokenizer
 

@@ -11,10 +11,10 @@ from jaxdomain.batch import Features, FinetuneBatch
 from jaxdomain.config.labels import LabelsConfig
 from jaxdomain.config.model import Anchoring
 from jaxdomain.data.corpus import Corpus
-from jaxdomain.examples import Examples, Holdout
-from jaxdomain.examples.windows import Windowing, WindowRows
 from jaxdomain.features import Featurizer, Target
 from jaxdomain.features.featurizer import kinds_of
+from jaxdomain.labels import Examples, Holdout
+from jaxdomain.rows.windows import Windowing, WindowRows
 from jaxdomain.tables import EventLog
 
 

@@ -18,9 +18,9 @@ from jaxdomain import storage, workers
 from jaxdomain.config.partitions import PartitionsConfig
 from jaxdomain.data.corpus import Corpus
 from jaxdomain.data.finetuning import ExampleConfig, FinetuneDataset
-from jaxdomain.examples import Examples, Holdout, partitioning
 from jaxdomain.features import Featurizer, Target
 from jaxdomain.ingest.joins import Dimension
+from jaxdomain.labels import Examples, Holdout, partitioning
 from jaxdomain.schema import Schema
 from jaxdomain.tables import EventLog
 from jaxdomain.tables.stored import open_log, write_frame, write_log

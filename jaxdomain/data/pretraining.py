@@ -9,8 +9,8 @@ import numpy as np
 from jaxdomain.batch import EOS, PAD, PretrainBatch
 from jaxdomain.data.corpus import Corpus
 from jaxdomain.data.packing import plan_packing
-from jaxdomain.examples import NO_CUTOFF
 from jaxdomain.histories import Plan
+from jaxdomain.labels import NO_CUTOFF
 from jaxdomain.tables import hash_ids
 
 _MAX_EVAL_ROWS = 256

@@ -8,7 +8,7 @@ import polars as pl
 
 from jaxdomain.config.durations import DAY, SECOND
 from jaxdomain.drift.profile import FieldCounts, Inputs, Profile, typical_silence
-from jaxdomain.examples import NO_CUTOFF, Examples, Holdout, examples_at
+from jaxdomain.labels import NO_CUTOFF, Examples, Holdout, examples_at
 from jaxdomain.saved import SavedModel
 from jaxdomain.tables import EventLog, Shard
 from jaxdomain.tokenizer import MISSING, UNSEEN, DomainTokenizer, Pieces

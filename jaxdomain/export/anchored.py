@@ -11,7 +11,7 @@ from torch.nn import functional
 from jaxdomain.batch import BOS, PAD, UNSEEN, Anchors, Events, Part
 from jaxdomain.config.model import DomainTransformerConfig
 from jaxdomain.config.presets import COUNT_SCALES, DURATION_SCALES, MEAN_SCALES, NORM_EPSILON, SELF_NORMALISING
-from jaxdomain.examples.anchors import NUM_CALENDAR
+from jaxdomain.rows.anchors import NUM_CALENDAR
 
 
 def add_up(weight: Tensor, input_ids: Tensor, slots: Sequence[int]) -> Tensor:

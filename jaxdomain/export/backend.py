@@ -11,10 +11,10 @@ import torch
 import transformers
 
 from jaxdomain.batch import Features, Tokens
-from jaxdomain.examples.windows import WindowRows
 from jaxdomain.export.folder import read_tensors
 from jaxdomain.export.modules import FieldEmbedding, JointFusionModel
 from jaxdomain.export.sample import Sample
+from jaxdomain.rows.windows import WindowRows
 from jaxdomain.saved import SavedModel
 
 _BATCH_POSITIONS = 4096

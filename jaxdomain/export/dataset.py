@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from jaxdomain.batch import PAD, Anchors
-from jaxdomain.examples.windows import WindowRows
+from jaxdomain.rows.windows import WindowRows
 
 
 class ExampleDataset:

@@ -5,9 +5,9 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from jaxdomain.batch import BOS, PAD, SEP, Features, Tokens
-from jaxdomain.examples.windows import Windowing, WindowRows
 from jaxdomain.features import Featurizer
 from jaxdomain.histories import Histories
+from jaxdomain.rows.windows import Windowing, WindowRows
 from jaxdomain.saved import SavedModel
 from jaxdomain.tokenizer import DomainTokenizer
 

@@ -8,13 +8,13 @@ import numpy as np
 import polars as pl
 
 from jaxdomain.config.durations import DAY, HOUR
-from jaxdomain.examples import NO_CUTOFF, Examples
 from jaxdomain.features.newest import LAST, categories_of
 from jaxdomain.features.plan import MAX_FOLLOWED, SummaryPlan, quoted
 from jaxdomain.features.summaries import MAX_SUMMARIES, summarise
 from jaxdomain.features.timelines import Timelines
 from jaxdomain.ingest.numbers import parse_vectors
 from jaxdomain.ingest.values import as_text
+from jaxdomain.labels import NO_CUTOFF, Examples
 from jaxdomain.schema import vector_fields
 from jaxdomain.tables import EventLog
 from jaxdomain.tables.calendar import calendar_part

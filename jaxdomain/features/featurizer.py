@@ -12,7 +12,6 @@ import polars as pl
 from jaxdomain.batch import Features
 from jaxdomain.config.tokenizer import MIN_USERS
 from jaxdomain.errors import InputError
-from jaxdomain.examples import NO_CUTOFF, Examples, Holdout, Kind
 from jaxdomain.features.derived import (
     NUM_CUTOFF_FEATURES,
     as_coded,
@@ -25,6 +24,7 @@ from jaxdomain.features.derived import (
 from jaxdomain.features.plan import SummaryPlan
 from jaxdomain.features.scaling import MAX_CATEGORIES, MAX_ITEMS, Scaler, Vocabulary
 from jaxdomain.features.summaries import MAX_SUMMARIES
+from jaxdomain.labels import NO_CUTOFF, Examples, Holdout, Kind
 from jaxdomain.record import Record
 from jaxdomain.tables import EventLog
 from jaxdomain.tables.coded import Coded

@@ -12,9 +12,9 @@ import polars as pl
 import pydantic
 
 from jaxdomain.config.durations import DAY, DURATIONS, HOUR, MINUTE, SECOND, YEAR
-from jaxdomain.examples import Holdout
 from jaxdomain.features.popularity import Popularity
 from jaxdomain.features.scaling import common_categories
+from jaxdomain.labels import Holdout
 from jaxdomain.record import Record
 from jaxdomain.schema import TABLE, Field, Schema
 from jaxdomain.tables import EventLog, Shard

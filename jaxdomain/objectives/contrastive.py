@@ -9,11 +9,11 @@ import numpy as np
 import optax
 
 from jaxdomain.batch import Anchors, Events
-from jaxdomain.examples import NO_CUTOFF
-from jaxdomain.examples.anchors import Row
+from jaxdomain.labels import NO_CUTOFF
 from jaxdomain.models.anchored import AnchoredTransformer
 from jaxdomain.models.events import Encoded
 from jaxdomain.objectives.objective import Losses, Objective, Observed
+from jaxdomain.rows.anchors import Row
 
 _PAIRS = 4
 _TEMPERATURE = 0.1

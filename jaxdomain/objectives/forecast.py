@@ -13,11 +13,11 @@ from jaxtyping import Array, Float
 from jaxdomain.batch import BOS, FIRST_VALUE, Anchors
 from jaxdomain.config.durations import DURATIONS
 from jaxdomain.config.model import Anchoring
-from jaxdomain.examples.anchors import Row
 from jaxdomain.histories import search_sorted_runs
 from jaxdomain.models.anchored import AnchoredTransformer
 from jaxdomain.models.events import Encoded, gather, measure
 from jaxdomain.objectives.objective import Losses, Objective, Observed
+from jaxdomain.rows.anchors import Row
 
 POSITIONS_PER_CUTOFF = 4
 MAX_HORIZONS = 6

@@ -10,11 +10,11 @@ from jaxtyping import Array, Float, Int
 
 from jaxdomain.batch import BOS, Anchors
 from jaxdomain.config.presets import NUM_OTHERS, SELF_NORMALISING
-from jaxdomain.examples.anchors import Row
 from jaxdomain.models.anchored import AnchoredTransformer
 from jaxdomain.models.events import Encoded, gather
 from jaxdomain.models.expectation import field_losses, normalize, small_sizes
 from jaxdomain.objectives.objective import Losses, Objective, Observed
+from jaxdomain.rows.anchors import Row
 
 _POPULARITY_SPEED = 10
 _RAREST = 0.1  # no value counts as rarer than this times its field's mean, so one that nobody has is odd too

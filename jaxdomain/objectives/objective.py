@@ -10,10 +10,10 @@ from jaxtyping import Array, Float
 
 from jaxdomain.batch import Anchors, Events
 from jaxdomain.config.model import Anchoring
-from jaxdomain.examples import Holdout
-from jaxdomain.examples.anchors import Row, Timeline
+from jaxdomain.labels import Holdout
 from jaxdomain.models.anchored import AnchoredTransformer
 from jaxdomain.models.events import Encoded
+from jaxdomain.rows.anchors import Row, Timeline
 
 Losses = tuple[Float[Array, " B"], dict[str, tuple[Array, Array]]]
 """Each row's loss, and (sum, weight) pairs to log beside it."""

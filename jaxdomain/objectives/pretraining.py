@@ -11,13 +11,13 @@ from jaxdomain.batch import BOS, PAD, Anchors, Events
 from jaxdomain.config.model import Anchoring, DomainTransformerConfig
 from jaxdomain.config.stages import ObjectivesConfig
 from jaxdomain.errors import InputError
-from jaxdomain.examples.anchors import NUM_CALENDAR
 from jaxdomain.models.anchored import AnchoredTransformer
 from jaxdomain.objectives.causal import Sums, dropout_mode
 from jaxdomain.objectives.contrastive import ContrastiveObjective
 from jaxdomain.objectives.forecast import ForecastObjective
 from jaxdomain.objectives.next_event import NextEventObjective
 from jaxdomain.objectives.objective import Objective, ObjectiveBatch
+from jaxdomain.rows.anchors import NUM_CALENDAR
 
 OBJECTIVES = {"next_event": NextEventObjective, "forecast": ForecastObjective, "contrastive": ContrastiveObjective}
 

@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from jaxdomain.errors import InputError
-from jaxdomain.examples import NO_CUTOFF, Examples
+from jaxdomain.labels import NO_CUTOFF, Examples
 from jaxdomain.objectives.forecast import horizons
 from jaxdomain.saved import SavedModel
 from jaxdomain.scoring.blocks import rows_of

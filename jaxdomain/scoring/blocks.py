@@ -8,8 +8,8 @@ from typing import Protocol
 import numpy as np
 
 from jaxdomain.batch import Features
-from jaxdomain.examples import Examples
-from jaxdomain.examples.windows import WindowRows
+from jaxdomain.labels import Examples
+from jaxdomain.rows.windows import WindowRows
 from jaxdomain.saved import SavedModel
 from jaxdomain.tables import EventLog, Shard
 from jaxdomain.tables.log import Partition

@@ -10,9 +10,9 @@ import numpy as np
 from jaxdomain import training
 from jaxdomain.batch import Features
 from jaxdomain.config.model import DomainTransformerConfig
-from jaxdomain.examples.windows import WindowRows
 from jaxdomain.models import FusionHead, JointFusionModel
 from jaxdomain.objectives.pretraining import OBJECTIVES, PretrainingModel
+from jaxdomain.rows.windows import WindowRows
 from jaxdomain.saved import Params, SavedModel
 from jaxdomain.training.devices import place_weights
 

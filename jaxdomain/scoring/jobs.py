@@ -13,7 +13,7 @@ from etils import epath
 
 from jaxdomain import storage, workers
 from jaxdomain.errors import InputError
-from jaxdomain.examples import Examples
+from jaxdomain.labels import Examples
 from jaxdomain.scoring.blocks import by_partition
 from jaxdomain.scoring.loading import load
 from jaxdomain.scoring.scorer import Scorer

@@ -14,11 +14,11 @@ import numpy as np
 import polars as pl
 
 from jaxdomain.batch import UNSEEN, Features
-from jaxdomain.examples import Examples
 from jaxdomain.features import Featurizer
 from jaxdomain.features.timelines import changes
 from jaxdomain.ingest.names import quote
 from jaxdomain.ingest.times import show
+from jaxdomain.labels import Examples
 from jaxdomain.saved import SavedModel
 from jaxdomain.schema import TABLE
 from jaxdomain.scoring.blocks import Backend

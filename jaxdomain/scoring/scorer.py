@@ -15,8 +15,8 @@ from jaxdomain.batch import Features
 from jaxdomain.config.labels import LabelsConfig
 from jaxdomain.config.tables import Parsing, Spelling
 from jaxdomain.errors import InputError
-from jaxdomain.examples import Examples, examples_at, read_examples
-from jaxdomain.examples.events import Listed
+from jaxdomain.labels import Examples, examples_at, read_examples
+from jaxdomain.labels.events import Listed
 from jaxdomain.saved import SavedConfig, SavedModel
 from jaxdomain.scoring.blocks import Backend, by_partition, rows_of
 from jaxdomain.scoring.reasons import explain, reason_columns

@@ -14,13 +14,13 @@ import polars as pl
 from jaxdomain.config.durations import SECOND, microseconds
 from jaxdomain.config.tables import ROW_ORDER, Join, Parsing
 from jaxdomain.errors import InputError
-from jaxdomain.examples import NO_CUTOFF, Examples
-from jaxdomain.examples.rule import parse_cutoffs
 from jaxdomain.ingest.frames import in_memory
 from jaxdomain.ingest.joins import Dimension
 from jaxdomain.ingest.names import fold, listing
 from jaxdomain.ingest.table import Table
 from jaxdomain.ingest.values import from_objects
+from jaxdomain.labels import NO_CUTOFF, Examples
+from jaxdomain.labels.rule import parse_cutoffs
 from jaxdomain.saved import SavedModel
 from jaxdomain.schema import TABLE, Schema
 from jaxdomain.scoring.blocks import Backend

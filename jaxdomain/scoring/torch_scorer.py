@@ -9,10 +9,10 @@ import numpy as np
 from jaxdomain import storage
 from jaxdomain.config.labels import LabelsConfig
 from jaxdomain.errors import InputError
-from jaxdomain.examples import read_examples
-from jaxdomain.examples.labels import open_labels
 from jaxdomain.export import ExampleDataset, write_export
 from jaxdomain.ingest.sources import is_table
+from jaxdomain.labels import read_examples
+from jaxdomain.labels.reading import open_labels
 from jaxdomain.scoring.blocks import rows_of
 from jaxdomain.scoring.scorer import Scorer
 from jaxdomain.tables import EventLog

@@ -8,10 +8,10 @@ import numpy as np
 import polars as pl
 
 from jaxdomain.drift import Profile, compare, monitoring
-from jaxdomain.examples import NO_CUTOFF, Examples
-from jaxdomain.examples.partitioning import alone
 from jaxdomain.ingest.names import quote
 from jaxdomain.ingest.times import show
+from jaxdomain.labels import NO_CUTOFF, Examples
+from jaxdomain.labels.partitioning import alone
 from jaxdomain.saved import SavedModel
 from jaxdomain.tables import EventLog
 from jaxdomain.tables.events import without_strays

@@ -13,7 +13,7 @@ import tokenizers
 
 from jaxdomain.config.tokenizer import CalendarPart, TokenizerConfig
 from jaxdomain.errors import InputError
-from jaxdomain.examples import Holdout
+from jaxdomain.labels import Holdout
 from jaxdomain.schema import Field, Schema, vector_fields
 from jaxdomain.tables import EventLog, Shard
 from jaxdomain.tokenizer import encoders

@@ -13,8 +13,8 @@ from jaxdomain import storage
 from jaxdomain.batch import PAD, SEP, UNSEEN, Part
 from jaxdomain.config.model import Anchoring
 from jaxdomain.config.tokenizer import Layout, TokenizerConfig
-from jaxdomain.examples import Holdout
 from jaxdomain.histories import Histories
+from jaxdomain.labels import Holdout
 from jaxdomain.record import Record
 from jaxdomain.schema import Schema
 from jaxdomain.tables import Shard, read_events

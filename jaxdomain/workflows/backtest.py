@@ -11,7 +11,7 @@ from jaxdomain.drift.monitoring import as_times, histories_of
 from jaxdomain.errors import InputError
 from jaxdomain.evaluation import Evidence, assess_backtest
 from jaxdomain.evaluation.report import plain
-from jaxdomain.examples import NO_CUTOFF, read_examples
+from jaxdomain.labels import NO_CUTOFF, read_examples
 from jaxdomain.scoring.scorer import Cutoff, Scorer
 from jaxdomain.scoring.watching import check_drift, needs_cutoffs, watch
 from jaxdomain.tables import write_table

@@ -6,8 +6,8 @@ from jaxdomain.config.labels import LabelsConfig
 from jaxdomain.config.tokenizer import MIN_USERS
 from jaxdomain.data import Corpus, ExampleConfig, FinetuneDataset, PackedDataset
 from jaxdomain.errors import InputError
-from jaxdomain.examples import Holdout, read_examples
 from jaxdomain.features import Task
+from jaxdomain.labels import Holdout, read_examples
 from jaxdomain.tables import read_events
 from jaxdomain.tokenizer import DomainTokenizer
 from jaxdomain.workflows.inputs import fit_target

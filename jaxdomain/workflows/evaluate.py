@@ -16,7 +16,7 @@ from jaxdomain.drift.monitoring import as_times
 from jaxdomain.evaluation import Evidence, assess, wording
 from jaxdomain.evaluation.metrics import TITLES, all_metrics, leading_name
 from jaxdomain.evaluation.report import plain
-from jaxdomain.examples.splits import SPLITS
+from jaxdomain.labels.splits import SPLITS
 from jaxdomain.saved import SavedModel
 from jaxdomain.scoring.blocks import READOUTS
 from jaxdomain.scoring.loading import load

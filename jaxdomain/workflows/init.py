@@ -14,11 +14,11 @@ from jaxdomain.config.model import ModelConfig
 from jaxdomain.config.presets import Preset
 from jaxdomain.config.tables import EventsConfig, Parsing
 from jaxdomain.errors import InputError
-from jaxdomain.examples import Examples, read_examples
-from jaxdomain.examples.columns import propose_columns
 from jaxdomain.ingest import Proposal
 from jaxdomain.ingest.several import propose_tables
 from jaxdomain.ingest.times import show
+from jaxdomain.labels import Examples, read_examples
+from jaxdomain.labels.columns import propose_columns
 from jaxdomain.tables import EventLog, read_events
 from jaxdomain.tokenizer import DomainTokenizer
 from jaxdomain.tokenizer.unseen import unseen_shares, unseen_warnings

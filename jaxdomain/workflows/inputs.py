@@ -14,9 +14,9 @@ from jaxdomain.config.recipe import Recipe
 from jaxdomain.config.run import RunConfig
 from jaxdomain.data import Corpus, ExampleConfig
 from jaxdomain.errors import InputError
-from jaxdomain.examples import Examples, Holdout, read_examples
 from jaxdomain.features import Target
 from jaxdomain.features.plan import duration
+from jaxdomain.labels import Examples, Holdout, read_examples
 from jaxdomain.record import Defaults
 from jaxdomain.saved import SavedModel, load_pretrained
 from jaxdomain.tables import EventLog, read_events

@@ -19,8 +19,6 @@ from jaxdomain.data import Corpus, PackedDataset
 from jaxdomain.data.prepared import Others
 from jaxdomain.drift import monitoring
 from jaxdomain.errors import InputError, RunError
-from jaxdomain.examples.anchors import Timeline
-from jaxdomain.examples.windows import Windowing
 from jaxdomain.export import check_access
 from jaxdomain.models import DomainTransformerForCausalLM
 from jaxdomain.objectives.causal import causal_lm_loss
@@ -28,6 +26,8 @@ from jaxdomain.objectives.objective import Objective, Observed
 from jaxdomain.objectives.pretraining import PretrainingModel, make_objectives, objective_loss
 from jaxdomain.objectives.rows import ObjectiveRows
 from jaxdomain.record import Defaults
+from jaxdomain.rows.anchors import Timeline
+from jaxdomain.rows.windows import Windowing
 from jaxdomain.saved import Params, SavedConfig, SavedModel, Seen
 from jaxdomain.scoring.jax_backend import JaxBackend
 from jaxdomain.scoring.scorer import Scorer

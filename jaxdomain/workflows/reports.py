@@ -11,9 +11,9 @@ from jaxdomain.config.durations import SECOND
 from jaxdomain.config.model import describe
 from jaxdomain.drift.monitoring import as_times
 from jaxdomain.evaluation import render_report
-from jaxdomain.examples import NO_CUTOFF, Examples
-from jaxdomain.examples.partitioning import alone
 from jaxdomain.features.plan import UNITS, duration
+from jaxdomain.labels import NO_CUTOFF, Examples
+from jaxdomain.labels.partitioning import alone
 from jaxdomain.saved import IMPORTED, SavedModel, flatten
 from jaxdomain.scoring.reasons import explain
 from jaxdomain.scoring.scorer import Scorer

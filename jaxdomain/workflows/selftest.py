@@ -16,7 +16,7 @@ from jaxdomain.config.presets import SHAPES
 from jaxdomain.config.stages import PretrainConfig
 from jaxdomain.config.training import Precision
 from jaxdomain.errors import InputError, RunError
-from jaxdomain.examples import examples_at
+from jaxdomain.labels import examples_at
 from jaxdomain.models import DomainTransformerForCausalLM
 from jaxdomain.models.attention import attend, best_kernel
 from jaxdomain.schema import Schema

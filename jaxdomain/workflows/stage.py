@@ -14,10 +14,10 @@ from jaxdomain.config.stages import SIDE_EFFECTS
 from jaxdomain.config.training import TrainConfig
 from jaxdomain.data import Corpus
 from jaxdomain.errors import InputError
-from jaxdomain.examples.visits import fit_visits
 from jaxdomain.models import DomainTransformerForCausalLM, JointFusionModel
 from jaxdomain.models.backbones import check_backbone
 from jaxdomain.record import Defaults
+from jaxdomain.rows.visits import fit_visits
 from jaxdomain.saved import Params
 from jaxdomain.schema import vector_fields
 from jaxdomain.scoring.scorer import Scorer

@@ -8,10 +8,10 @@ import polars as pl
 from jaxdomain import training
 from jaxdomain.errors import InputError
 from jaxdomain.evaluation.forecasts import assess_forecasts
-from jaxdomain.examples import Examples
-from jaxdomain.examples.keyed import Keyed
-from jaxdomain.examples.matching import match_log
 from jaxdomain.features.plan import duration
+from jaxdomain.labels import Examples
+from jaxdomain.labels.keyed import Keyed
+from jaxdomain.labels.matching import match_log
 from jaxdomain.objectives.forecast import horizons
 from jaxdomain.saved import SavedModel
 from jaxdomain.scoring import answers

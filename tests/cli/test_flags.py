@@ -1,7 +1,7 @@
 import pytest
 import tyro
 
-from jaxdomain.cli import commands
+from jaxdomain.cli.arguments import RunFlags
 from jaxdomain.cli.flags import as_switches
 
 SPELLINGS = [
@@ -11,7 +11,7 @@ SPELLINGS = [
 
 
 def parse(line):
-    def command(config: str, /, keys: commands.RunFlags, hub_private: bool = True, user: str = ""):
+    def command(config: str, /, keys: RunFlags, hub_private: bool = True, user: str = ""):
         return keys | {"config": config, "hub_private": hub_private, "user": user}
 
     return tyro.cli(command, args=as_switches(command, line.split()))

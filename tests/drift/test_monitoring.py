@@ -6,7 +6,7 @@ import pytest
 import jaxdomain as jd
 from jaxdomain.drift import Profile, compare
 from jaxdomain.drift.monitoring import observe
-from jaxdomain.examples import examples_at
+from jaxdomain.labels import examples_at
 from tests.synthetic import SCHEMA, fit_tokenizer, make_events
 
 EVENTS = make_events()

@@ -11,8 +11,8 @@ import pytest
 from polars.testing import assert_frame_equal
 
 import jaxdomain as jd
-from jaxdomain.examples import read_examples
 from jaxdomain.export import to_torch
+from jaxdomain.labels import read_examples
 from jaxdomain.scoring.jax_backend import JaxBackend, head_of
 from jaxdomain.workflows.export import export_to_torch
 

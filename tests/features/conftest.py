@@ -2,8 +2,8 @@ import numpy as np
 import polars as pl
 import pytest
 
-from jaxdomain.examples import Holdout, read_examples
 from jaxdomain.features import Featurizer
+from jaxdomain.labels import Holdout, read_examples
 from jaxdomain.schema import Schema
 from jaxdomain.tables import read_events
 

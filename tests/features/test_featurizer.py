@@ -9,9 +9,9 @@ from polars.testing import assert_frame_equal
 from jaxdomain.config.durations import DAY, HOUR, SECOND
 from jaxdomain.config.tables import EventsConfig
 from jaxdomain.errors import InputError
-from jaxdomain.examples import NO_CUTOFF, Holdout, read_examples
 from jaxdomain.features import Featurizer, plan
 from jaxdomain.features.plan import SummaryPlan
+from jaxdomain.labels import NO_CUTOFF, Holdout, read_examples
 from jaxdomain.schema import Schema
 from jaxdomain.tables import read_events
 

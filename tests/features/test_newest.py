@@ -10,12 +10,12 @@ import pytest
 from polars.testing import assert_frame_equal
 
 import jaxdomain as jd
-from jaxdomain.examples import Holdout, read_examples
 from jaxdomain.features import Featurizer, popularity
 from jaxdomain.features.derived import derive
 from jaxdomain.features.plan import what_recurs
 from jaxdomain.features.popularity import Popularity
 from jaxdomain.features.scaling import Vocabulary
+from jaxdomain.labels import Holdout, read_examples
 from jaxdomain.schema import Schema
 from jaxdomain.tables import read_events
 from tests.synthetic import make_events, make_labels

@@ -5,8 +5,8 @@ import polars as pl
 import pytest
 
 from jaxdomain.config.durations import DAY
-from jaxdomain.examples import read_examples
 from jaxdomain.features.derived import derive
+from jaxdomain.labels import read_examples
 from jaxdomain.tables import read_events
 
 NAN = float("nan")

@@ -8,8 +8,8 @@ import pytest
 
 import jaxdomain as jd
 from jaxdomain.config.durations import DAY
-from jaxdomain.examples.windows import Windowing
 from jaxdomain.models.anchored import AnchoredTransformer
+from jaxdomain.rows.windows import Windowing
 from jaxdomain.saved import SavedConfig, SavedModel
 from jaxdomain.scoring.jax_backend import JaxBackend
 from tests.synthetic import START, anchored, make_events, random_weights, stack

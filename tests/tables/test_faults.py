@@ -11,10 +11,10 @@ from jaxdomain.config.tables import Parsing
 from jaxdomain.drift import Profile, compare
 from jaxdomain.drift.monitoring import observe
 from jaxdomain.errors import InputError
-from jaxdomain.examples import examples_at, read_examples
-from jaxdomain.examples.columns import propose_columns
 from jaxdomain.features import Target
 from jaxdomain.ingest import propose_schema
+from jaxdomain.labels import examples_at, read_examples
+from jaxdomain.labels.columns import propose_columns
 from jaxdomain.record import FIRST_DEFAULTS
 from jaxdomain.tables import read_events
 from tests.synthetic import SCHEMA, fit_tokenizer, make_events

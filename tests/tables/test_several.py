@@ -9,8 +9,8 @@ import yaml
 
 import jaxdomain as jd
 from jaxdomain.config.tables import EventsConfig
-from jaxdomain.examples import Holdout, read_examples
 from jaxdomain.features import Featurizer
+from jaxdomain.labels import Holdout, read_examples
 
 PURCHASES = """home,time,product,amount
 1,2024-01-03,007,5

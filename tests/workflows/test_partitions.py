@@ -13,7 +13,7 @@ from polars.testing import assert_frame_equal
 
 import jaxdomain as jd
 from jaxdomain import storage, training
-from jaxdomain.examples import read_examples
+from jaxdomain.labels import read_examples
 from jaxdomain.saved import SavedModel
 from jaxdomain.scoring import blocks, jobs
 from jaxdomain.workflows import prepare

@@ -1,0 +1,57 @@
+"""The commands that judge finished models: `backtest` and `compare`."""
+
+from typing import Any
+
+from jaxdomain.cli.arguments import Events, Model, ParsingFlags, from_flags
+from jaxdomain.config.tables import Parsing
+
+
+def backtest(
+    model: Model,
+    /,
+    events: Events,
+    output: str,
+    parsing: ParsingFlags,
+    labels: str | None = None,
+    features: str | None = None,
+    label: str | None = None,
+    cutoff: str | None = None,
+    split: str | None = None,
+    weight: str | None = None,
+    since: str | None = None,
+) -> None:
+    """Writes a report.
+
+    Args:
+        output: The folder for report.html, metrics.json and predictions.parquet.
+        labels: A label table. A model of events finds its labels in the log without one.
+        features: A table of more features.
+        label: The column of labels, if it has another name than in training.
+        cutoff: Likewise, the column of cutoffs.
+        split: Likewise, the column that says train, valid or test. If there is one, only the test rows count.
+        weight: Likewise, the column of weights.
+        since: For a model of events: only those from this date or time on count.
+    """
+    from jaxdomain.workflows.backtest import backtest_files
+
+    named = dict(label=label, cutoff=cutoff, split=split, weight=weight)
+    columns = {key: name for key, name in named.items() if name is not None}
+    print_verdict(
+        backtest_files(model, events, output, labels, features, from_flags(Parsing, parsing), since=since, **columns)
+    )
+    print(f"The report is {output}/report.html.")
+
+
+def compare(runs: tuple[str, ...], /) -> None:
+    """Prints a table.
+
+    Args:
+        runs: The folders of finished runs. The others are compared with the first.
+    """
+    from jaxdomain.workflows.compare import as_text, compare
+
+    print(as_text(compare(*runs)))
+
+
+def print_verdict(metrics: dict[str, Any]) -> None:
+    print("\n".join([metrics["verdict"], *(f"warning: {warning}" for warning in metrics["warnings"])]))

@@ -1,0 +1,1 @@
+"""How histories are laid out for the model: visits, rows of events, and the windows that examples see."""

@@ -1,0 +1,75 @@
+from datetime import date, datetime, timedelta
+
+import numpy as np
+import polars as pl
+import pytest
+
+from jaxdomain.config.labels import LabelsConfig
+from jaxdomain.errors import InputError
+from jaxdomain.labels import read_examples
+from jaxdomain.tables import read_events
+
+
+@pytest.mark.parametrize("target", ["any_event", "no_event", "count", "sum"])
+def test_labels_match_a_plain_loop(target, schema):
+    rng = np.random.default_rng(0)
+    days = [date(2024, 1, 1) + timedelta(int(number)) for number in rng.integers(0, 60, 150)]
+    events = pl.DataFrame({"user": rng.integers(0, 15, 150), "time": days, "amount": rng.integers(-9, 9, 150)})
+    events = events.with_columns(shop=rng.choice(["a", "b"], 150))
+    cutoffs = [date(2024, 1, 20), date(2024, 2, 5)]
+    rule = {"target": target, "cutoffs": cutoffs, "active_within": "10d", "where": {"shop": "a"}}
+    config = LabelsConfig(rule=rule | ({"field": "amount"} if target == "sum" else {}), horizon=7, delay="2d")
+    examples = read_examples(None, read_events(events, schema, shard_events=80), config)
+
+    expected = []
+    for user in range(15):
+        for cutoff in cutoffs:
+            own = [((time - cutoff).days, amount, shop) for who, time, amount, shop in events.rows() if who == user]
+            ahead = [amount for lag, amount, shop in own if 0 <= lag < 7 and shop == "a"]
+            label = {"any_event": bool(ahead), "no_event": not ahead, "count": len(ahead), "sum": sum(ahead)}[target]
+            if any(-10 <= lag < -2 for lag, _, _ in own):
+                expected.append((user, datetime(cutoff.year, cutoff.month, cutoff.day), label))
+    assert examples.keys.with_columns(label=examples.labels).rows() == expected
+
+
+def test_windows_that_the_log_does_not_cover_are_left_out(log):
+    config = LabelsConfig(rule={"target": "count", "every": "1w", "start": "2024-01-03"}, horizon="7d")
+    examples = read_examples(None, log, config)
+    assert examples.keys["cutoff"].dt.day().unique().sort().to_list() == [3, 10, 17, 24]
+    assert set(examples.labels) == {7}
+    assert set(read_examples(None, log, config.replace(horizon="8d")).labels) == {8}
+
+
+@pytest.mark.parametrize(
+    ("keys", "noted"),
+    [
+        ({"every": "1w", "start": "2024-01-03"}, False),
+        ({"every": "1w", "start": "2024-01-03", "end": "2024-01-24"}, True),
+        ({"cutoffs": ["2024-01-03", "2024-01-24"]}, True),
+    ],
+)
+def test_a_left_out_cutoff_is_noted_if_it_was_asked_for(keys, noted, log):
+    examples = read_examples(None, log, LabelsConfig(rule={"target": "count"} | keys, horizon="8d"))
+    assert ("Left out the cutoffs from 2024-01-24" in examples.notes[0]) == noted
+
+
+def test_monthly_cutoffs_start_once_activity_can_be_judged(schema):
+    days = pl.date_range(date(2024, 1, 10), date(2024, 6, 15), eager=True)
+    log = read_events(pl.DataFrame({"user": 1, "time": days, "amount": 1, "shop": "a"}), schema)
+    config = LabelsConfig(rule={"target": "count", "every": "1mo", "active_within": "30d"}, horizon="28d")
+    assert read_examples(None, log, config).keys["cutoff"].to_list() == [datetime(2024, n, 1) for n in (3, 4, 5)]
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"cutoffs": ["2024-01-29"]}, "covers the 7d after no cutoff"),
+        ({"cutoffs": ["2023-01-01"]}, "No user is active"),
+        ({"where": {"shop": "c"}}, r"labels\.rule\.where"),
+        ({"target": "sum", "field": "shop"}, "not among the numeric fields: amount"),
+        ({"cutoffs": [], "every": "1s"}, "over the limit"),
+    ],
+)
+def test_rules_that_cannot_work_are_refused(keys, message, log):
+    with pytest.raises(InputError, match=message):
+        read_examples(None, log, LabelsConfig(rule={"target": "count", "cutoffs": ["2024-01-10"]} | keys, horizon="7d"))
