@@ -9,7 +9,8 @@ from .config.training import TrainConfig
 from .errors import InputError, Interrupted, RunError
 from .labels import read_examples
 from .models import PLR, CrossLayer, DCNv2, DomainTransformerForCausalLM, JointFusionModel
-from .objectives.causal import causal_lm_loss, label_loss
+from .objectives.causal import causal_lm_loss
+from .objectives.label import label_loss
 from .objectives.objective import Objective
 from .research import losses
 from .research.client import Datum, TrainingClient

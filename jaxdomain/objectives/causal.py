@@ -1,4 +1,4 @@
-"""The losses of pre-training and fine-tuning, in the form that `train_step` takes."""
+"""The plain model's pre-training loss, in the form that `train_step` takes."""
 
 import collections
 import functools
@@ -8,17 +8,14 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jaxtyping import Array, Float, Int
 
 from jaxdomain.batch import BOS, PAD, SEP, UNSEEN, LossFn, Part, PretrainBatch
-from jaxdomain.errors import InputError
 from jaxdomain.models.placement import on_each_device, platform
+from jaxdomain.objectives.contract import Sums, dropout_mode
 
 if TYPE_CHECKING:
     from jaxdomain.tokenizer import DomainTokenizer
-
-Sums = tuple[Array, Array, dict[str, Any]]
 
 _MAX_LOGITS = 2**20  # of one row at any moment, on a CPU, where they should stay in the cache
 _MAX_ACCELERATOR_LOGITS = 2**28  # of all its rows, which need only fit
@@ -51,34 +48,6 @@ def causal_lm_loss(tokenizer: "DomainTokenizer") -> LossFn:
         return losses.sum(), weights.sum(), aux
 
     return loss_fn
-
-
-def label_loss(task: str) -> LossFn:
-    """The fine-tuning loss of a `JointFusionModel` on a `FinetuneBatch`, averaged over the ensemble's members.
-
-    A batch may be any tuple of the model's inputs followed by labels and weights, both [B, E], for outputs of
-    [B, E, M, O]. `task` is `binary`, `multiclass` or `regression`.
-    """
-    if task not in ("binary", "multiclass", "regression"):
-        raise InputError(f"There is no task {task!r}. Choose binary, multiclass or regression.")
-
-    def loss_fn(params: Any, apply_fn: Callable[..., Any], batch: Any, key: Array | None) -> Sums:
-        *inputs, labels, weights = batch
-        outputs = apply_fn({"params": params}, *inputs, **dropout_mode(key))
-        labels = jnp.broadcast_to(labels[..., None], outputs.shape[:-1])
-        if task == "multiclass":
-            losses = optax.softmax_cross_entropy_with_integer_labels(outputs, labels)
-        elif task == "binary":
-            losses = optax.sigmoid_binary_cross_entropy(outputs[..., 0], labels)
-        else:
-            losses = optax.squared_error(outputs[..., 0], labels)
-        return jnp.sum(losses.mean(axis=-1) * weights), jnp.sum(weights), {}
-
-    return loss_fn
-
-
-def dropout_mode(key: Array | None) -> dict[str, Any]:
-    return {} if key is None else {"train": True, "rngs": {"dropout": key}}
 
 
 def _in_blocks(

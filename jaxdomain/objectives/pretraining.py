@@ -12,7 +12,7 @@ from jaxdomain.config.model import Anchoring, DomainTransformerConfig
 from jaxdomain.config.stages import ObjectivesConfig
 from jaxdomain.errors import InputError
 from jaxdomain.models.anchored import AnchoredTransformer
-from jaxdomain.objectives.causal import Sums, dropout_mode
+from jaxdomain.objectives.contract import Sums, dropout_mode
 from jaxdomain.objectives.contrastive import ContrastiveObjective
 from jaxdomain.objectives.forecast import ForecastObjective
 from jaxdomain.objectives.next_event import NextEventObjective

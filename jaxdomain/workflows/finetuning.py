@@ -20,7 +20,7 @@ from jaxdomain.data.prepared import Others
 from jaxdomain.errors import InputError
 from jaxdomain.models import DomainTransformerForCausalLM, JointFusionModel
 from jaxdomain.models.anchored import AnchoredTransformer
-from jaxdomain.objectives.causal import label_loss
+from jaxdomain.objectives.label import label_loss
 from jaxdomain.record import Defaults
 from jaxdomain.saved import Params, SavedConfig, SavedModel
 from jaxdomain.scoring.jax_backend import head_of
