@@ -1,7 +1,12 @@
 """The pytrees that pass from data to models. They hold NumPy or JAX arrays, with or without the leading batch axis.
 
-B is rows, T positions, S slots of a position (1 in the flat layout), E examples in a row, F numeric features and
-C categorical ones. Zero means padding throughout, so a row of zeros weighs nothing.
+Shapes are spelled with these letters, here and in the models:
+
+    B  rows                         S  slots of an event (1 in the flat layout)
+    T  positions in a row           E  examples, or anchors, in a row
+    N  entries in a row: its events, and a BOS before each history. Without visits, N is T.
+
+Zero means padding throughout, so a row of zeros weighs nothing.
 """
 
 from collections.abc import Callable, Mapping
@@ -16,7 +21,7 @@ LossFn = Callable[[Any, Callable[..., Any], Any, Any], tuple[Any, Any, Mapping[s
 
 
 class Tokens(NamedTuple):
-    """Rows of packed histories."""
+    """Rows of packed histories, as a plain language model reads them."""
 
     input_ids: Any  # int [B, T, S]
     segment_ids: Any  # int [B, T]: which history a position belongs to, from 1
@@ -24,22 +29,50 @@ class Tokens(NamedTuple):
 
 
 class Events(NamedTuple):
-    """Rows of packed histories with their values and times. N events fill a row's T positions, alone or in visits."""
+    """Rows of packed histories with their values and times. N entries fill a row's T positions, alone or in visits.
+
+    `values` is one array, because the model takes it in one product. The properties name its parts.
+    """
 
     input_ids: Any  # int [B, N, S]
     segment_ids: Any  # int [B, T]
     positions: Any  # int [B, T]
-    values: Any  # float [B, N, V]: the logarithm of the gap, and then `Histories.values`
-    places: Any  # int [B, N]: the position of each event
+    values: Any  # float [B, N, V]: `log_gaps`, `numbers` and `log_volumes`
+    places: Any  # int [B, N]: the position of each entry
     elapsed: Any  # float [B, T]: from the segment's first event to the position's last, in units of `Anchoring.span`
+
+    @property
+    def log_gaps(self) -> Any:
+        """float [B, N]: the time since the event before, on a logarithmic scale."""
+        return self.values[..., 0]
+
+    @property
+    def numbers(self) -> Any:
+        """float [B, N, V - 2]: the normal score of each numeric field, and then the numbers of any vector fields."""
+        return self.values[..., 1:-1]
+
+    @property
+    def log_volumes(self) -> Any:
+        """float [B, N]: log(1 + volume), where the volume is the first amount's magnitude in medians, or else 1."""
+        return self.values[..., -1]
+
+    @property
+    def is_entry(self) -> Any:
+        """bool [B, N]: true at events and at BOS, and false in the padding."""
+        return self.input_ids[..., 0] != PAD
+
+    @property
+    def is_event(self) -> Any:
+        """bool [B, N]: true at events, and false at BOS and in the padding."""
+        return self.input_ids[..., 0] > BOS
 
 
 class Anchors(NamedTuple):
-    """Points at which a model is asked something."""
+    """Points in time at which a model is asked something. A plain model's anchors are just positions, int [B, E]."""
 
-    newest: Any  # int [B, E]: the last of the row's events that each sees
-    idle: Any  # float [B, E]: the time since that event, in units of `Anchoring.span`
-    calendar: Any  # float [B, E, C]: sines and cosines
+    newest: Any  # int [B, E]: the last of the row's entries that each anchor sees
+    idle: Any  # float [B, E]: the time since that entry, in units of `Anchoring.span`
+    calendar: Any  # float [B, E, C]: the anchor's place in the year, the week and the day, as sines and cosines
 
 
 class Features(NamedTuple):
@@ -53,7 +86,7 @@ class Features(NamedTuple):
 
 
 class PretrainBatch(NamedTuple):
-    """Rows, and what follows each of their positions."""
+    """Rows for a plain language model, and what follows each of their positions."""
 
     tokens: Tokens
     targets: Any  # int [B, T, S]
@@ -63,7 +96,7 @@ class FinetuneBatch(NamedTuple):
     """Rows, and the examples that are read out of them."""
 
     tokens: Tokens | Events
-    readout: Any  # int [B, E]: the position of each example's last event; with `Events`, its `Anchors`
+    readout: Any  # each example's anchor: `Anchors` beside `Events`, and positions beside `Tokens`
     features: Features  # [B, E, ...]
     labels: Any  # [B, E]: a class number or a standardised value
     weights: Any  # float [B, E]
@@ -76,3 +109,8 @@ class Part(NamedTuple):
     start: int
     stop: int
     slots: int
+
+    @property
+    def size(self) -> int:
+        """How many ids the part has."""
+        return self.stop - self.start

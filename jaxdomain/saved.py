@@ -86,7 +86,7 @@ class SavedConfig(Record):
     def member_shares(self) -> np.ndarray:
         """Each member's share of the prediction."""
         assert self.head is not None
-        sizes = self.head.sizes(self.transformer.anchoring)
+        sizes = self.head.sizes(self.transformer.kind)
         votes = np.ones(len(sizes)) if self.votes is None else np.array([self.votes[name] for name in EXPERTS])
         return np.repeat(votes / votes.sum() / sizes, sizes)
 
@@ -106,10 +106,8 @@ class SavedModel:
     @property
     def layout(self) -> str:
         """What a position holds, in words."""
-        anchoring = self.config.transformer.anchoring
-        return (
-            f"visits of {duration(anchoring.visit_length)}" if anchoring and anchoring.visit else self.tokenizer.layout
-        )
+        visit = self.config.transformer.kind.visit_length
+        return f"visits of {duration(visit)}" if visit else self.tokenizer.layout
 
     @property
     def columns(self) -> dict[str, str]:

@@ -4,20 +4,15 @@ import dataclasses
 import functools
 import math
 import re
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Mapping, Set
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import NonNegativeInt, PositiveInt
 
-from jaxdomain.batch import FIRST_VALUE, Part
+from jaxdomain.config.anchoring import Anchoring, ModelKind, Plain
 from jaxdomain.config.durations import Span, microseconds
 from jaxdomain.config.presets import (
-    COUNT_SCALES,
-    DURATION_SCALES,
-    MAX_SOFTMAX,
-    MAX_UNITS,
-    MEAN_SCALES,
     SHAPES,
     Attention,
     Positions,
@@ -32,82 +27,6 @@ from jaxdomain.record import Before, Defaults, Record
 Rate = Annotated[float, pydantic.Field(ge=0, lt=1)]
 
 MAY_DIFFER = {"context", "dropout", "attention"}  # from the pre-trained model that a run starts from
-
-
-class Anchoring(Record):
-    """What a Transformer with event vectors and a read-out knows of its log. Training fills in the keys.
-
-    Only `visit` is yours to set: `Anchoring()` chooses it by rule, and `Anchoring(visit=0)` gives the event layout.
-    """
-
-    visit: NonNegativeInt | Literal["auto", "always"] = "auto"
-    """Events within one multiple of so many microseconds share a position. `always` chooses only how many."""
-    visit_size: PositiveInt = 1
-    """A row has room for this many events for each position."""
-    span: PositiveInt = 1
-    """How long a long history is, in microseconds: the unit of time."""
-    parts: tuple[Part, ...] = ()
-    """The tokenizer's."""
-    num_time_parts: PositiveInt = 1
-    """How many of the first parts tell the time: the gap and the calendar."""
-    numbers: tuple[tuple[int, int | None], ...] = ()
-    """For each numeric field: the part with its bins and, if it is `per` a category, that category's part."""
-    categories: tuple[int, ...] = ()
-    """The parts of the category fields."""
-    vector_size: NonNegativeInt = 0
-    """How many numbers the vector fields have together."""
-
-    @property
-    def visit_length(self) -> int:
-        """In microseconds, once it is chosen."""
-        assert isinstance(self.visit, int)
-        return self.visit
-
-    @property
-    def num_scalars(self) -> int:
-        """How many numbers at the end of an embedding each mean something alone: the tallies and the surprises."""
-        tallies = 3 * len(COUNT_SCALES) + 2 * len(DURATION_SCALES) + (len(MEAN_SCALES) + 1) * len(self.measures)
-        return tallies + len(self.small_parts) + self.has_large_parts
-
-    @property
-    def small_parts(self) -> list[int]:
-        """The gap's, and those of the fields that are small enough for a softmax."""
-        fields = list(enumerate(self.parts))[self.num_time_parts :]
-        return [0, *(index for index, part in fields if part.slots == 1 and part.stop - part.start <= MAX_SOFTMAX)]
-
-    @property
-    def has_large_parts(self) -> bool:
-        return len(self.small_parts) - 1 < len(self.parts) - self.num_time_parts
-
-    @property
-    def embedded_parts(self) -> list[int]:
-        """The fields that are read by their embeddings. A number is read by its value: its bins are only targets."""
-        bins = [part for part, _ in self.numbers]
-        return [index for index in range(self.num_time_parts, len(self.parts)) if index not in bins]
-
-    @property
-    def measures(self) -> list[tuple[int, int, int, int, int]]:
-        """One for each number or, if it is `per` a category, for each of its commonest units.
-
-        Each is the number's column among the values; its slot, and its first id that is a bin; and a slot with the id
-        that it must hold, or with -1 for any.
-        """
-        measures = []
-        for column, (part, per) in enumerate(self.numbers):
-            units = [(0, -1)]
-            if per is not None:
-                ids = range(self.parts[per].start + FIRST_VALUE, self.parts[per].stop)
-                units = [(self.slot(per), unit) for unit in ids[:MAX_UNITS]]
-            measures += [(column, self.slot(part), self.parts[part].start + FIRST_VALUE, *unit) for unit in units]
-        return measures
-
-    def slots(self, parts: Iterable[int]) -> list[int]:
-        """All slots of these parts."""
-        return [self.slot(part) + slot for part in parts for slot in range(self.parts[part].slots)]
-
-    def slot(self, part: int) -> int:
-        """The first slot of a part."""
-        return sum(each.slots for each in self.parts[:part])
 
 
 class DomainTransformerConfig(Record):
@@ -146,25 +65,25 @@ class DomainTransformerConfig(Record):
         return cls(vocab_size=vocab_size, **SHAPES[preset] | changes)
 
     @property
+    def kind(self) -> ModelKind:
+        """What sets the default model and a plain language model apart. Ask this, not whether there is `anchoring`."""
+        return self.anchoring or Plain()
+
+    @property
     def row_cost(self) -> float:
         """The time that a row takes, against one without visits. An event costs about a third of one layer."""
-        return 1 if self.anchoring is None else 1 + (self.anchoring.visit_size - 1) / (3 * self.num_layers)
+        return 1 + (self.kind.visit_size - 1) / (3 * self.num_layers)
 
     @property
     def embedding_size(self) -> int:
         """The width of what `embed` gives."""
-        return self.hidden_size if self.anchoring is None else 6 * self.hidden_size + self.anchoring.num_scalars
+        return self.kind.embedding_size(self.hidden_size)
 
     @property
     def flops_per_position(self) -> int:
-        """Of a forward and a backward pass."""
-        outputs = self.vocab_size
-        if self.anchoring is not None:  # only small parts have logits, and the work outside the layers is not counted
-            outputs = sum(
-                stop - start
-                for _, start, stop, _ in (self.anchoring.parts[part] for part in self.anchoring.small_parts)
-            )
-        return flops_per_position(self.num_layers, self.hidden_size, self.mlp_size, self.context, outputs)
+        """The work of a forward and a backward pass through the layers and the logits."""
+        num_logits = self.kind.num_logits(self.vocab_size)
+        return flops_per_position(self.num_layers, self.hidden_size, self.mlp_size, self.context, num_logits)
 
     @pydantic.model_validator(mode="after")
     def _check_heads(self) -> Self:
@@ -239,9 +158,9 @@ class HeadConfig(Record):
     feature_dropout: Rate = 0.4
     """The share of features that is hidden from each training example. Unless it is set, less with many examples."""
 
-    def sizes(self, anchoring: Anchoring | None) -> list[int]:
-        """How many members of each kind there are."""
-        return [self.num_members] if anchoring is None else [self.num_members, self.num_members, 1]
+    def sizes(self, kind: ModelKind) -> list[int]:
+        """How many members each of the model's experts has."""
+        return [1 if expert == "linear" else self.num_members for expert in kind.experts]
 
 
 class ModelConfig(Record):
@@ -276,6 +195,11 @@ class ModelConfig(Record):
     def token_layout(self) -> Layout:
         """The tokenizer's. Visits are pooled from the event layout."""
         return "flat" if self.layout == "flat" else "event"
+
+    @property
+    def kind(self) -> ModelKind:
+        """The kind of model that these keys choose, before it is fitted to a log."""
+        return self.anchoring or Plain()
 
     @property
     def anchoring(self) -> Anchoring | None:
