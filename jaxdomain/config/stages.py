@@ -141,9 +141,8 @@ def shortened(sized: Config, given: TrainConfig, num_rows: int, share: float) ->
         return sized
     steps = math.ceil(share * sized.steps_for(num_rows, sized.rows_per_device))
     every = sized.eval_steps if "eval_steps" in given.model_fields_set else min(sized.eval_steps, math.ceil(steps / 2))
-    if sized.max_steps is None:  # in epochs, which are the same share on any number of devices
-        return sized.replace(num_epochs=math.ceil(share * sized.num_epochs), eval_steps=every)
-    return sized.replace(max_steps=steps, eval_steps=every)
+    bounds = sized.step_bounds and (math.ceil(share * sized.step_bounds[0]), steps)
+    return sized.replace(num_epochs=math.ceil(share * sized.num_epochs), step_bounds=bounds, eval_steps=every)
 
 
 def _with_preset(
@@ -161,13 +160,13 @@ def _with_preset(
     sized = config.with_defaults(**keys)
     if max_steps is None or {"num_epochs", "max_steps"} & config.model_fields_set:
         return sized
-    usual = sized.steps_for(num_rows, sized.rows_per_device)
-    least = max(round(min_steps / cost), min_epochs * math.ceil(num_rows / sized.rows_per_device))
-    steps = max(min(usual, round(max_steps / cost)), least)
+    most = max(round(max_steps / cost), min_epochs * math.ceil(num_rows / sized.rows_per_device), 1)
+    sized = sized.with_defaults(step_bounds=(round(min_steps / cost), most))
     if evaluations is None:
-        return sized if steps == usual else sized.replace(max_steps=steps)
+        return sized
+    steps = sized.steps_for(num_rows, sized.rows_per_device)
     stopping = dict(eval_steps=min(math.ceil(steps / evaluations), config.eval_steps), early_stopping_patience=patience)
-    return config.with_defaults(**keys | stopping, max_steps=steps)
+    return config.with_defaults(**keys | stopping, step_bounds=sized.step_bounds)
 
 
 def _clip(value: int, least: int, most: int) -> int:

@@ -23,6 +23,8 @@ class TrainConfig(Record):
     """Passes over the rows."""
     max_steps: PositiveInt | None = None
     """Optimizer steps; overrides `num_epochs`."""
+    step_bounds: tuple[NonNegativeInt, PositiveInt] | None = None
+    """The fewest and the most steps that `num_epochs` may come to. A preset sets them, unless you set a length."""
     per_device_batch_size: PositiveInt = 32
     """Rows on one device at a time."""
     gradient_accumulation_steps: PositiveInt = 4
@@ -84,8 +86,12 @@ class TrainConfig(Record):
         return self.per_device_batch_size * self.gradient_accumulation_steps
 
     def steps_for(self, num_rows: int, batch_size: int) -> int:
-        """The length of the run."""
-        return self.max_steps or self.num_epochs * math.ceil(num_rows / batch_size)
+        """The length of the run, where `batch_size` counts the rows of one step on all devices."""
+        if self.max_steps is not None:
+            return self.max_steps
+        steps = self.num_epochs * math.ceil(num_rows / batch_size)
+        fewest, most = self.step_bounds or (steps, steps)
+        return min(max(steps, fewest), most)
 
     def warmup_for(self, num_steps: int) -> int:
         """The length of the warm-up."""

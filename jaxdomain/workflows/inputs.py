@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 
 from jaxdomain import storage
 from jaxdomain.config.durations import microseconds
+from jaxdomain.config.fields import edits_to_match
 from jaxdomain.config.labels import LabelsConfig
 from jaxdomain.config.model import MAY_DIFFER, DomainTransformerConfig, nearest_preset
 from jaxdomain.config.presets import Preset
@@ -165,9 +166,8 @@ def _check_origin(config: RunConfig, base: SavedModel, path: str | None) -> None
     known["visit"] = (
         config.model.visit if microseconds(config.model.visit) == visit else duration(visit) if visit else None
     )
-    if base.tokenizer.schema.fields != config.events.fields:
-        fields = ", ".join(f"{name}: {field.type}" for name, field in base.tokenizer.schema.fields.items())
-        raise InputError(f"{path} has other fields. Set events.fields to these: {fields}.")
+    if edits := edits_to_match(config.events, base.tokenizer.schema.fields):
+        raise InputError(f"{path} was trained on other fields, and this run must have the same. {' '.join(edits)}")
     for key, value in config.model.model_dump(exclude={"preset", *MAY_DIFFER}, exclude_unset=True).items():
         if value not in (None, "auto", known[key]):
             raise InputError(f"model.{key} is {value}, but that of {path} is {known[key]}. Remove the key.")

@@ -38,9 +38,8 @@ def test_flags_win_over_the_file_and_the_file_over_the_preset(read):
 
 
 def test_a_preset_limits_only_the_default_length():
-    assert PretrainConfig().sized("tiny", 10**6).max_steps is not None
-    assert PretrainConfig().sized("tiny", 100).max_steps is None
-    assert PretrainConfig(num_epochs=10).sized("tiny", 10**6).max_steps is None
+    assert PretrainConfig().sized("tiny", 10**6).step_bounds is not None
+    assert PretrainConfig(num_epochs=10).sized("tiny", 10**6).step_bounds is None
     assert PretrainConfig().sized("24m", 10**6) == PretrainConfig()
 
 
