@@ -26,7 +26,7 @@ from jaxdomain.config.model import DomainTransformerConfig, HeadConfig, describe
 from jaxdomain.config.presets import EXPERTS
 from jaxdomain.config.tables import Parsing
 from jaxdomain.errors import DamagedError, InputError
-from jaxdomain.features import Featurizer, Target
+from jaxdomain.features import Featurizer
 from jaxdomain.features.plan import duration
 from jaxdomain.ingest.joins import Dimension
 from jaxdomain.record import Record
@@ -34,6 +34,7 @@ from jaxdomain.rows.windows import Windowing
 from jaxdomain.tables import hash_ids
 from jaxdomain.tables.partitioning import write_block
 from jaxdomain.tables.stored import joined_file, read_dimensions
+from jaxdomain.tasks import Task
 from jaxdomain.tokenizer import TOKENIZER_FILE, DomainTokenizer
 
 KIND = "saved model"
@@ -78,7 +79,7 @@ class SavedConfig(Record):
     labels: LabelsConfig = LabelsConfig()
     """Only the keys that say how to read a table of examples."""
     head: HeadConfig | None = None
-    target: Target | None = None
+    target: Task | None = None
     votes: dict[str, float] | None = None
     """Of the kinds of members in a head over anchors. Without them all kinds count alike."""
 

@@ -18,7 +18,7 @@ def _as_text(value: Any) -> Any:
     return value.isoformat() if isinstance(value, datetime.date) else value
 
 
-Task = Literal["binary", "multiclass", "regression"]
+TaskName = Literal["binary", "multiclass", "regression"]
 Text = Annotated[str, BeforeValidator(_as_text)]
 Share = Annotated[float, pydantic.Field(ge=0, lt=1)]
 
@@ -69,7 +69,7 @@ class _Labels(Record):
     """With `column` and several tables of events: the one whose events are labelled and scored."""
     features: str | None = None
     """A table of more features, keyed by the user column and cutoff or, for events, by their id."""
-    task: Task | None = None
+    task: TaskName | None = None
     """By default it is inferred from the labels."""
     positive: Text | None = None
     """In a binary task, the label whose chance is scored. By default the greater: 1, true, the later in sort order."""

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxdomain.config.labels import Task
+from jaxdomain.config.labels import TaskName
 from jaxdomain.errors import InputError
 from jaxdomain.evaluation.metrics import METRICS, as_columns, main_name
 
@@ -15,7 +15,7 @@ MIN_USERS = 10  # with fewer, a bootstrap's interval is far too narrow
 
 
 def paired_interval(
-    task: Task,
+    task: TaskName,
     labels: ArrayLike,
     ours: ArrayLike,
     theirs: ArrayLike,
@@ -50,7 +50,7 @@ def paired_interval(
 
 
 def compare(
-    task: Task,
+    task: TaskName,
     labels: np.ndarray,
     ours: np.ndarray,
     rivals: Sequence[np.ndarray],
@@ -97,7 +97,7 @@ def _draw_users(users: np.ndarray) -> Iterator[np.ndarray]:
         yield np.bincount(picks.ravel(), minlength=picks.size).reshape(picks.shape)[:, user]
 
 
-def _check_outputs(task: Task, labels: np.ndarray, outputs: np.ndarray, name: str) -> None:
+def _check_outputs(task: TaskName, labels: np.ndarray, outputs: np.ndarray, name: str) -> None:
     """Refuses what would be read as something else, and so give a figure that is wrong."""
     if len(outputs) != len(labels) or (as_columns(outputs).shape[1] > 1) != (task == "multiclass"):
         columns = "a column for each class" if task == "multiclass" else "one column (of two, that of the label 1)"

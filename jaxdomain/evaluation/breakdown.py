@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import polars as pl
 
-from jaxdomain.config.labels import Task
+from jaxdomain.config.labels import TaskName
 from jaxdomain.evaluation.metrics import METRICS
 
 Row = dict[str, Any]
@@ -19,7 +19,7 @@ LIFT_SHARES = (0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.75, 1.0)
 class Comparison(NamedTuple):
     """A split's examples, with the outputs of the model and of the baseline."""
 
-    task: Task
+    task: TaskName
     labels: np.ndarray
     model: np.ndarray
     baseline: np.ndarray

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from jaxdomain.config.labels import Task
+from jaxdomain.config.labels import TaskName
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Evidence:
     """Plain data about one run. Arrays have a row for each of its N examples, of every split."""
 
-    task: Task
+    task: TaskName
     classes: Sequence[Any] = ()
     """What each class number stands for."""
     labels: np.ndarray

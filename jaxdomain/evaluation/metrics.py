@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from jaxdomain.config.labels import Task
+from jaxdomain.config.labels import TaskName
 
 Metric = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
 
@@ -98,18 +98,18 @@ TITLES = {
 }
 
 
-def main_name(task: Task) -> str:
+def main_name(task: TaskName) -> str:
     """`auc`, `accuracy` or `rmse`."""
     return next(iter(METRICS[task]))
 
 
-def leading_name(task: Task, labels: np.ndarray, weights: np.ndarray) -> str:
+def leading_name(task: TaskName, labels: np.ndarray, weights: np.ndarray) -> str:
     """The metric that a report on these examples leads with: the main one, or `pr_auc` where positives are rare."""
     return "pr_auc" if task == "binary" and 0 < np.average(labels, weights=weights) < RARE else main_name(task)
 
 
 def main_metric(
-    task: Task, labels: np.ndarray, outputs: np.ndarray, weights: np.ndarray | None = None
+    task: TaskName, labels: np.ndarray, outputs: np.ndarray, weights: np.ndarray | None = None
 ) -> dict[str, float]:
     """The task's main metric and, for classes, the log loss as `loss`. Cheap enough to call during training.
 
@@ -121,7 +121,7 @@ def main_metric(
     return result if task == "regression" else result | {"loss": float(log_loss(*arrays))}
 
 
-def all_metrics(task: Task, labels: np.ndarray, outputs: np.ndarray, weights: np.ndarray) -> dict[str, float]:
+def all_metrics(task: TaskName, labels: np.ndarray, outputs: np.ndarray, weights: np.ndarray) -> dict[str, float]:
     arrays = _as_arrays(labels, outputs, weights)
     return {name: float(metric(*arrays)) for name, metric in METRICS[task].items()}
 

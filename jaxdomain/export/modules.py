@@ -7,7 +7,6 @@ from typing import Self
 import torch
 import transformers
 from torch import Tensor, nn
-from torch.nn import functional
 
 from jaxdomain.batch import BOS, PAD, Anchors, Events, Part, Tokens
 from jaxdomain.config.presets import NUM_OTHERS
@@ -169,16 +168,13 @@ class JointFusionModel(nn.Module):
 
     def _scores(self, logits: Tensor) -> Tensor:
         assert self.target is not None
-        task, shares = self.target.task, logits.new_tensor(self.shares)[:, None]
-        outputs = logits if task == "regression" else logits.sigmoid() if task == "binary" else logits.softmax(dim=-1)
+        shares = logits.new_tensor(self.shares)[:, None]
+        outputs = self.target.torch_link(logits)
         return self.target.rescale((outputs * shares).sum(dim=1))
 
     def _losses(self, logits: Tensor, labels: Tensor) -> Tensor:
         assert self.target is not None
-        if self.target.task == "multiclass":
-            return functional.cross_entropy(logits.transpose(1, 2), labels.long(), reduction="none")
-        loss = functional.binary_cross_entropy_with_logits if self.target.task == "binary" else functional.mse_loss
-        return loss(logits[..., 0], labels.float(), reduction="none")
+        return self.target.torch_loss(logits, labels)
 
 
 def _events(

@@ -1,7 +1,7 @@
-"""Tabular features (given, of the cutoff, and history summaries) and the labels' encoding. No JAX."""
+"""Tabular features: given ones, those of the cutoff, and summaries of the history. No JAX."""
 
-from jaxdomain.config.labels import Task
+from jaxdomain.config.labels import TaskName as Task
 from jaxdomain.features.featurizer import Featurizer
-from jaxdomain.features.target import Target, infer_task
+from jaxdomain.tasks import Task as Target
 
-__all__ = ["Featurizer", "Target", "Task", "infer_task"]
+__all__ = ["Featurizer", "Target", "Task"]

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
-import scipy.special
 
 from jaxdomain import storage, workers
 from jaxdomain.batch import Features
@@ -268,7 +267,5 @@ class Scorer:
 def average_members(outputs: np.ndarray, config: SavedConfig) -> np.ndarray:
     """From each member's outputs, [N, M, O], to the ensemble's probabilities or value, [N, O]."""
     assert config.target is not None
-    outputs, task = outputs.astype(np.float64), config.target.task
-    if task != "regression":
-        outputs = scipy.special.expit(outputs) if task == "binary" else scipy.special.softmax(outputs, axis=-1)
+    outputs = config.target.link(outputs.astype(np.float64))
     return (outputs * config.member_shares[:, None]).sum(axis=1)

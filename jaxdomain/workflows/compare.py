@@ -16,7 +16,7 @@ from jaxdomain.errors import InputError
 from jaxdomain.evaluation import bootstrap
 from jaxdomain.evaluation.metrics import METRICS as FUNCTIONS
 from jaxdomain.evaluation.wording import figure
-from jaxdomain.features import Target
+from jaxdomain.tasks import Task
 from jaxdomain.workflows.results import METRICS, PREDICTIONS
 
 logger = logging.getLogger(__name__)
@@ -68,10 +68,10 @@ def compare(*runs: storage.PathLike) -> pl.DataFrame:
         groups.setdefault(storage.digest([run.settings, repeats]), []).append(number)
 
     shared, task, metric = tables[0], first.metrics["task"], first.metrics["metric"]
-    target = Target(task=task, classes=first.metrics["classes"])
+    target = Task.named(task).replace(classes=first.metrics["classes"])
     labels = target.truths(shared["label"])
     weights = shared["weight"].to_numpy().astype(float) if "weight" in shared else np.ones(len(shared))
-    scores = [f"score_{name}" for name in target.classes] if task == "multiclass" else ["score"]
+    scores = target.score_columns
     outputs = [np.stack([tables[number][scores].to_numpy() for number in group]) for group in groups.values()]
     users = shared.to_series(shared.get_column_index("label") - 2).rank("dense").to_numpy()
     pairs = [

@@ -6,7 +6,7 @@ import numpy as np
 import scipy.optimize
 import scipy.special
 
-from jaxdomain.config.labels import Task
+from jaxdomain.config.labels import TaskName
 from jaxdomain.config.presets import EXPERTS, MAX_DEVIATION
 from jaxdomain.evaluation.metrics import log_loss, rmse
 
@@ -26,7 +26,7 @@ def fit_start(
     labels: np.ndarray,
     weights: np.ndarray,
     size: float,
-    task: Task,
+    task: TaskName,
     num_outputs: int,
 ) -> dict[str, np.ndarray]:
     """The head's weights that standardise the embedding, and those of a ridge regression on it and the features.
@@ -70,7 +70,7 @@ def fit_start(
 
 
 def fit_votes(
-    outputs: np.ndarray, labels: np.ndarray, weights: np.ndarray, task: Task, train_size: float, size: float
+    outputs: np.ndarray, labels: np.ndarray, weights: np.ndarray, task: TaskName, train_size: float, size: float
 ) -> dict[str, float]:
     """Each expert's share of the prediction, from their outputs [N, experts, O] on the valid examples.
 

@@ -131,8 +131,8 @@ def _labels(config: LabelsConfig, examples: Examples) -> Iterator[str]:
     ):
         yield _line(1, key, value)
     yield _line(1, "task", target.task, f"{len(examples):,} examples")
-    if target.task == "binary" and isinstance(target.classes[1], str):
-        yield _line(1, "positive", target.classes[1], f"the class whose chance is scored, not {target.classes[0]!r}")
+    if isinstance(target.positive, str):
+        yield _line(1, "positive", target.positive, f"the class whose chance is scored, not {target.classes[0]!r}")
     yield from (f"  # {_comment(note)}" for note in examples.notes)
     if examples.features.width:
         yield "  use_features:  # Remove any that is not known at the cutoff: an outcome here gives the label away."

@@ -15,12 +15,12 @@ from jaxdomain.config.recipe import Recipe
 from jaxdomain.config.run import RunConfig
 from jaxdomain.data import Corpus, ExampleConfig
 from jaxdomain.errors import InputError
-from jaxdomain.features import Target
 from jaxdomain.features.plan import duration
 from jaxdomain.labels import Examples, Holdout, read_examples
 from jaxdomain.record import Defaults
 from jaxdomain.saved import SavedModel, load_pretrained
 from jaxdomain.tables import EventLog, read_events
+from jaxdomain.tasks import Task, fit_task
 from jaxdomain.tokenizer import DomainTokenizer
 from jaxdomain.workflows.earlier import Earlier
 
@@ -80,7 +80,7 @@ class Setup:
         """Of the usual steps, where no length is set."""
         return Recipe().under(self.defaults).refresh_share if self.earlier else 1
 
-    def read_examples(self, log: EventLog) -> tuple[Examples, Target]:
+    def read_examples(self, log: EventLog) -> tuple[Examples, Task]:
         assert self.config.labels is not None
         examples = read_examples(None, log, self.config.labels)
         return examples, fit_target(examples, self.config.labels)
@@ -134,7 +134,7 @@ class Inputs(NamedTuple):
 
     setup: Setup
     log: EventLog
-    labelled: tuple[Examples, Target] | None
+    labelled: tuple[Examples, Task] | None
 
     @classmethod
     def read(cls, config: RunConfig, defaults: Defaults | None = None) -> "Inputs":
@@ -173,17 +173,7 @@ def _check_origin(config: RunConfig, base: SavedModel, path: str | None) -> None
             raise InputError(f"model.{key} is {value}, but that of {path} is {known[key]}. Remove the key.")
 
 
-def fit_target(examples: Examples, config: LabelsConfig) -> Target:
+def fit_target(examples: Examples, config: LabelsConfig) -> Task:
     """The task and its classes. An error names the label table."""
     assert examples.labels is not None
-    task = config.task or ("regression" if config.rule and config.rule.target in ("count", "sum") else None)
-    try:
-        target = Target.fit(examples.labels, examples.splits == "train", task, config.positive)
-    except InputError as error:
-        column = f"column '{config.column or config.label}'"
-        where = f"{config.path}, {column}" if config.path else f"The log's {column}" if config.column else "The labels"
-        raise InputError(f"{where}: {error}") from None
-    logger.info(
-        "%s%s", target, " labels.positive chooses the other." * (target.task == "binary" and not config.positive)
-    )
-    return target
+    return fit_task(examples.labels, examples.splits == "train", config)

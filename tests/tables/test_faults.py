@@ -11,12 +11,12 @@ from jaxdomain.config.tables import Parsing
 from jaxdomain.drift import Profile, compare
 from jaxdomain.drift.monitoring import observe
 from jaxdomain.errors import InputError
-from jaxdomain.features import Target
 from jaxdomain.ingest import propose_schema
 from jaxdomain.labels import examples_at, read_examples
 from jaxdomain.labels.columns import propose_columns
 from jaxdomain.record import FIRST_DEFAULTS
 from jaxdomain.tables import read_events
+from jaxdomain.tasks import Task
 from tests.synthetic import SCHEMA, fit_tokenizer, make_events
 
 TIMES = [datetime(2023, 12, 1, 5, 7) + timedelta(hours=31 * row) for row in range(60)]
@@ -157,7 +157,7 @@ def test_classes_splits_and_repeats(config, schema, caplog):
         "test",
     ]
     labels = read(frame.with_columns(label=pl.Series(["fraud", "Fraud", "fraud", "legit"] * 15))).labels
-    assert Target.fit(labels, np.ones(60, bool), positive="fraud").encode(labels[:4]).tolist() == [1, 1, 1, 0]
+    assert Task.named("binary").fit(labels, labels).scoring("fraud").encode(labels[:4]).tolist() == [1, 1, 1, 0]
     assert len(read(pl.concat([frame, frame[0].with_columns(label=pl.lit("0"), split=pl.lit("test"))]))) == 60
     assert "different labels: user '0'" in caplog.text and "copy one of an earlier split" in caplog.text
 

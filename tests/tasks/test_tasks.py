@@ -4,12 +4,14 @@ import numpy as np
 import polars as pl
 import pytest
 
+from jaxdomain.config.labels import LabelsConfig
 from jaxdomain.errors import InputError
-from jaxdomain.features import Target, infer_task
+from jaxdomain.tasks import Task, fit_task, infer_task
 
 
 def fit(labels, task=None, train=None):
-    return Target.fit(pl.Series(labels), np.arange(len(labels)) < (len(labels) if train is None else train), task)
+    is_train = np.arange(len(labels)) < (len(labels) if train is None else train)
+    return fit_task(pl.Series(labels), is_train, LabelsConfig(task=task))
 
 
 @pytest.mark.parametrize(
@@ -32,7 +34,7 @@ def test_the_task_is_inferred(labels, task):
 
 @pytest.mark.parametrize("labels", [[True, False], [10, 9], ["b", "a"], ["2", "1"], [1.5, 0.5]])
 def test_binary_scores_the_greater_label_and_keeps_its_type_through_json(labels):
-    target = Target.model_validate_json(fit(labels).model_dump_json())
+    target = Task.from_json(fit(labels).to_json())
     assert [(type(each), each) for each in target.classes] == [(type(each), each) for each in labels[::-1]]
     encoded = target.encode(pl.Series(labels))
     assert (encoded.dtype, encoded.tolist(), target.num_outputs) == (np.int32, [1, 0], 1)

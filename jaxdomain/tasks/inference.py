@@ -1,0 +1,67 @@
+"""Which task a column of labels poses: the one place where that is decided."""
+
+import logging
+
+import numpy as np
+import polars as pl
+
+from jaxdomain.config.labels import LabelsConfig, TaskName
+from jaxdomain.errors import InputError
+from jaxdomain.tasks.task import Task
+from jaxdomain.tasks.values import plain_labels
+
+logger = logging.getLogger(__name__)
+
+MAX_INFERRED_CLASSES = 20
+
+
+def fit_task(labels: pl.Series, is_train: np.ndarray, config: LabelsConfig) -> Task:
+    """The task that the config names or the labels show, fitted on the train examples. An error names their table."""
+    try:
+        labels = plain_labels(labels)
+        train = labels.filter(is_train)
+        _check_train(train)
+        task = Task.named(_choose_task(labels, config)).fit(labels, train)
+        if config.positive is not None:
+            task = task.scoring(config.positive)
+    except InputError as error:
+        raise InputError(f"{_source(config)}: {error}") from None
+    logger.info("The task is %s. %s", task.task, task.describe())
+    return task
+
+
+def infer_task(labels: pl.Series) -> TaskName:
+    """Two values are binary. Text, or up to 20 whole numbers that repeat, is multiclass. The rest is regression."""
+    labels = plain_labels(labels)
+    num_values = labels.n_unique()
+    if num_values <= 2:
+        return "binary"
+    if labels.dtype == pl.String:
+        return "multiclass"
+    if labels.dtype.is_integer() and num_values <= MAX_INFERRED_CLASSES and num_values < len(labels):
+        return "multiclass"
+    return "regression"
+
+
+def _choose_task(labels: pl.Series, config: LabelsConfig) -> TaskName:
+    if config.task is not None:
+        return config.task
+    if config.rule is not None and config.rule.target in ("count", "sum"):
+        return "regression"
+    return infer_task(labels)
+
+
+def _check_train(train: pl.Series) -> None:
+    if train.is_empty():
+        raise InputError("There are no train examples. Give some examples the split 'train'.")
+    if train.n_unique() == 1:
+        raise InputError(
+            f"Every train example has the label {train[0]!r}, and one class only leaves nothing to learn. "
+            "Check the label column, or add train examples with other labels."
+        )
+
+
+def _source(config: LabelsConfig) -> str:
+    if config.path:
+        return f"{config.path}, column '{config.column or config.label}'"
+    return f"The log's column '{config.column}'" if config.column else "The labels"
