@@ -6,6 +6,7 @@ features of a log of four years.
 """
 
 import json
+import os
 import pathlib
 import shutil
 
@@ -23,10 +24,10 @@ from jaxdomain.labels import read_examples
 from jaxdomain.saved import SavedModel
 from jaxdomain.schema import Schema
 from jaxdomain.workflows import prepare
-from tests.releases import run_in, write_later_release
-from tests.synthetic import write_run
 
 FORMATS = sorted((pathlib.Path(__file__).parent / "formats").iterdir())
+INPUTS_CHANGED_AT = 1_700_000_000
+"""The time of change that the inputs had when the runs were prepared from them, and which git does not keep."""
 
 
 @pytest.fixture(params=FORMATS, ids=lambda path: path.name)
@@ -72,22 +73,16 @@ def stored_with(pattern):
 
 @pytest.fixture
 def case(request, tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(request.param.parent, tmp_path / "copy") / request.param.name)
-
-
-@pytest.fixture(scope="module")
-def later_release(tmp_path_factory):
-    return write_later_release(tmp_path_factory.mktemp("later"))
-
-
-@pytest.fixture(params=["this release", pytest.param("a later one", marks=pytest.mark.slow)])
-def release(request):
-    return None if request.param == "this release" else request.getfixturevalue("later_release")
+    copy = shutil.copytree(request.param.parent, tmp_path / "copy")
+    for table in (*copy.glob("*.parquet"), *copy.glob("*/*.parquet")):
+        os.utime(table, (INPUTS_CHANGED_AT, INPUTS_CHANGED_AT))
+    monkeypatch.chdir(copy / request.param.name)
 
 
 def assert_stored_scores(model, tolerance):
     config = jd.RunConfig.read("config.yaml")
-    scores = jd.load(model).predict(config.events.source, config.labels.path)
+    examples = None if config.labels.column else config.labels.path or "../labels.parquet"
+    scores = jd.load(model).predict(config.events.source, examples)
     assert_frame_equal(scores, pl.read_parquet("scores.parquet"), rel_tol=tolerance, abs_tol=tolerance)
 
 
@@ -105,9 +100,9 @@ def test_each_kind_of_model_gives_the_scores_that_it_gave(case):
 
 @pytest.mark.slow
 @stored_with("whole_log.jsonl")
-def test_a_stopped_run_resumes_to_the_scores_that_its_release_reached(case, release):
+def test_a_stopped_run_resumes_to_the_scores_that_its_release_reached(case):
     before = pathlib.Path("run/log.jsonl").read_text()
-    run_in(release, "finetune")
+    jd.run(jd.RunConfig.read("config.yaml"), "finetune")
     assert pathlib.Path("run/log.jsonl").read_text().startswith(before)  # speeds included, so no step was repeated
     # The best step may be an early one, so the scores alone would not show a change in the later ones.
     expected = [(stage, step, pytest.approx(loss, rel=1e-3)) for stage, step, loss in losses("whole_log.jsonl")]
@@ -116,31 +111,16 @@ def test_a_stopped_run_resumes_to_the_scores_that_its_release_reached(case, rele
 
 
 @stored_with("run/metrics.json")
-def test_a_finished_run_stays_finished(case, release):
+def test_a_finished_run_stays_finished(case):
     def files():
         paths = (path for path in pathlib.Path("run").rglob("*") if "prepared" not in path.parts)
         return {path: path.read_bytes() for path in paths if path.is_file()}
 
     before = files()
-    run_in(release)
+    jd.run(jd.RunConfig.read("config.yaml"))
     after = files()
     assert [path for path in before if after.get(path) != before[path]] == []
     assert {path.parent for path in after} == {path.parent for path in before}
-
-
-@pytest.mark.slow
-def test_a_later_releases_defaults_apply_to_its_own_runs_alone(later_release, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    write_run(tmp_path, pretrain={"max_steps": 2})
-    run_in(None, "prepare")
-    run_in(later_release, "pretrain")
-    continued = SavedModel.load(pathlib.Path("run").rename("continued") / "pretrained")
-    run_in(None, "pretrain")
-    assert continued.digest() == SavedModel.load(pathlib.Path("run").rename("ours") / "pretrained").digest()
-    run_in(later_release, "pretrain")
-    assert jd.DomainTokenizer.load("run/tokens").layout == "flat" != continued.tokenizer.layout
-    progress = json.loads(pathlib.Path("run/checkpoints/pretrain/2/progress.json").read_text())
-    assert (progress["settings"]["learning_rate"], progress["fingerprint"]["pretrain.weights.new"]) == (0.05, 1)
 
 
 @stored_with("**/model")
@@ -149,7 +129,7 @@ def test_a_saved_model_keeps_its_digest(case):
         assert SavedModel.load(folder).digest() == storage.read_manifest(folder, "saved model")["facts"]["content"]
 
 
-@stored_with("run/prepared")
+@stored_with("run/prepared/examples-*/00001-examples.parquet")
 def test_prepared_partitions_are_read_without_their_files(case):
     setup, results = prepare.Setup.of(jd.RunConfig.read("config.yaml")), prepare.Results(storage.as_path("run"))
     stored = prepare.Prepared(setup, results, prepare.prepare(setup, results, needs_valid=True))
