@@ -14,8 +14,8 @@ import polars as pl
 from common import Cost, command
 
 import jaxdomain as jd
+from jaxdomain.drafting import propose_config
 from jaxdomain.evaluation.metrics import auc
-from jaxdomain.workflows.init import propose_config
 
 CARDS = "cards_swapped"
 Figures = dict[str, object]

@@ -17,8 +17,8 @@ from common import Cost, command, save_config
 
 import jaxdomain as jd
 from jaxdomain import storage
+from jaxdomain.drafting import propose_config
 from jaxdomain.evaluation import paired_interval
-from jaxdomain.workflows.init import propose_config
 
 CARDS, GROCERIES, ICU, SWAPPED = "birmingham_cards", "complete_journey", "physionet2012", "groceries_swapped"
 FEW = {"train": 200, "valid": 100}

@@ -1,6 +1,6 @@
 """Workbooks."""
 
-import os
+import pathlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -16,7 +16,7 @@ from jaxdomain.ingest.parts import File, Part, Rows, empty_error
 
 def open_workbook(file: File, wanted: Sequence[str]) -> Part:
     try:
-        book = fastexcel.read_excel(os.fspath(file.path))
+        book = fastexcel.read_excel(pathlib.Path(file.path).read_bytes())  # given a path, it trusts the ending
         sheet, head = _choose_sheet(file, book, wanted)
         given = file.parsing.columns
         header = find_header(head, wanted, given)
@@ -26,7 +26,10 @@ def open_workbook(file: File, wanted: Sequence[str]) -> Part:
         frame = _load(book, sheet, skip_rows=skip, schema_sample_rows=None)
     except fastexcel.FastExcelError as error:
         reason = str(error).splitlines()[0]
-        raise InputError(f"Cannot read {file.name} as a workbook: {reason}. Save it again as .xlsx or .csv.") from error
+        raise InputError(
+            f"Cannot read {file.name} as a workbook: {reason}. Save it again as .xlsx or .csv, or if it is an archive, "
+            "unpack it."
+        ) from error
     names = list(given or ()) if header is None else name_columns(head[header], frame.width)
     if len(names) != frame.width:
         raise InputError(f"events.columns has {len(names)} names, but {file.name} has {frame.width} columns.")

@@ -11,10 +11,10 @@ import polars as pl
 from jaxdomain.config.tables import Join
 from jaxdomain.errors import InputError
 from jaxdomain.ingest.names import find_column, quote
+from jaxdomain.ingest.opening import open_table
 from jaxdomain.ingest.parts import Part, Rows, empty_error
-from jaxdomain.ingest.sources import open_table
+from jaxdomain.ingest.reader import Table
 from jaxdomain.ingest.spelling import settle_decimal
-from jaxdomain.ingest.table import Table
 from jaxdomain.ingest.values import as_text, loosely
 from jaxdomain.schema import Field, vector_fields
 

@@ -15,6 +15,9 @@ from jaxdomain.config.tables import Parsing
 from jaxdomain.errors import InputError
 from jaxdomain.ingest.names import find_column
 
+GZIP = b"\x1f\x8b"
+"""The first bytes of a compressed file."""
+
 
 @dataclasses.dataclass(frozen=True)
 class File:
@@ -25,11 +28,15 @@ class File:
     parsing: Parsing
     section: str
 
+    def start(self, num_bytes: int) -> bytes:
+        with open(self.path, "rb") as stream:
+            return stream.read(num_bytes)
+
     @contextlib.contextmanager
     def open(self) -> Iterator[IO[str]]:
-        opener = gzip.open if self.name.lower().endswith(".gz") else open
         encoding = self.parsing.encoding
         try:
+            opener = gzip.open if self.start(len(GZIP)) == GZIP else open
             with opener(self.path, "rt", encoding=encoding) as stream:
                 if stream.read(1) != "\ufeff":  # a byte-order mark is no part of the text
                     stream.seek(0)

@@ -9,7 +9,7 @@ from jaxdomain.config.tables import EPOCHS
 from jaxdomain.errors import InputError
 from jaxdomain.ingest.chunks import Chunk
 from jaxdomain.ingest.numbers import weigh_decimals
-from jaxdomain.ingest.table import Table
+from jaxdomain.ingest.reader import Table
 from jaxdomain.ingest.times import parse_times, show, weigh_formats
 from jaxdomain.ingest.values import as_text
 

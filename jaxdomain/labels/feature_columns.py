@@ -11,7 +11,7 @@ from jaxdomain.config.labels import LabelsConfig
 from jaxdomain.errors import InputError
 from jaxdomain.ingest.header import UNNAMED
 from jaxdomain.ingest.names import fold, listing
-from jaxdomain.ingest.table import Table
+from jaxdomain.ingest.reader import Table
 from jaxdomain.ingest.times import show
 from jaxdomain.ingest.values import as_text, index_in
 from jaxdomain.labels.examples import NO_CUTOFF

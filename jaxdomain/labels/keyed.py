@@ -15,9 +15,9 @@ from jaxdomain.ingest.chunks import Chunk
 from jaxdomain.ingest.names import fold, listing
 from jaxdomain.ingest.numbers import is_missing, looks_numeric, parse_numbers
 from jaxdomain.ingest.parts import empty_error
+from jaxdomain.ingest.reader import Table
 from jaxdomain.ingest.spelling import settle_decimal, settle_time_format
 from jaxdomain.ingest.strays import count_days, describe_strays
-from jaxdomain.ingest.table import Table
 from jaxdomain.ingest.times import Clock, parse_times
 from jaxdomain.ingest.values import TRUTHS, as_text
 from jaxdomain.labels.examples import NO_CUTOFF

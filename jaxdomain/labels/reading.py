@@ -12,8 +12,8 @@ import polars as pl
 from jaxdomain.config.labels import LabelsConfig
 from jaxdomain.errors import InputError
 from jaxdomain.ingest.frames import in_memory
-from jaxdomain.ingest.sources import is_table, open_table
-from jaxdomain.ingest.table import Table
+from jaxdomain.ingest.opening import is_table, open_table
+from jaxdomain.ingest.reader import Table
 from jaxdomain.labels.events import Listed, check_event_labels, sample_negatives
 from jaxdomain.labels.examples import Examples
 from jaxdomain.labels.feature_columns import (

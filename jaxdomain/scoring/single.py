@@ -17,7 +17,7 @@ from jaxdomain.errors import InputError
 from jaxdomain.ingest.frames import in_memory
 from jaxdomain.ingest.joins import Dimension
 from jaxdomain.ingest.names import fold, listing
-from jaxdomain.ingest.table import Table
+from jaxdomain.ingest.reader import Table
 from jaxdomain.ingest.values import from_objects
 from jaxdomain.labels import NO_CUTOFF, Examples
 from jaxdomain.labels.rule import parse_cutoffs

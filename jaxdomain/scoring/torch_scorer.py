@@ -10,7 +10,7 @@ from jaxdomain import storage
 from jaxdomain.config.labels import LabelsConfig
 from jaxdomain.errors import InputError
 from jaxdomain.export import ExampleDataset, write_export
-from jaxdomain.ingest.sources import is_table
+from jaxdomain.ingest.opening import is_table
 from jaxdomain.labels import read_examples
 from jaxdomain.labels.reading import open_labels
 from jaxdomain.scoring.blocks import rows_of

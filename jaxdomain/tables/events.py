@@ -16,10 +16,10 @@ from jaxdomain.config.tables import ROW_ORDER, Parsing
 from jaxdomain.errors import InputError
 from jaxdomain.ingest.joins import Dimension
 from jaxdomain.ingest.names import quote
+from jaxdomain.ingest.opening import is_table
 from jaxdomain.ingest.parts import empty_error
-from jaxdomain.ingest.sources import is_table
+from jaxdomain.ingest.reader import Table
 from jaxdomain.ingest.strays import sound_days
-from jaxdomain.ingest.table import Table
 from jaxdomain.ingest.times import Clock
 from jaxdomain.ingest.values import as_text, index_in
 from jaxdomain.schema import Schema

@@ -11,8 +11,8 @@ from jaxdomain import workers
 from jaxdomain.config.tables import Join
 from jaxdomain.errors import InputError
 from jaxdomain.ingest.names import quote
+from jaxdomain.ingest.reader import Table
 from jaxdomain.ingest.strays import count_days, describe_strays
-from jaxdomain.ingest.table import Table
 from jaxdomain.ingest.values import as_text, loosely
 from jaxdomain.schema import Schema
 from jaxdomain.storage import Scratch

@@ -12,9 +12,9 @@ from jaxdomain.errors import InputError
 from jaxdomain.ingest.chunks import Chunk
 from jaxdomain.ingest.joins import Dimension
 from jaxdomain.ingest.names import fold, listing
-from jaxdomain.ingest.sources import open_table
+from jaxdomain.ingest.opening import open_table
+from jaxdomain.ingest.reader import Table, time_sources
 from jaxdomain.ingest.spelling import settle_decimal, settle_time_format
-from jaxdomain.ingest.table import Table, time_sources
 from jaxdomain.ingest.values import loosely, per_distinct
 from jaxdomain.schema import TABLE, Field, Schema, vector_fields
 from jaxdomain.tables.ids import as_given

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from jaxdomain.config.run import RunConfig
 from jaxdomain.errors import InputError
-from jaxdomain.ingest.sources import SKIPPED
+from jaxdomain.ingest.finding import SKIPPED
 from jaxdomain.storage import PathLike, as_path, is_remote
 from jaxdomain.workflows.results import METRICS, MODEL, PREDICTIONS, PREPARED, PRETRAINED, REPORT, TOKENS
 

@@ -15,7 +15,7 @@ from jaxdomain import storage, workers
 from jaxdomain.config.tables import Parsing
 from jaxdomain.config.training import DistributedConfig
 from jaxdomain.errors import InputError
-from jaxdomain.ingest.sources import version_of
+from jaxdomain.ingest.finding import version_of
 from jaxdomain.scoring.jobs import Job
 from jaxdomain.scoring.loading import load
 from jaxdomain.scoring.scorer import Scorer

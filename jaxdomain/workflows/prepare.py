@@ -18,7 +18,7 @@ from jaxdomain.data import Corpus, FinetuneDataset, open_store, write_store
 from jaxdomain.data.prepared import Folder, Others, PreparedExamples, corpus_of_partition, write_examples
 from jaxdomain.errors import ChangedError, DamagedError, InputError
 from jaxdomain.histories import Histories
-from jaxdomain.ingest.sources import version_of
+from jaxdomain.ingest.finding import version_of
 from jaxdomain.ingest.times import show
 from jaxdomain.labels import Holdout
 from jaxdomain.saved import SEEN_FILE, Seen

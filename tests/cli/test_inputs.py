@@ -10,7 +10,8 @@ import yaml
 import jaxdomain as jd
 from jaxdomain import training
 from jaxdomain.cli.main import COMMANDS
-from jaxdomain.workflows import demo, init
+from jaxdomain.drafting import config_text
+from jaxdomain.workflows import demo
 from jaxdomain.workflows.inputs import Inputs
 from tests.synthetic import make_events, make_labels, write_run
 
@@ -129,7 +130,7 @@ def test_the_demos_label_depends_on_the_order_of_events_and_on_the_feature(tmp_p
 
 def test_init_proposes_wide_heads_for_a_large_log_on_an_accelerator(cli, tmp_path, monkeypatch):
     monkeypatch.setattr("jax.default_backend", lambda: "tpu")
-    monkeypatch.setitem(init._ENOUGH_EVENTS, "24m-wide", 100)
+    monkeypatch.setitem(config_text._ENOUGH_EVENTS, "24m-wide", 100)
     EVENTS.write_parquet(tmp_path / "log.parquet")
     shape = jd.RunConfig(**yaml.safe_load(cli("init", tmp_path / "log.parquet").out)).model.to_transformer(1)
     assert shape.hidden_size // shape.num_heads == 128

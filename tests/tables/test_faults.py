@@ -8,12 +8,12 @@ import pytest
 
 from jaxdomain.config.labels import LabelsConfig
 from jaxdomain.config.tables import Parsing
+from jaxdomain.drafting import propose_schema
+from jaxdomain.drafting.label_columns import propose_columns
 from jaxdomain.drift import Profile, compare
 from jaxdomain.drift.monitoring import observe
 from jaxdomain.errors import InputError
-from jaxdomain.ingest import propose_schema
 from jaxdomain.labels import examples_at, read_examples
-from jaxdomain.labels.columns import propose_columns
 from jaxdomain.record import FIRST_DEFAULTS
 from jaxdomain.tables import read_events
 from jaxdomain.tasks import Task

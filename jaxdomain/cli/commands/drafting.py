@@ -40,7 +40,7 @@ def init(
         split: The column that says train, valid or test.
         label_user: Its user column, if that has another name than the log's.
     """
-    from jaxdomain.workflows.init import propose_config
+    from jaxdomain.drafting import propose_config
 
     options = dict(labels=labels, features=features, user=user, time=time, output=output, event_label=event_label)
     parsing |= {} if event_id is None else {"id": event_id}
@@ -63,7 +63,7 @@ def tokenize(config: Config, /, keys: RunFlags, num_users: int = 3, num_events: 
         num_users: How many users to show.
         num_events: How many events of each.
     """
-    from jaxdomain.workflows.preview import preview
+    from jaxdomain.drafting.preview import preview
 
     for line in preview(RunConfig.read(config, keys), num_users, num_events):
         print(line)

@@ -1,12 +1,12 @@
 """Which columns of a label table are the label, the cutoff and the split, where they go by other names."""
 
 from jaxdomain.config.labels import LabelsConfig
+from jaxdomain.drafting.roles import STANDING_TIME, time_evidence
+from jaxdomain.drafting.sample import Column, sample_columns
 from jaxdomain.errors import InputError
 from jaxdomain.ingest.header import UNNAMED
 from jaxdomain.ingest.names import fold, listing
-from jaxdomain.ingest.profile import Column, sample_columns
-from jaxdomain.ingest.roles import STANDING_TIME, time_evidence
-from jaxdomain.ingest.sources import open_table
+from jaxdomain.ingest.opening import open_table
 from jaxdomain.labels.splits import SPELLINGS
 from jaxdomain.tables.log import EventLog
 

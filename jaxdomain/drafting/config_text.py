@@ -13,12 +13,12 @@ from jaxdomain.config.labels import LabelsConfig
 from jaxdomain.config.model import ModelConfig
 from jaxdomain.config.presets import Preset
 from jaxdomain.config.tables import EventsConfig, Parsing
+from jaxdomain.drafting.label_columns import propose_columns
+from jaxdomain.drafting.proposal import Proposal
+from jaxdomain.drafting.several_tables import propose_tables
 from jaxdomain.errors import InputError
-from jaxdomain.ingest import Proposal
-from jaxdomain.ingest.several import propose_tables
 from jaxdomain.ingest.times import show
 from jaxdomain.labels import Examples, read_examples
-from jaxdomain.labels.columns import propose_columns
 from jaxdomain.tables import EventLog, read_events
 from jaxdomain.tokenizer import DomainTokenizer
 from jaxdomain.tokenizer.unseen import unseen_shares, unseen_warnings

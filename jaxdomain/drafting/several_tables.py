@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxdomain.config.tables import Join, Parsing, Spelling, name_of
+from jaxdomain.drafting.proposal import Proposal, propose_schema, readable_columns
+from jaxdomain.drafting.roles import choose_user, time_evidence
+from jaxdomain.drafting.sample import Column, sample_columns
 from jaxdomain.errors import InputError
 from jaxdomain.ingest.joins import Dimension
 from jaxdomain.ingest.names import find_column, fold, listing
-from jaxdomain.ingest.profile import Column, sample_columns
-from jaxdomain.ingest.propose import Proposal, propose_schema, readable_columns
-from jaxdomain.ingest.roles import choose_user, time_evidence
-from jaxdomain.ingest.sources import open_table
-from jaxdomain.ingest.table import Table
+from jaxdomain.ingest.opening import open_table
+from jaxdomain.ingest.reader import Table
 
 logger = logging.getLogger(__name__)
 

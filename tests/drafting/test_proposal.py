@@ -3,8 +3,8 @@ import polars as pl
 import pytest
 
 from jaxdomain.config.tables import Parsing
+from jaxdomain.drafting import propose_schema
 from jaxdomain.errors import InputError
-from jaxdomain.ingest import propose_schema
 from jaxdomain.tables import read_events
 
 ROWS = 1200

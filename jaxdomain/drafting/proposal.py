@@ -11,13 +11,7 @@ import polars as pl
 
 from jaxdomain.config.durations import DAY
 from jaxdomain.config.tables import ROW_ORDER, EventsConfig, Parsing
-from jaxdomain.errors import InputError
-from jaxdomain.ingest.header import UNNAMED
-from jaxdomain.ingest.joins import Dimension
-from jaxdomain.ingest.names import find_column, fold, listing, quote
-from jaxdomain.ingest.parts import empty_error
-from jaxdomain.ingest.profile import Column, determines, private_share, sample_columns, scale_share
-from jaxdomain.ingest.roles import (
+from jaxdomain.drafting.roles import (
     ID,
     choose_time,
     choose_time_of_day,
@@ -28,9 +22,15 @@ from jaxdomain.ingest.roles import (
     other_causes,
     time_evidence,
 )
-from jaxdomain.ingest.sources import open_table
+from jaxdomain.drafting.sample import Column, determines, private_share, sample_columns, scale_share
+from jaxdomain.errors import InputError
+from jaxdomain.ingest.header import UNNAMED
+from jaxdomain.ingest.joins import Dimension
+from jaxdomain.ingest.names import find_column, fold, listing, quote
+from jaxdomain.ingest.opening import open_table
+from jaxdomain.ingest.parts import empty_error
+from jaxdomain.ingest.reader import Table, time_sources
 from jaxdomain.ingest.spelling import settle_decimal, settle_time_format
-from jaxdomain.ingest.table import Table, time_sources
 from jaxdomain.ingest.times import parse_times, parse_times_of_day, show
 from jaxdomain.schema import MAX_FIELDS, Field
 from jaxdomain.storage import PathLike

@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 
 from jaxdomain.ingest.numbers import looks_numeric, parse_numbers, weigh_decimals
-from jaxdomain.ingest.table import Table
+from jaxdomain.ingest.reader import Table
 from jaxdomain.ingest.values import as_text, index_in, trim_decimals
 
 SAMPLE_CELLS = 4_000_000
