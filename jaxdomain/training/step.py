@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from flax.training.train_state import TrainState
-from jaxtyping import Array, PyTree
+from jaxtyping import Array, Float, PyTree
 
 from jaxdomain.batch import LossFn
 from jaxdomain.errors import InputError
@@ -26,14 +26,14 @@ State = TypeVar("State", bound=TrainState)
 class Totals(NamedTuple):
     """What a loss returns, added up over micro-batches and devices."""
 
-    loss_sum: Array
-    weight: Array
+    loss_sum: Float[Array, ""]
+    weight: Float[Array, ""]
     aux: dict[str, Any]
 
     def metrics(self) -> Metrics:
-        """`loss`, `weight`, and each entry of `aux`: a sum as it is, a pair as its ratio."""
-        sums = {**self.aux, "loss": (self.loss_sum, self.weight), "weight": self.weight}
-        return {name: _mean(*value) if isinstance(value, tuple) else value for name, value in sums.items()}
+        """Returns `loss`, `weight`, and each entry of `aux`: a sum as it is, a pair as its ratio."""
+        aux = {name: _mean(*value) if isinstance(value, tuple) else value for name, value in self.aux.items()}
+        return aux | {"loss": _mean(self.loss_sum, self.weight), "weight": self.weight}
 
 
 def train_step(
@@ -81,23 +81,11 @@ def train_step(
 
 
 def eval_step(state: TrainState, batch: PyTree, *, loss_fn: LossFn, axis_name: str | None = None) -> Metrics:
-    """The metrics of one batch, without dropout. Weigh them by `weight` to average over several batches."""
+    """Returns the metrics of one batch, without dropout. Weigh them by `weight` to average over several batches."""
     totals = compute_totals(state.params, state.apply_fn, batch, None, loss_fn=loss_fn)
-    return (totals if axis_name is None else jax.lax.psum(totals, axis_name)).metrics()
-
-
-def compute_totals(
-    params: PyTree, apply_fn: Callable[..., Any], batch: PyTree, key: Array | None, *, loss_fn: LossFn
-) -> Totals:
-    """Calls a loss, and casts what it returns to float32, in which sums do not overflow."""
-    result = loss_fn(params, apply_fn, batch, key)
-    if not isinstance(result, tuple | list) or len(result) != 3 or jnp.ndim(result[0]) or jnp.ndim(result[1]):
-        raise InputError(
-            "loss_fn must return (loss_sum, weight, aux): two scalars and a dict, such as "
-            f"(losses.sum(), len(losses), {{}}). It returned the shapes {jax.tree.map(jnp.shape, result)}."
-        )
-    loss_sum, weight, aux = jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), result)
-    return Totals(loss_sum, weight, dict(aux))
+    if axis_name is not None:
+        totals = jax.lax.psum(totals, axis_name)
+    return totals.metrics()
 
 
 def compute_gradients(
@@ -109,40 +97,36 @@ def compute_gradients(
     num_microbatches: int = 1,
     axis_name: str | None = None,
 ) -> tuple[PyTree, Totals]:
-    """The first half of `train_step`: the gradient of `loss_sum`, not yet divided by the weight, and the totals."""
+    """Returns the gradient of `loss_sum`, not yet divided by the weight, and the totals: `train_step`'s first half."""
     refuse_collections(state)
     # Under shard_map, the gradient of weights that are the same on all devices would be added up twice.
     params = _varying(state.params, axis_name)
 
-    def run(microbatch: PyTree, index: Array | int) -> tuple[PyTree, Totals]:
-        def scaled_loss(params: PyTree) -> tuple[Array, tuple[Any, Totals]]:
-            folded = _fold(key, state.step, index, axis_name)
-            totals = compute_totals(params, state.apply_fn, microbatch, folded, loss_fn=loss_fn)
-            scale = _mean(state.loss_scale, totals.weight) if isinstance(state, ScaledTrainState) else 1.0
-            return totals.loss_sum * jax.lax.stop_gradient(scale), (scale, totals)
+    def differentiate(microbatch: PyTree, index: Array | int) -> tuple[PyTree, Totals]:
+        own_key = _fold(key, state.step, index, axis_name)
 
-        grads, (scale, totals) = jax.grad(scaled_loss, has_aux=True)(params)
+        def totals_of(params: PyTree) -> Totals:
+            return compute_totals(params, state.apply_fn, microbatch, own_key, loss_fn=loss_fn)
+
         if isinstance(state, ScaledTrainState):
-            grads = jax.tree.map(lambda grad: grad / scale, grads)
-        return grads, totals
+            return _scaled_gradients(totals_of, params, state.loss_scale)
+        return _gradients(totals_of, params)
 
     if num_microbatches == 1:
-        sums = run(batch, 0)
+        sums = differentiate(batch, 0)
     else:
-        inputs = _split(batch, num_microbatches), jnp.arange(num_microbatches)
-        run = jax.jit(run)  # so that finding its shapes and scanning it share one trace
-        shapes = jax.eval_shape(run, *jax.tree.map(lambda x: x[0], inputs))
-        zeros = _varying(jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes), axis_name)
-        sums, _ = jax.lax.scan(lambda sums, x: (jax.tree.map(jnp.add, sums, run(*x)), None), zeros, inputs)
-    return sums if axis_name is None else jax.lax.psum(_varying(sums, axis_name), axis_name)
+        sums = _accumulate(differentiate, batch, num_microbatches, axis_name)
+    if axis_name is not None:
+        sums = jax.lax.psum(_varying(sums, axis_name), axis_name)
+    return sums
 
 
 def apply_gradients(
     state: State, grads: PyTree, weight: Array | float, *, penalty_fn: PenaltyFn | None = None
 ) -> tuple[State, Metrics]:
-    """The second half of `train_step`: divides summed gradients by `weight`, adds the penalty's, and updates."""
-    grads = jax.tree.map(lambda grad: _mean(grad, weight).astype(grad.dtype), grads)
+    """Divides summed gradients by `weight`, adds the penalty's, and updates the state: `train_step`'s second half."""
     metrics = {}
+    grads = jax.tree.map(lambda grad: _mean(grad, weight).astype(grad.dtype), grads)
     if penalty_fn is not None:
         metrics["penalty"], penalty_grads = jax.value_and_grad(penalty_fn)(state.params)
         grads = jax.tree.map(jnp.add, grads, penalty_grads)
@@ -152,21 +136,64 @@ def apply_gradients(
     if isinstance(state, ScaledTrainState):
         overflow = ~jnp.isfinite(metrics["grad_norm"])
         skip |= overflow
-        state, metrics["loss_scale"] = state.adjust_scale(overflow), state.loss_scale
+        metrics["loss_scale"] = state.loss_scale
+        state = state.adjust_scale(overflow)
+    metrics["skipped"] = skip.astype(jnp.float32)
+
     updated = state.apply_gradients(grads=grads)
     kept = jax.tree.map(lambda old, new: jnp.where(skip, old, new), state, updated)
-    return kept.replace(step=updated.step), metrics | {"skipped": skip.astype(jnp.float32)}
+    return kept.replace(step=updated.step), metrics
 
 
-def _mean(total: Array, weight: Array | float) -> Array:
-    return total / jnp.where(weight == 0, 1, weight)
+def compute_totals(
+    params: PyTree, apply_fn: Callable[..., Any], batch: PyTree, key: Array | None, *, loss_fn: LossFn
+) -> Totals:
+    """Calls a loss, and casts what it returns to float32, in which sums do not overflow."""
+    result = loss_fn(params, apply_fn, batch, key)
+    is_triple = isinstance(result, tuple | list) and len(result) == 3
+    if not is_triple or any(jnp.ndim(scalar) for scalar in result[:2]):
+        raise InputError(
+            "loss_fn must return (loss_sum, weight, aux): two scalars and a dict, such as "
+            "(jnp.sum(losses * weights), weights.sum(), {}). "
+            f"It returned the shapes {jax.tree.map(jnp.shape, result)}."
+        )
+    loss_sum, weight, aux = jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), result)
+    return Totals(loss_sum, weight, dict(aux))
 
 
-def _fold(key: Array | None, step: Array | int, microbatch: Array | int, axis_name: str | None) -> Array | None:
-    if key is None:
-        return None
-    key = jax.random.fold_in(jax.random.fold_in(key, step), microbatch)
-    return key if axis_name is None else jax.random.fold_in(key, jax.lax.axis_index(axis_name))
+def _gradients(totals_of: Callable[[PyTree], Totals], params: PyTree) -> tuple[PyTree, Totals]:
+    def loss(params: PyTree) -> tuple[Array, Totals]:
+        totals = totals_of(params)
+        return totals.loss_sum, totals
+
+    return jax.grad(loss, has_aux=True)(params)
+
+
+def _scaled_gradients(totals_of: Callable[[PyTree], Totals], params: PyTree, scale: Array) -> tuple[PyTree, Totals]:
+    """Differentiates `scale` times the mean loss, so that small gradients survive in fp16, and undoes that factor."""
+
+    def scaled_loss(params: PyTree) -> tuple[Array, Totals]:
+        totals = totals_of(params)
+        factor = _mean(scale, jax.lax.stop_gradient(totals.weight))
+        return totals.loss_sum * factor, totals
+
+    grads, totals = jax.grad(scaled_loss, has_aux=True)(params)
+    factor = _mean(scale, totals.weight)
+    return jax.tree.map(lambda grad: grad / factor, grads), totals
+
+
+def _accumulate(fn: Callable[[PyTree, Array], PyTree], batch: PyTree, count: int, axis_name: str | None) -> PyTree:
+    """Adds up `fn(microbatch, index)` over `count` micro-batches, one after another."""
+    fn = jax.jit(fn)  # so that finding its shapes and scanning it share one trace
+
+    def add(sums: PyTree, numbered: tuple[PyTree, Array]) -> tuple[PyTree, None]:
+        return jax.tree.map(jnp.add, sums, fn(*numbered)), None
+
+    numbered = (_split(batch, count), jnp.arange(count))
+    first = jax.tree.map(lambda x: x[0], numbered)
+    zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(fn, *first))
+    sums, _ = jax.lax.scan(add, _varying(zeros, axis_name), numbered)
+    return sums
 
 
 def _split(batch: PyTree, count: int) -> PyTree:
@@ -178,6 +205,20 @@ def _split(batch: PyTree, count: int) -> PyTree:
         return jnp.swapaxes(x.reshape(len(x) // count, count, *x.shape[1:]), 0, 1)
 
     return jax.tree.map(deal, batch)
+
+
+def _fold(key: Array | None, step: Array | int, microbatch: Array | int, axis_name: str | None) -> Array | None:
+    """Derives the key of one micro-batch, at one step, on one device."""
+    if key is None:
+        return None
+    key = jax.random.fold_in(key, step)
+    key = jax.random.fold_in(key, microbatch)
+    return key if axis_name is None else jax.random.fold_in(key, jax.lax.axis_index(axis_name))
+
+
+def _mean(total: Array, weight: Array | float) -> Array:
+    """Divides by a weight that may be zero."""
+    return total / jnp.where(weight == 0, 1, weight)
 
 
 def _varying(tree: PyTree, axis_name: str | None) -> PyTree:
