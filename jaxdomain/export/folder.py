@@ -9,7 +9,6 @@ model.json, domain_tokenizer.json, features.json, statistics.json, manifest.json
 README.md                                 the model card, which has no checksum so that its owner can edit it
 """
 
-import contextlib
 import dataclasses
 import importlib
 import json
@@ -31,7 +30,6 @@ from jaxdomain.saved import SavedModel, flatten, unflatten
 logger = logging.getLogger(__name__)
 
 KIND = "PyTorch export"
-CARD_FILE = "README.md"
 _WEIGHTS_FILES = {"model.": "model.safetensors", "anchored.": "anchored.safetensors", "head.": "head.safetensors"}
 
 _OBJECTIVES_FILE = "objectives.safetensors"
@@ -52,7 +50,6 @@ def write_export(
     compare: Callable[[pathlib.Path], Differences] | None = None,
 ) -> Differences:
     """Writes the folder whole or not at all. `compare` gets the draft, and may raise; its result is returned."""
-    check_destination(path)
     if broken := [name for name, tensor in tensors.items() if not np.isfinite(tensor).all()]:
         raise InputError(f"The weight {broken[0]} is not finite: training has diverged. Export an earlier step.")
     shareable = dataclasses.replace(saved, seen=None)  # a hashed id can be guessed
@@ -66,8 +63,7 @@ def write_export(
         if heads := {name: part for name, part in saved.params.items() if name.startswith("objectives_")}:
             (draft / _OBJECTIVES_FILE).write_bytes(safetensors.numpy.save(flatten(heads)))
         differences = compare(draft) if compare else {}
-    with storage.write_file(storage.as_path(path) / CARD_FILE) as card:
-        card.write_text(model_card(saved, tensors, differences), encoding="utf-8")
+        (draft / storage.README).write_text(model_card(saved, tensors, differences), encoding="utf-8")
     return differences
 
 
@@ -131,17 +127,6 @@ def _load_any(data: bytes) -> Tensors:
     from safetensors.torch import load
 
     return {name: tensor.float().numpy() for name, tensor in load(data).items()}
-
-
-def check_destination(path: storage.PathLike) -> None:
-    """An export takes the place of an earlier one, but never of a run, a model or someone's files."""
-    folder = storage.as_path(path)
-    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
-        return
-    with contextlib.suppress(InputError):
-        storage.read_manifest(folder, KIND)
-        return
-    raise InputError(f"{folder} exists, and is not an earlier export. Choose a new or empty folder as the output.")
 
 
 def torch_problem() -> str | None:

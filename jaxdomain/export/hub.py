@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxdomain import storage
 from jaxdomain.errors import InputError, RunError
-from jaxdomain.export.folder import CARD_FILE, KIND
+from jaxdomain.export.folder import KIND
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ def upload(path: storage.PathLike, model_id: str, *, private: bool = True) -> st
     check_model_id(model_id)
     folder = storage.as_path(path)
     names = [*storage.verify(folder, KIND)["checksums"], storage.MANIFEST]
-    names += [CARD_FILE] if (folder / CARD_FILE).exists() else []
+    names += [storage.README] if (folder / storage.README).exists() else []
     try:
         api = hub.HfApi()
         repository = _open_repository(api, model_id, private)

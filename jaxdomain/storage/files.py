@@ -5,10 +5,11 @@ import io
 import itertools
 import os
 import pathlib
+import re
 import tempfile
 import uuid
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import filelock
 from etils import epath
@@ -29,8 +30,9 @@ def writing(path: PathLike) -> Iterator[None]:
     except Exception as error:
         if isinstance(error, InputError | RunError) or not is_io_failure(error):
             raise
+        final_path = re.sub(f"{re.escape(DRAFT_PREFIX)}[^/]*/", "", os.fspath(path))
         raise RunError(
-            f"Could not write {path}: {error}\nCheck the space and the permissions, and run again."
+            f"Could not write {final_path}: {error}\nCheck the space and the permissions, and run again."
         ) from error
 
 
@@ -39,8 +41,7 @@ def write_file(path: PathLike) -> Iterator[pathlib.Path]:
     """Yields a local path to write to, whose content replaces `path` in one step when the block ends."""
     target = as_path(path)
     with writing(target):
-        if target.is_dir():
-            raise InputError(f"{target} is a folder. Name a file to write.")
+        _check_is_no_folder(target)
         with draft_of(target) as draft:
             yield draft
             if is_remote(target):
@@ -48,6 +49,56 @@ def write_file(path: PathLike) -> Iterator[pathlib.Path]:
             else:
                 sync(draft)
                 os.replace(draft, target)
+
+
+@contextlib.contextmanager
+def write_files(folder: PathLike, *names: str) -> Iterator[pathlib.Path]:
+    """Yields a local folder to write files of these names to, which replace those of `folder` when the block ends.
+
+    A failure leaves all the old files. The last name is the first to go and the last to come, so wherever that file
+    is found, even after a kill, the others belong to it. Any other file of `folder` is left alone.
+    """
+    root = as_path(folder)
+    with writing(root):
+        for name in names:
+            _check_is_no_folder(root / name)
+        with draft_of(root / names[-1]) as draft:
+            yield draft.parent
+            with _within_reach(draft.parent, root, names) as new:
+                leaving = [(root / name, new / f"{name}.old") for name in reversed(names) if (root / name).exists()]
+                coming = [(new / name, root / name) for name in names]
+                rename_all(leaving + coming)
+
+
+@contextlib.contextmanager
+def _within_reach(draft: pathlib.Path, root: epath.Path, names: Sequence[str]) -> Iterator[epath.Path]:
+    """A folder in which the draft's files are safely stored, and from which a rename takes them to `root`."""
+    if not is_remote(root):
+        for name in names:
+            sync(draft / name)
+        yield as_path(draft)
+        return
+    uploaded = root / draft.name
+    try:
+        for name in names:
+            bucket.upload(draft / name, uploaded / name)
+        yield uploaded
+    finally:
+        uploaded.rmtree(missing_ok=True)
+
+
+def rename_all(moves: Sequence[tuple[epath.Path, epath.Path]]) -> None:
+    """Renames each source to its target, in order. If one fails, those before it are undone."""
+    with contextlib.ExitStack() as undo:
+        for source, target in moves:
+            source.rename(target)
+            undo.callback(target.rename, source)
+        undo.pop_all()
+
+
+def _check_is_no_folder(path: epath.Path) -> None:
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Name a file to write.")
 
 
 @contextlib.contextmanager
@@ -78,7 +129,8 @@ class Scratch:
     @contextlib.contextmanager
     def write(self) -> Iterator[tuple[epath.Path, io.BufferedWriter]]:
         """A new file. Its name is never used again, so a task that is repeated cannot meet its earlier self."""
-        with write_file(path := self.path / uuid.uuid4().hex) as draft, draft.open("wb") as file:
+        path = self.path / uuid.uuid4().hex
+        with write_file(path) as draft, draft.open("wb") as file:
             yield path, file
 
     def read(self, name: str) -> bytes:
@@ -86,6 +138,7 @@ class Scratch:
 
 
 def sync(path: pathlib.Path) -> None:
+    """Waits until a file is on the disk, so that a loss of power cannot leave it empty under its final name."""
     with path.open("rb") as file:
         os.fsync(file.fileno())
 
@@ -93,12 +146,18 @@ def sync(path: pathlib.Path) -> None:
 def move_aside(path: PathLike, reason: str = "old") -> epath.Path:
     """Renames `path` to the first free `NAME.REASON-N` beside it, keeping a file's ending, and returns that."""
     source = as_path(path)
-    stem, suffix = (source.name, "") if source.is_dir() else (source.stem, source.suffix)
-    names = (source.with_name(f"{stem}.{reason}-{number}{suffix}") for number in itertools.count(1))
-    target = next(name for name in names if not name.exists())
+    target = place_aside(source, reason)
     with writing(target):
         source.rename(target)
     return target
+
+
+def place_aside(path: epath.Path, reason: str = "old") -> epath.Path:
+    """Where `move_aside` would move a path to."""
+    suffix = "" if path.is_dir() else path.suffix
+    stem = path.name.removesuffix(suffix)
+    places = (path.with_name(f"{stem}.{reason}-{number}{suffix}") for number in itertools.count(1))
+    return next(place for place in places if not place.exists())
 
 
 @contextlib.contextmanager

@@ -14,11 +14,13 @@ from etils import epath
 
 from jaxdomain.errors import DamagedError, InputError
 from jaxdomain.storage import bucket
-from jaxdomain.storage.files import DRAFT_PREFIX, draft_of, move_aside, sync, write_file, writing
+from jaxdomain.storage.files import DRAFT_PREFIX, draft_of, move_aside, place_aside, rename_all, sync, write_file, writing
 from jaxdomain.storage.paths import PathLike, as_path, is_remote, list_files
 
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
+README = "README.md"
+"""The one file of a sealed folder that has no checksum, so that its owner can edit it."""
 _CRC32C = "crc32c:"
 """Starts a checksum that a bucket gave. Any other is a SHA-256."""
 
@@ -32,34 +34,51 @@ def digest(value: Any) -> str:
 def write_folder(path: PathLike, kind: str, **facts: Any) -> Iterator[pathlib.Path]:
     """Yields a local folder to fill, which is sealed and appears at `path` when the block ends.
 
-    A sealed folder at `path` is moved aside, and anything else there is refused. `facts` are kept in the manifest.
+    An earlier folder of the same kind is moved aside, and anything else at `path` is refused. `facts` are kept in the
+    manifest.
     """
+    target = as_path(path)
+    check_destination(target, kind)
+    with writing(target), draft_of(target) as draft:
+        draft.mkdir()
+        yield draft
+        seal(draft, kind, **facts)
+        if is_remote(target):
+            _upload(draft, target)
+        else:
+            _move(draft, target)
+
+
+def check_destination(path: PathLike, kind: str) -> None:
+    """Refuses, before any work is done, a path at which `write_folder` would not write a folder of this kind."""
     target = as_path(path)
     if pathlib.Path.cwd().is_relative_to(target):
         raise InputError(f"{target} is or holds the working directory. Name a new folder to write.")
     with writing(target):
-        is_taken = target.exists() and not _is_empty(target)
-        if is_taken and not _is_ours(target):
-            raise InputError(f"{target} exists, and is not something that jaxdomain wrote. Name a new folder to write.")
-        with draft_of(target) as draft:
-            draft.mkdir()
-            yield draft
-            seal(draft, kind, **facts)
-            if is_taken:
-                move_aside(target)
-            if is_remote(target):
-                _upload(draft, target)
-            else:
-                for name in list_files(draft):
-                    sync(draft / name)
-                os.replace(draft, target)
+        is_unfinished_upload = (target / DRAFT_PREFIX).exists()
+        if _is_free(target) or is_unfinished_upload:
+            return
+        found = kind_of(target)
+    if found != kind:
+        what = f"holds a {found}" if found else "is not something that jaxdomain sealed"
+        raise InputError(f"{target} exists and {what}. Name a new or empty folder, or an earlier {kind}, to write.")
+
+
+def kind_of(folder: PathLike) -> str | None:
+    """What a sealed folder says it is, even if it has been damaged since. Anything else has no kind."""
+    try:
+        manifest = json.loads((as_path(folder) / MANIFEST).read_bytes())
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return None
+    is_ours = isinstance(manifest, dict) and "format_version" in manifest  # other programs write a manifest.json too
+    return manifest.get("kind") if is_ours else None
 
 
 def seal(folder: PathLike, kind: str, **facts: Any) -> None:
     """Writes the manifest of a finished folder. Nothing is downloaded for it where a bucket has the checksums."""
     root = as_path(folder)
     listed = _listed(root)
-    names = [name for name in listed if name not in (MANIFEST, DRAFT_PREFIX)]
+    names = [name for name in listed if name not in (MANIFEST, README, DRAFT_PREFIX)]
     checksums = {name: listed[name] or _sha256(_blocks(root / name)) for name in names}
     manifest = {"kind": kind, "format_version": FORMAT_VERSION, "facts": facts, "checksums": checksums}
     with write_file(root / MANIFEST) as file:
@@ -68,7 +87,8 @@ def seal(folder: PathLike, kind: str, **facts: Any) -> None:
 
 def read_manifest(folder: PathLike, *kinds: str) -> dict[str, Any]:
     """The manifest of a sealed folder of one of these kinds. The other files are not checked: see `verify`."""
-    root, wanted = as_path(folder), " or ".join(kinds)
+    root = as_path(folder)
+    wanted = " or ".join(kinds)
     if not root.exists():
         raise InputError(f"There is no {wanted} at {root}: it does not exist.")
     if not root.is_dir() or not (root / MANIFEST).exists():
@@ -93,18 +113,24 @@ def read_manifest(folder: PathLike, *kinds: str) -> dict[str, Any]:
 def verify(folder: PathLike, *kinds: str) -> dict[str, Any]:
     """Checks every file of a sealed folder against its checksum, and returns the manifest."""
     root = as_path(folder)
-    manifest, listed = read_manifest(root, *kinds), _listed(root)
+    manifest = read_manifest(root, *kinds)
+    listed = _listed(root)
     for name, checksum in manifest["checksums"].items():
         if name not in listed:
             raise DamagedError(f"{root} is damaged: {name} is missing.")
-        blocks = _blocks(root / name)
-        if checksum != ((listed[name] or _crc32c(blocks)) if checksum.startswith(_CRC32C) else _sha256(blocks)):
+        if checksum.startswith(_CRC32C):
+            found = listed[name] or _crc32c(_blocks(root / name))
+        else:
+            found = _sha256(_blocks(root / name))
+        if found != checksum:
             raise DamagedError(f"{root} is damaged: {name} does not match its checksum.")
     return manifest
 
 
 def has_checksum(data: bytes, checksum: str) -> bool:
-    return (_crc32c if checksum.startswith(_CRC32C) else _sha256)([data]) == checksum
+    """Whether a file's content matches its checksum in a manifest."""
+    checksum_of = _crc32c if checksum.startswith(_CRC32C) else _sha256
+    return checksum_of([data]) == checksum
 
 
 def read_sealed(folder: epath.Path, checksums: dict[str, str], name: str) -> bytes:
@@ -120,8 +146,19 @@ def read_sealed(folder: epath.Path, checksums: dict[str, str], name: str) -> byt
     return data
 
 
+def _move(draft: pathlib.Path, target: epath.Path) -> None:
+    for name in list_files(draft):
+        sync(draft / name)
+    if target.exists() and _is_free(target):
+        target.rmdir()
+    leaving = [(target, place_aside(target))] if target.exists() else []
+    rename_all([*leaving, (as_path(draft), target)])
+
+
 def _upload(draft: pathlib.Path, target: epath.Path) -> None:
     """A bucket cannot rename a folder. So the manifest goes last, and until then a mark says whose the files are."""
+    if not _is_free(target):
+        move_aside(target)
     (target / DRAFT_PREFIX).write_bytes(b"")
     names = [name for name in list_files(draft) if name != MANIFEST]
     with concurrent.futures.ThreadPoolExecutor() as pool:
@@ -130,16 +167,11 @@ def _upload(draft: pathlib.Path, target: epath.Path) -> None:
     (target / DRAFT_PREFIX).unlink()
 
 
-def _is_empty(path: epath.Path) -> bool:
-    """Whether this is a folder with nothing in it. In a bucket, epath would count the folder's own marker."""
-    return path.is_dir() and not (list_files(path) if is_remote(path) else any(path.iterdir()))
-
-
-def _is_ours(folder: epath.Path) -> bool:
-    """Whether a folder was written here, even if in part or damaged since. Other programs write a manifest.json too."""
-    if (folder / DRAFT_PREFIX).exists():
+def _is_free(path: epath.Path) -> bool:
+    """Whether there is nothing at a path, or an empty folder. In a bucket, epath would count the folder's marker."""
+    if not path.exists():
         return True
-    return (folder / MANIFEST).exists() and b'"format_version"' in (folder / MANIFEST).read_bytes()
+    return path.is_dir() and not (list_files(path) if is_remote(path) else any(path.iterdir()))
 
 
 def _listed(folder: epath.Path) -> dict[str, str | None]:
@@ -155,7 +187,7 @@ def _sha256(blocks: Iterable[bytes]) -> str:
 
 
 def _crc32c(blocks: Iterable[bytes]) -> str:
-    """For a folder that was sealed in a bucket."""
+    """The checksum that a bucket would give, to check a local copy of a folder that was sealed there."""
     import google_crc32c
 
     return _CRC32C + base64.b64encode(_digest_of(blocks, google_crc32c.Checksum())).decode()

@@ -74,7 +74,7 @@ def test_writing_needs_no_torch_but_scoring_does(without_torch, model, tmp_path,
 
 def test_only_an_earlier_export_is_replaced(without_torch, model, tmp_path):
     for taken in (model, tmp_path, model / "model.json"):
-        with pytest.raises(jd.InputError, match="is not an earlier export"):
+        with pytest.raises(jd.InputError, match="or an earlier PyTorch export"):
             export_to_torch(model, taken)
     export_to_torch(model, tmp_path / "export")
     export_to_torch(model, tmp_path / "export")

@@ -1,3 +1,4 @@
+import itertools
 import json
 import os
 import subprocess
@@ -63,7 +64,7 @@ def test_a_folder_that_is_in_the_way_is_moved_aside(folder):
 @pytest.mark.parametrize("name", ["notes.json", storage.MANIFEST])
 def test_a_folder_of_the_users_is_refused(tmp_path, name):
     (tmp_path / name).write_text('{"name": "my web app"}')
-    with pytest.raises(InputError, match="not something that jaxdomain wrote"), storage.write_folder(tmp_path, "x"):
+    with pytest.raises(InputError, match="not something that jaxdomain sealed"), storage.write_folder(tmp_path, "x"):
         pass
 
 
@@ -103,3 +104,55 @@ def test_a_place_that_cannot_be_written_is_named_and_a_bug_is_not_taken_for_one(
         pass
     with pytest.raises(KeyError), storage.write_file(tmp_path / "scores"):
         raise KeyError
+
+
+def test_a_folder_of_another_kind_is_refused(folder):
+    with pytest.raises(InputError, match="holds a saved model"), storage.write_folder(folder, "tokenizer"):
+        pass
+
+
+@pytest.fixture
+def fail_at_rename(monkeypatch):
+    """Makes the disk fail at the rename with this number, counted from 0."""
+
+    def arm(number):
+        calls, rename = itertools.count(), os.rename
+
+        def failing(source, target):
+            if next(calls) == number:
+                raise OSError(5, "Input/output error")
+            rename(source, target)
+
+        monkeypatch.setattr(os, "rename", failing)
+
+    return arm
+
+
+@pytest.mark.parametrize("number", range(2))
+def test_a_folder_that_cannot_be_put_in_place_leaves_the_old_one_there(folder, fail_at_rename, number):
+    fail_at_rename(number)
+    with pytest.raises(RunError), storage.write_folder(folder, "saved model", answer=43):
+        pass
+    assert storage.verify(folder, "saved model")["facts"] == {"answer": 42}
+
+
+def write_both(folder, text):
+    with storage.write_files(folder, "scores", "report") as draft:
+        (draft / "scores").write_text(text)
+        (draft / "report").write_text(text)
+
+
+def texts_in(folder):
+    return {path.name: path.read_text() for path in folder.iterdir()}
+
+
+@pytest.mark.parametrize("number", range(4))
+def test_files_that_belong_together_are_all_old_or_all_new(tmp_path, fail_at_rename, number):
+    (tmp_path / "notes").write_text("mine")
+    write_both(tmp_path, "old")
+    fail_at_rename(number)
+    with pytest.raises(RunError):
+        write_both(tmp_path, "new")
+    assert texts_in(tmp_path) == {"notes": "mine", "scores": "old", "report": "old"}
+    write_both(tmp_path, "new")
+    assert texts_in(tmp_path) == {"notes": "mine", "scores": "new", "report": "new"}
