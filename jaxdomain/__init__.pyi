@@ -6,6 +6,7 @@ from .config.stages import FinetuneConfig, PretrainConfig
 from .config.tables import Parsing
 from .config.tokenizer import TokenizerConfig
 from .config.training import TrainConfig
+from .converting import export_to_torch, import_from_torch
 from .errors import InputError, Interrupted, RunError
 from .labels import read_examples
 from .models import PLR, CrossLayer, DCNv2, DomainTransformerForCausalLM, JointFusionModel
@@ -33,7 +34,6 @@ from .training import (
 from .workflows.backtest import backtest
 from .workflows.compare import compare
 from .workflows.datasets import prepare_clm_dataset, prepare_finetune_dataset
-from .workflows.export import export_to_torch, import_from_torch
 from .workflows.finetune import finetune_domain_model
 from .workflows.pipeline import run
 from .workflows.pretrain import pretrain_domain_model

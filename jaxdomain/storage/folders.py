@@ -5,7 +5,6 @@ import concurrent.futures
 import contextlib
 import hashlib
 import json
-import os
 import pathlib
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -14,7 +13,16 @@ from etils import epath
 
 from jaxdomain.errors import DamagedError, InputError
 from jaxdomain.storage import bucket
-from jaxdomain.storage.files import DRAFT_PREFIX, draft_of, move_aside, place_aside, rename_all, sync, write_file, writing
+from jaxdomain.storage.files import (
+    DRAFT_PREFIX,
+    draft_of,
+    move_aside,
+    place_aside,
+    rename_all,
+    sync,
+    write_file,
+    writing,
+)
 from jaxdomain.storage.paths import PathLike, as_path, is_remote, list_files
 
 FORMAT_VERSION = 2

@@ -11,14 +11,13 @@ from jaxdomain.drift.monitoring import as_times, histories_of
 from jaxdomain.errors import InputError
 from jaxdomain.evaluation import Evidence, assess_backtest
 from jaxdomain.evaluation.report import plain
+from jaxdomain.judging.reports import cases_of, facts_of, overlap_warnings, write_report
 from jaxdomain.labels import NO_CUTOFF, read_examples
 from jaxdomain.scoring.scorer import Cutoff, Scorer
 from jaxdomain.scoring.watching import check_drift, needs_cutoffs, watch
-from jaxdomain.tables import write_table
+from jaxdomain.storage.runs import METRICS, PREDICTIONS, REPORT
 from jaxdomain.tokenizer.unseen import unseen_shares
 from jaxdomain.workflows.predict import open_job
-from jaxdomain.workflows.reports import cases_of, facts_of, overlap_warnings, write_report
-from jaxdomain.workflows.results import METRICS, PREDICTIONS, REPORT
 
 
 def backtest(
@@ -112,5 +111,5 @@ def backtest_files(
     outputs = [folder / name for name in (PREDICTIONS, REPORT, METRICS)]
     scorer, tables, _ = open_job(model, events, outputs, labels, features)
     metrics, predictions = backtest(scorer, tables, labels, features, parsing=parsing, **options)
-    write_table(predictions, folder / PREDICTIONS)
-    return write_report(metrics, folder)
+    write_report(metrics, folder, predictions)
+    return metrics

@@ -16,8 +16,8 @@ from jaxdomain.errors import InputError
 from jaxdomain.evaluation import bootstrap
 from jaxdomain.evaluation.metrics import METRICS as FUNCTIONS
 from jaxdomain.evaluation.wording import figure
+from jaxdomain.storage.runs import METRICS, PREDICTIONS
 from jaxdomain.tasks import Task
-from jaxdomain.workflows.results import METRICS, PREDICTIONS
 
 logger = logging.getLogger(__name__)
 

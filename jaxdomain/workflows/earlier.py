@@ -11,8 +11,8 @@ from jaxdomain import storage
 from jaxdomain.batch import UNSEEN
 from jaxdomain.errors import InputError
 from jaxdomain.saved import Params, SavedModel, flatten, unflatten
+from jaxdomain.storage.runs import MODEL, PRETRAINED
 from jaxdomain.tokenizer import DomainTokenizer
-from jaxdomain.workflows.results import MODEL, PRETRAINED
 
 logger = logging.getLogger(__name__)
 

@@ -16,16 +16,16 @@ from jaxdomain.drift.monitoring import as_times
 from jaxdomain.evaluation import Evidence, assess, wording
 from jaxdomain.evaluation.metrics import TITLES, all_metrics, leading_name
 from jaxdomain.evaluation.report import plain
+from jaxdomain.judging.reports import Facts, cases_of, facts_of, overlap_warnings, write_report
 from jaxdomain.labels.splits import SPLITS
 from jaxdomain.saved import SavedModel
 from jaxdomain.scoring.blocks import READOUTS
 from jaxdomain.scoring.loading import load
 from jaxdomain.scoring.scorer import Scorer
-from jaxdomain.tables import EventLog, Shard, write_table
+from jaxdomain.storage.runs import MODEL
+from jaxdomain.tables import EventLog, Shard
 from jaxdomain.tokenizer.unseen import unseen_shares, unseen_warnings
 from jaxdomain.workflows.prepare import Prepared
-from jaxdomain.workflows.reports import Facts, cases_of, facts_of, overlap_warnings, write_report
-from jaxdomain.workflows.results import MODEL, PREDICTIONS
 
 logger = logging.getLogger(__name__)
 
@@ -82,8 +82,8 @@ def evaluate(
         predictions, figures = _score_all(held, others, stored, scorer)
         metrics["all"] = figures
         metrics["warnings"].insert(0, _sample_note(dataset, stored, figures, metrics["metric"]))
-    write_table(predictions, folder / PREDICTIONS)
-    return write_report(metrics, folder)
+    write_report(metrics, folder, predictions)
+    return metrics
 
 
 class _Held(NamedTuple):

@@ -23,10 +23,10 @@ from jaxdomain.models import JointFusionModel
 from jaxdomain.saved import Params, SavedModel, load_pretrained, weights_digest
 from jaxdomain.scoring.jax_backend import JaxBackend
 from jaxdomain.scoring.scorer import Scorer, average_members
+from jaxdomain.storage.runs import BASE_FILE, MODEL
 from jaxdomain.workflows.experts import effective_size, fit_votes
 from jaxdomain.workflows.finetuning import Embed, Finetuning
 from jaxdomain.workflows.joint import join_weights, joint_flops
-from jaxdomain.workflows.results import BASE_FILE, MODEL
 from jaxdomain.workflows.stage import ModelRun, Stage, output_defaults
 
 logger = logging.getLogger(__name__)

@@ -16,15 +16,16 @@ from jaxdomain.config.run import RunConfig
 from jaxdomain.config.stages import SIDE_EFFECTS
 from jaxdomain.config.training import TrainConfig
 from jaxdomain.errors import InputError
+from jaxdomain.ingest.overwrites import check_run_overwrites
 from jaxdomain.saved import SavedModel
+from jaxdomain.storage.runs import MODEL, PREDICTIONS, PRETRAINED
 from jaxdomain.training.hosts import on_first_host
 from jaxdomain.workflows import datasets, evaluate, pretrain
 from jaxdomain.workflows.finetune import tune, without_transformer
 from jaxdomain.workflows.finetuning import HEAD_STAGE, Finetuning, check_mode
 from jaxdomain.workflows.inputs import Setup
-from jaxdomain.workflows.overwrites import check_run_overwrites
 from jaxdomain.workflows.prepare import Prepared, prepare
-from jaxdomain.workflows.results import MODEL, PREDICTIONS, PRETRAINED, Results
+from jaxdomain.workflows.results import Results
 from jaxdomain.workflows.stage import output_defaults
 from jaxdomain.workflows.unlabelled import evaluate_forecasts
 

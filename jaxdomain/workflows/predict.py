@@ -16,12 +16,12 @@ from jaxdomain.config.tables import Parsing
 from jaxdomain.config.training import DistributedConfig
 from jaxdomain.errors import InputError
 from jaxdomain.ingest.finding import version_of
+from jaxdomain.ingest.overwrites import check_overwrites
 from jaxdomain.scoring.jobs import Job
 from jaxdomain.scoring.loading import load
 from jaxdomain.scoring.scorer import Scorer
 from jaxdomain.scoring.watching import check_drift
 from jaxdomain.tables import check_output, write_table
-from jaxdomain.workflows.overwrites import check_overwrites
 
 logger = logging.getLogger(__name__)
 

@@ -22,6 +22,7 @@ from jaxdomain.ingest.finding import version_of
 from jaxdomain.ingest.times import show
 from jaxdomain.labels import Holdout
 from jaxdomain.saved import SEEN_FILE, Seen
+from jaxdomain.storage.runs import PREPARED, TOKENS
 from jaxdomain.tables import EventLog, hash_ids
 from jaxdomain.tables.events import scatter_events
 from jaxdomain.tables.sources import open_sources
@@ -29,7 +30,7 @@ from jaxdomain.tables.stored import open_log, write_log
 from jaxdomain.tokenizer import TOKENIZER_FILE, DomainTokenizer
 from jaxdomain.tokenizer.unseen import describe_unseen, unseen_shares, unseen_warnings
 from jaxdomain.workflows.inputs import Setup
-from jaxdomain.workflows.results import PREPARED, TOKENS, Results
+from jaxdomain.workflows.results import Results
 
 logger = logging.getLogger(__name__)
 

@@ -15,6 +15,7 @@ from jaxdomain.config.presets import Preset
 from jaxdomain.config.recipe import Recipe
 from jaxdomain.config.stages import ObjectivesConfig, PretrainConfig, shortened
 from jaxdomain.config.training import TrainConfig
+from jaxdomain.converting import export_to_torch
 from jaxdomain.data import Corpus, PackedDataset
 from jaxdomain.data.prepared import Others
 from jaxdomain.drift import monitoring
@@ -31,15 +32,14 @@ from jaxdomain.rows.windows import Windowing
 from jaxdomain.saved import Params, SavedConfig, SavedModel, Seen
 from jaxdomain.scoring.jax_backend import JaxBackend
 from jaxdomain.scoring.scorer import Scorer
+from jaxdomain.storage.runs import PRETRAINED
 from jaxdomain.tables import hash_ids
 from jaxdomain.tokenizer import DomainTokenizer
 from jaxdomain.training.chained import Chained
 from jaxdomain.training.devices import AXIS
 from jaxdomain.workflows.datasets import pack
 from jaxdomain.workflows.earlier import Earlier
-from jaxdomain.workflows.export import export_to_torch
 from jaxdomain.workflows.inputs import NO_OBJECTIVE, Setup
-from jaxdomain.workflows.results import PRETRAINED
 from jaxdomain.workflows.stage import ModelRun, Stage, configure, init_params, output_defaults
 
 logger = logging.getLogger(__name__)

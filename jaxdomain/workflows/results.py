@@ -14,13 +14,10 @@ from etils import epath
 from jaxdomain import storage
 from jaxdomain.errors import DamagedError
 from jaxdomain.saved import KIND, SavedModel
+from jaxdomain.storage.runs import METRICS, MODEL, PREDICTIONS, PRETRAINED, REPORT, TOKENS
 
 logger = logging.getLogger(__name__)
 
-PREPARED, TOKENS, PRETRAINED, MODEL = "prepared", "tokens", "pretrained", "model"
-PREDICTIONS, REPORT, METRICS = "predictions.parquet", "report.html", "metrics.json"
-BASE_FILE = "base.txt"
-"""In a checkpoint that lacks the Transformer's weights: the `weights_digest` of those that it was trained on."""
 _ORDER = (TOKENS, PRETRAINED, MODEL, PREDICTIONS, REPORT, METRICS)
 
 

@@ -9,6 +9,7 @@ from jaxdomain import training
 from jaxdomain.errors import InputError
 from jaxdomain.evaluation.forecasts import assess_forecasts
 from jaxdomain.features.plan import duration
+from jaxdomain.judging.reports import facts_of, write_report
 from jaxdomain.labels import Examples
 from jaxdomain.labels.keyed import Keyed
 from jaxdomain.labels.matching import match_log
@@ -18,7 +19,6 @@ from jaxdomain.scoring import answers
 from jaxdomain.tables import EventLog
 from jaxdomain.tokenizer.unseen import unseen_shares, unseen_warnings
 from jaxdomain.workflows.prepare import Prepared
-from jaxdomain.workflows.reports import facts_of, write_report
 
 _MAX_CUTOFFS = 5000
 _ACTIVE_PERIODS = 3
@@ -29,9 +29,9 @@ def evaluate_forecasts(prepared: Prepared, users: np.ndarray, saved: SavedModel,
     folder, unseen = prepared.results.folder, unseen_shares(prepared.log, saved.tokenizer)
     described = dict(title=folder.name, facts=facts_of(prepared.log, saved, unseen), warnings=unseen_warnings(unseen))
     table = _forecasts(prepared.corpus.log, users, saved)
-    return write_report(
-        assess_forecasts(table, training.read_log(folder), **described, fingerprint=fingerprint), folder
-    )
+    metrics = assess_forecasts(table, training.read_log(folder), **described, fingerprint=fingerprint)
+    write_report(metrics, folder)
+    return metrics
 
 
 def _forecasts(log: EventLog, users: np.ndarray, saved: SavedModel) -> pl.DataFrame | str:

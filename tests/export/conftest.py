@@ -13,9 +13,9 @@ from huggingface_hub import constants
 
 import jaxdomain as jd
 from jaxdomain.config.durations import DAY
+from jaxdomain.converting import export_to_torch
 from jaxdomain.saved import SavedConfig, SavedModel
 from jaxdomain.scoring.jax_backend import JaxBackend
-from jaxdomain.workflows.export import export_to_torch
 from jaxdomain.workflows.stage import configure
 from tests.synthetic import random_weights, stack
 

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import jaxdomain as jd
+from jaxdomain.converting import export_to_torch
 from jaxdomain.export import read_export, to_torch
 from jaxdomain.saved import SavedModel
-from jaxdomain.workflows.export import export_to_torch
 
 pytestmark = pytest.mark.slow
 

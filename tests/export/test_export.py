@@ -10,11 +10,11 @@ import pytest
 import jaxdomain as jd
 from jaxdomain import storage
 from jaxdomain.cli import main
+from jaxdomain.converting import export_to_torch
 from jaxdomain.errors import DamagedError
 from jaxdomain.export import names, read_export, to_torch
 from jaxdomain.export.card import model_card
 from jaxdomain.saved import SavedModel
-from jaxdomain.workflows.export import export_to_torch
 
 
 @pytest.mark.slow
@@ -42,7 +42,7 @@ def test_a_wrong_conversion_fails_and_leaves_nothing(torch, model, tmp_path, mon
 
 @pytest.mark.slow
 def test_rounding_is_allowed_beyond_the_tolerance_but_a_small_error_is_not(torch, model, tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxdomain.workflows.export.TOLERANCE", 1e-7)
+    monkeypatch.setattr("jaxdomain.converting.agreement.TOLERANCE", 1e-7)
     assert max(export_to_torch(model, tmp_path / "export").differences.values()) > 1e-7
     monkeypatch.undo()
     monkeypatch.setattr("jaxdomain.export.stock.NORM_EPSILON", 3e-5)

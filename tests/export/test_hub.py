@@ -13,8 +13,8 @@ from huggingface_hub.utils._http import default_client_factory
 
 import jaxdomain as jd
 from jaxdomain.cli import main
+from jaxdomain.converting import export_to_torch
 from jaxdomain.export import check_access, read_export, upload
-from jaxdomain.workflows.export import export_to_torch
 from tests.synthetic import write_run
 
 

@@ -11,10 +11,10 @@ import pytest
 from polars.testing import assert_frame_equal
 
 import jaxdomain as jd
+from jaxdomain.converting import export_to_torch
 from jaxdomain.export import to_torch
 from jaxdomain.labels import read_examples
 from jaxdomain.scoring.jax_backend import JaxBackend, head_of
-from jaxdomain.workflows.export import export_to_torch
 
 pytestmark = pytest.mark.slow
 every_task = pytest.mark.parametrize("task", ["binary", "multiclass", "regression", "visits", "events"])

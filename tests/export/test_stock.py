@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import jaxdomain as jd
+from jaxdomain.converting import export_to_torch
 from jaxdomain.saved import SavedModel
-from jaxdomain.workflows.export import export_to_torch
 from tests.reference import ROOT
 
 pytestmark = pytest.mark.slow

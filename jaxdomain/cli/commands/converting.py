@@ -10,7 +10,7 @@ def export(model: str, /, output: str, hub_model_id: str | None = None, hub_priv
         hub_model_id: Also upload it to this repository on the Hugging Face Hub.
         hub_private: A vocabulary holds values from your data, so the repository is private unless you say otherwise.
     """
-    from jaxdomain.workflows.export import export_to_torch
+    from jaxdomain.converting import export_to_torch
 
     print(export_to_torch(model, output, hub_model_id=hub_model_id, hub_private=hub_private))
 
@@ -22,6 +22,6 @@ def import_(export: str, /, output: str) -> None:
         export: The folder of an export, whose weights may have been trained further.
         output: The folder to write.
     """
-    from jaxdomain.workflows.export import import_from_torch
+    from jaxdomain.converting import import_from_torch
 
     print(import_from_torch(export, output))

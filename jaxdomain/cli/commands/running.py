@@ -25,7 +25,7 @@ def stages_until(last: str | None) -> Callable[..., None]:
     """The command that runs a config's stages up to `last`, or all of them."""
 
     def command(config: Config, /, keys: RunFlags) -> None:
-        from jaxdomain.workflows.overwrites import check_run_overwrites
+        from jaxdomain.ingest.overwrites import check_run_overwrites
 
         settings = RunConfig.read(config, keys)
         check_run_overwrites(settings, config)

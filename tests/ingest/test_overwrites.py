@@ -7,8 +7,8 @@ import pytest
 
 import jaxdomain as jd
 from jaxdomain.cli import main
+from jaxdomain.ingest.overwrites import check_overwrites, check_run_overwrites
 from jaxdomain.workflows import demo
-from jaxdomain.workflows.overwrites import check_overwrites, check_run_overwrites
 
 PART = "logs/2024/01/p.parquet"
 REFUSAL = "would be one of the inputs"

@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 import numpy as np
+import polars as pl
 from etils import epath
 
 from jaxdomain import storage
@@ -17,21 +18,23 @@ from jaxdomain.labels.partitioning import alone
 from jaxdomain.saved import IMPORTED, SavedModel, flatten
 from jaxdomain.scoring.reasons import explain
 from jaxdomain.scoring.scorer import Scorer
-from jaxdomain.tables import EventLog
+from jaxdomain.storage.runs import METRICS, PREDICTIONS, REPORT
+from jaxdomain.tables import EventLog, write_table
 from jaxdomain.tokenizer.unseen import describe_unseen
-from jaxdomain.workflows.results import METRICS, REPORT
 
 Facts = dict[str, dict[str, Any]]
 
 _NUM_REASONS = 4
 
 
-def write_report(metrics: dict[str, Any], folder: epath.Path) -> dict[str, Any]:
-    """metrics.json is written last, and marks the stage as finished."""
-    for name, text in ((REPORT, render_report(metrics)), (METRICS, json.dumps(metrics, indent=1))):
-        with storage.write_file(folder / name) as file:
-            file.write_text(text, encoding="utf-8")
-    return metrics
+def write_report(metrics: dict[str, Any], folder: epath.Path, predictions: pl.DataFrame | None = None) -> None:
+    """Writes all the files or none of them. metrics.json comes last, and so marks the others as finished."""
+    names = (REPORT, METRICS) if predictions is None else (PREDICTIONS, REPORT, METRICS)
+    with storage.write_files(folder, *names) as draft:
+        if predictions is not None:
+            write_table(predictions, draft / PREDICTIONS)
+        (draft / REPORT).write_text(render_report(metrics), encoding="utf-8")
+        (draft / METRICS).write_text(json.dumps(metrics, indent=1), encoding="utf-8")
 
 
 def overlap_warnings(saved: SavedModel, log: EventLog, examples: Examples) -> list[str]:

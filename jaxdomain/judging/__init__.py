@@ -1,0 +1,1 @@
+"""Judging a finished model: a backtest, and what its report shares with that of a run."""
