@@ -78,13 +78,14 @@ class DomainTokenizer:
         _StoredTokenizer(events=schema, layout=layout, text_slots=config.text_slots, encoders=())
         config = config.for_softmax() if layout == "flat" else config
         log = dataclasses.replace(read_events(events, schema), schema=schema)
-        fitted = fit_encoders(log, Holdout.of(log, holdout), config, layout == "event" and config.values)
-        return cls(schema, layout, config.text_slots, *fitted)
+        encoders, scales = fit_encoders(log, Holdout.of(log, holdout), config)
+        has_values = layout == "event" and config.values
+        return cls(schema, layout, config.text_slots, encoders, scales if has_values else None)
 
     def extended(self, events: Any, *, holdout: Any = None, config: TokenizerConfig = TokenizerConfig()) -> Self:  # noqa: B008
         """With the same ids, and new ones for the frequent categories that it lacks. The arguments are `fit`'s."""
         log = dataclasses.replace(read_events(events, self.schema), schema=self.schema)
-        fitted, _ = fit_encoders(log, Holdout.of(log, holdout), config, with_scales=False)
+        fitted, _ = fit_encoders(log, Holdout.of(log, holdout), config)
         units, added = {field.per for field in self.schema.fields.values()}, list(self.added)  # a new unit has no bins
         for encoder in fitted:
             if isinstance(encoder, Category) and encoder.field not in units:

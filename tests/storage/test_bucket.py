@@ -87,3 +87,20 @@ def test_sealing_and_verifying_download_nothing_and_notice_a_flipped_bit(bucket,
     for folder in ("gs://bucket/8", tmp_path):
         with pytest.raises(DamagedError, match="arrays/data does not match"):
             storage.verify(folder, "checkpoint")
+
+
+def test_files_that_belong_together_stay_old_if_one_cannot_be_uploaded(bucket):
+    def write_both(text):
+        with storage.write_files("gs://bucket/results", "scores", "report") as draft:
+            (draft / "scores").write_text(text)
+            (draft / "report").write_text(text)
+
+    def texts():
+        folder = storage.as_path("gs://bucket/results")
+        return {name: (folder / name).read_text() for name in storage.list_files(folder)}
+
+    write_both("first")
+    write_both("second")
+    with pytest.raises(RunError), storage.write_files("gs://bucket/results", "scores", "report") as draft:
+        (draft / "scores").write_text("third")
+    assert texts() == {"scores": "second", "report": "second"}

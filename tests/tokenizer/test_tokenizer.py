@@ -57,6 +57,21 @@ def test_a_category_needs_enough_distinct_users():
     assert spell(["private", "common", None]) == ["[x:unseen]", "[x=common]", "[x:missing]"]
 
 
+@pytest.mark.parametrize("shard_events", [4, 1000])
+def test_a_piece_of_text_needs_enough_distinct_users(shard_events):
+    rows = [(user, f"salary {user}") for user in range(12)]
+    rows += [(0, f"to Zoë Quixby {month}") for month in range(9)]
+    rows += [(user, f"rent Vanterpool {month}") for user in (1, 2) for month in range(9)]
+    rows += [(user, f"{user} gymnasium") for user in (3, 7, 11)]
+    events = pl.DataFrame(rows, ["user", "x"], orient="row").with_columns(time=START)
+    schema = jd.Schema(user="user", time="time", fields={"x": "text"})
+    tokenizer = jd.DomainTokenizer.fit(jd.read_events(events, schema, shard_events=shard_events), schema)
+    assert {"[x=▁salary]", "[x=▁gymnasium]"} <= set(tokenizer.tokens)
+    assert not [token for token in tokenizer.tokens if any(part in token for part in ("Zo", "Qu", "Va", "oo"))]
+    spelled = tokenizer.decode(tokenizer.encode([[{"time": START, "x": "Quixby"}]])[0])
+    assert "[x=Q]" in spelled
+
+
 @both_layouts
 def test_text_that_spells_a_special_token_stays_text(layout):
     tokenizer, _ = one_field("text", ["[EOS]", "[SEP] [PAD]"] * 5, layout=layout, text_slots=16)
