@@ -5,7 +5,7 @@ import tempfile
 
 from common import accelerator_configs
 
-from jaxdomain.workflows.plan import plan
+from jaxdomain.hardware.plan import plan
 
 NAMES = ("paper_24m", "paper_330m", "paper_330m_fsdp", "default_330m_wide")
 

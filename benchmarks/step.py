@@ -21,7 +21,7 @@ import jaxdomain as jd
 from jaxdomain.batch import Part
 from jaxdomain.cli.process import keep_freed_memory
 from jaxdomain.config.presets import SHAPES, flops_per_position
-from jaxdomain.training.costs import matmul_peak
+from jaxdomain.hardware.costs import matmul_peak
 
 
 def make_config(preset: str, **changes: object) -> types.SimpleNamespace:

@@ -14,11 +14,11 @@ import tempfile
 import jax
 from common import accelerator_configs
 
-from jaxdomain.config.chips import TPUS
-from jaxdomain.training import costs
+from jaxdomain.hardware import costs
+from jaxdomain.hardware.chips import TPUS
+from jaxdomain.hardware.lowering import accelerator_stages
+from jaxdomain.hardware.sizing import mfu_ceiling
 from jaxdomain.workflows.inputs import Inputs
-from jaxdomain.workflows.lowering import accelerator_stages
-from jaxdomain.workflows.sizing import mfu_ceiling
 
 NUM_DEVICES = 8
 

@@ -9,9 +9,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxdomain.config.chips import PEAK_TFLOPS
 from jaxdomain.errors import InputError, RunError
 from jaxdomain.training.compiled import Result
+from jaxdomain.training.peaks import PEAK_TFLOPS
 from jaxdomain.training.progress import Progress
 from jaxdomain.training.step import Totals
 

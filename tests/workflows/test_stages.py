@@ -4,10 +4,10 @@ import jax
 import pytest
 
 import jaxdomain as jd
+from jaxdomain.hardware.lowering import accelerator_stages
 from jaxdomain.saved import SavedModel, weights_digest
 from jaxdomain.training import read_log
 from jaxdomain.workflows.inputs import Inputs
-from jaxdomain.workflows.lowering import accelerator_stages
 from tests.synthetic import fit_tokenizer, make_events, make_labels, model_config, write_run
 
 pytestmark = pytest.mark.slow

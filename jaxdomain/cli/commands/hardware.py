@@ -15,7 +15,7 @@ def plan(config: Config, /, topology: str, keys: RunFlags, search: bool = True) 
         topology: A TPU slice, such as v5e:2x4.
         search: Also find the largest micro-batch that fits, which takes a few more compilations.
     """
-    from jaxdomain.workflows.plan import plan
+    from jaxdomain.hardware.plan import plan
 
     print(*plan(RunConfig.read(config, keys), topology, search), sep="\n")
 
@@ -29,8 +29,8 @@ def selftest(
         preset: The model to train. By default `tiny` on a CPU, and `24m-wide` on accelerators.
         precision: Of activations. A GPU without bf16 needs fp16.
     """
+    from jaxdomain.hardware.selftest import selftest
     from jaxdomain.training import enable_compilation_cache
-    from jaxdomain.workflows.selftest import selftest
 
     process.keep_freed_memory()
     enable_compilation_cache(process.cache_folder())

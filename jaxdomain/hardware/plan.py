@@ -8,14 +8,14 @@ import tempfile
 from typing import TYPE_CHECKING
 
 from jaxdomain import storage
-from jaxdomain.config.chips import TPUS
 from jaxdomain.config.defaults import read_defaults
 from jaxdomain.config.run import RunConfig
 from jaxdomain.errors import InputError
+from jaxdomain.hardware.chips import TPUS
 from jaxdomain.workflows.inputs import Inputs
 
 if TYPE_CHECKING:
-    from jaxdomain.workflows.sizing import StagePlan
+    from jaxdomain.hardware.sizing import StagePlan
 
 
 def plan(config: RunConfig, topology: str, search: bool = True) -> list["StagePlan"]:
@@ -44,8 +44,8 @@ def plan(config: RunConfig, topology: str, search: bool = True) -> list["StagePl
         import jax
         from jax.experimental import topologies
 
-        from jaxdomain.workflows.lowering import accelerator_stages
-        from jaxdomain.workflows.sizing import plan_stage
+        from jaxdomain.hardware.lowering import accelerator_stages
+        from jaxdomain.hardware.sizing import plan_stage
 
         try:
             devices = topologies.get_topology_desc(topology, "tpu").devices

@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 
 import jaxdomain as jd
-from jaxdomain.config.chips import TPUS
-from jaxdomain.training import Arrays, costs
+from jaxdomain.hardware import costs
+from jaxdomain.hardware.chips import TPUS
+from jaxdomain.hardware.lowering import accelerator_stages
+from jaxdomain.hardware.sizing import mfu_ceiling, plan_stage, plan_step
+from jaxdomain.training import Arrays
 from jaxdomain.workflows.inputs import Inputs
-from jaxdomain.workflows.lowering import accelerator_stages
-from jaxdomain.workflows.sizing import mfu_ceiling, plan_stage, plan_step
 from jaxdomain.workflows.stage import Stage
 from tests.synthetic import write_run
 

@@ -6,8 +6,8 @@ import pytest
 
 import jaxdomain as jd
 from jaxdomain.config.presets import SHAPES
+from jaxdomain.hardware import selftest
 from jaxdomain.models import attention
-from jaxdomain.workflows import selftest
 from tests.synthetic import SHAPE
 
 

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxdomain.config.chips import Chip
 from jaxdomain.config.training import TrainConfig
-from jaxdomain.training import costs
+from jaxdomain.hardware import costs
+from jaxdomain.hardware.chips import Chip
 from jaxdomain.workflows.stage import Stage
 
 _GIB = 2**30

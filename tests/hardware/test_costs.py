@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from jax.sharding import PartitionSpec as P
 
+from jaxdomain.hardware.costs import matrix_flops, traffic
 from jaxdomain.models.attention import splash_attention
-from jaxdomain.training.costs import matrix_flops, traffic
 from jaxdomain.training.devices import make_mesh
 
 

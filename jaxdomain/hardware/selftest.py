@@ -16,6 +16,7 @@ from jaxdomain.config.presets import SHAPES
 from jaxdomain.config.stages import PretrainConfig
 from jaxdomain.config.training import Precision
 from jaxdomain.errors import InputError, RunError
+from jaxdomain.hardware.costs import matmul_peak
 from jaxdomain.labels import examples_at
 from jaxdomain.models import DomainTransformerForCausalLM
 from jaxdomain.models.attention import attend, best_kernel
@@ -25,7 +26,6 @@ from jaxdomain.scoring.scorer import Scorer
 from jaxdomain.tables import EventLog, read_events
 from jaxdomain.tokenizer import DomainTokenizer
 from jaxdomain.training import activation_dtype
-from jaxdomain.training.costs import matmul_peak
 from jaxdomain.training.devices import make_mesh, place_batch
 from jaxdomain.workflows import demo
 from jaxdomain.workflows.datasets import prepare_clm_dataset
