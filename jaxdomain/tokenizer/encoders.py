@@ -31,6 +31,8 @@ _GAPS = (
 _GAP_EDGES = np.array([1, *(int(gap[:-1]) * _SECONDS[gap[-1]] * 10**6 for gap in _GAPS.split())])
 _WEEKDAYS = "Mon Tue Wed Thu Fri Sat Sun"
 _MONTHS = "Jan Feb Mar Apr May Jun Jul Aug Sep Oct Nov Dec"
+_TEXTS_AT_ONCE = 50_000  # an Encoding is large
+_FEW_TEXTS = 500  # up to so many are looked up in a cache, not encoded as a batch
 
 
 class Pieces(NamedTuple):
@@ -179,14 +181,12 @@ class Text(_FieldEncoder):
         coded = Coded.of(column_of(shard, self.field))
         ids = [np.array([MISSING], np.int32)]
         lengths = [0, 1]
-        for start in range(0, len(coded.distinct), 50_000):  # an Encoding is large, so few live at once
-            texts = coded.distinct[start : start + 50_000]
-            many = len(texts) > 500
-            pieces = (
-                [each.ids for each in self._bpe.encode_batch_fast(texts)]
-                if many
-                else [_pieces(self._bpe, text) for text in texts]
-            )
+        for start in range(0, len(coded.distinct), _TEXTS_AT_ONCE):
+            texts = coded.distinct[start : start + _TEXTS_AT_ONCE]
+            if len(texts) > _FEW_TEXTS:
+                pieces = [each.ids for each in self._bpe.encode_batch_fast(texts)]
+            else:
+                pieces = [_pieces(self._bpe, text) for text in texts]
             ids.append(np.fromiter(itertools.chain.from_iterable(pieces), np.int32))
             lengths += map(len, pieces)
         return Pieces(np.concatenate(ids), np.cumsum(lengths), coded.codes + 1)
@@ -198,7 +198,7 @@ class Vector(_FieldEncoder):
     kind: Literal["vector"] = "vector"
     center: tuple[float, ...]
     spread: float
-    """One for all numbers, which keeps the embeddings' angles."""
+    """One scale serves all the numbers, which keeps the embeddings' angles."""
 
     @classmethod
     def fit(cls, field: str, texts: pl.Series) -> Self:
@@ -216,13 +216,16 @@ class Vector(_FieldEncoder):
 
     def values(self, shard: Shard) -> np.ndarray:
         """float16 [N, D], zero where it is missing."""
-        texts = (column := column_of(shard, self.field)).drop_nulls().unique()
+        column = column_of(shard, self.field)
+        texts = column.drop_nulls().unique()
         scaled = (_matrix(self.field, texts, len(self.center)) - np.array([self.center], np.float32)) / self.spread
-        return np.vstack([scaled.clip(-50, 50), np.zeros(len(self.center))]).astype(np.float16)[index_in(column, texts)]
+        missing = np.zeros(len(self.center))  # the last row, since a missing text has the index -1
+        return np.vstack([scaled.clip(-50, 50), missing]).astype(np.float16)[index_in(column, texts)]
 
 
 def _matrix(field: str, texts: pl.Series, size: int) -> np.ndarray:
-    lengths = (vectors := parse_vectors(texts)).list.len()
+    vectors = parse_vectors(texts)
+    lengths = vectors.list.len()
     if len(others := lengths.filter(lengths != size)):
         raise InputError(f"The vector '{field}' has {size} numbers, but in some events {others[0]}. Give all as many.")
     return vectors.list.to_array(size).to_numpy().reshape(len(texts), size)
@@ -245,12 +248,12 @@ def _pieces(bpe: tokenizers.Tokenizer, text: str) -> list[int]:
 
 
 def column_of(shard: Shard, field: str) -> pl.Series:
-    """Without its name, which polars would take for a pattern if it looked like one."""
+    """A field's column without its name, which polars would take for a pattern if it looked like one."""
     return shard.fields.get_column(field).alias("")
 
 
 def rounded(values: pl.Series, magnitude: bool = False) -> pl.Series:
-    """Six digits, so that a value falls in the same bin whether its file held it in 32 bits, 64 or as text."""
+    """Rounds to six digits, so that a value has the same bin whether its file held it in 32 bits, 64 or as text."""
     return (values.abs() if magnitude else values).round_sig_figs(6)
 
 

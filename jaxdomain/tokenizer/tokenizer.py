@@ -17,6 +17,7 @@ from jaxdomain.histories import Histories
 from jaxdomain.labels import Holdout
 from jaxdomain.record import Record
 from jaxdomain.schema import Schema
+from jaxdomain.seen import SUMMARY_FILE, TIMES_FILE, Seen
 from jaxdomain.tables import Shard, read_events
 from jaxdomain.tokenizer import layouts
 from jaxdomain.tokenizer.encoders import Calendar, Category, Encoder, Gap, Pieces, Text, Vector
@@ -54,6 +55,8 @@ class DomainTokenizer:
     scales: Scales | None = dataclasses.field(default=None, repr=False, compare=False)
     added: tuple[tuple[str, str], ...] = dataclasses.field(default=(), repr=False)
     """The fields and values that `extended` took in. Their ids follow all others; as targets they count as unseen."""
+    seen: Seen = dataclasses.field(default=Seen(), repr=False, compare=False)
+    """The events that it was fitted on, which a model that uses it takes into its own record."""
 
     @classmethod
     def fit(
@@ -78,38 +81,47 @@ class DomainTokenizer:
         _StoredTokenizer(events=schema, layout=layout, text_slots=config.text_slots, encoders=())
         config = config.for_softmax() if layout == "flat" else config
         log = dataclasses.replace(read_events(events, schema), schema=schema)
-        encoders, scales = fit_encoders(log, Holdout.of(log, holdout), config)
+        holdout = Holdout.of(log, holdout)
+        encoders, scales = fit_encoders(log, holdout, config)
         has_values = layout == "event" and config.values
-        return cls(schema, layout, config.text_slots, encoders, scales if has_values else None)
+        return cls(
+            schema,
+            layout,
+            config.text_slots,
+            encoders,
+            scales if has_values else None,
+            seen=Seen.of_events(log, holdout),
+        )
 
     def extended(self, events: Any, *, holdout: Any = None, config: TokenizerConfig = TokenizerConfig()) -> Self:  # noqa: B008
-        """With the same ids, and new ones for the frequent categories that it lacks. The arguments are `fit`'s."""
+        """A tokenizer with these ids, and new ones for frequent categories that it lacks. The arguments are `fit`'s."""
         log = dataclasses.replace(read_events(events, self.schema), schema=self.schema)
-        fitted, _ = fit_encoders(log, Holdout.of(log, holdout), config)
-        units, added = {field.per for field in self.schema.fields.values()}, list(self.added)  # a new unit has no bins
+        holdout = Holdout.of(log, holdout)
+        fitted, _ = fit_encoders(log, holdout, config)
+        units = {field.per for field in self.schema.fields.values()}  # a new unit would have no bins
+        added = list(self.added)
         for encoder in fitted:
             if isinstance(encoder, Category) and encoder.field not in units:
                 known = set(self._categories[encoder.field][0].values)
                 new = [(encoder.field, value) for value in encoder.values if value not in known]
                 added += new[: max(config.max_categories - len(known), 0)]
-        return dataclasses.replace(self, added=tuple(added))
+        return dataclasses.replace(self, added=tuple(added), seen=self.seen.merge(Seen.of_events(log, holdout)))
 
     @functools.cached_property
     def _categories(self) -> dict[str, tuple[Category, np.ndarray]]:
         """For each category field: an encoder of all its values, and the id of each number that it gives."""
-        found, first = {}, self.encoder_parts[-1].stop
+        found = {}
+        added = list(enumerate(self.added, start=self.encoder_parts[-1].stop))
         for part, encoder in zip(self.encoder_parts, self.encoders, strict=True):
             if isinstance(encoder, Category):
-                own = {
-                    value: first + number for number, (field, value) in enumerate(self.added) if field == encoder.field
-                }
+                own = {value: token for token, (field, value) in added if field == encoder.field}
                 whole = encoder.replace(values=(*encoder.values, *own)) if own else encoder
                 found[encoder.field] = whole, np.array([*range(part.start, part.stop), *own.values()])
         return found
 
     @property
     def field_encoders(self) -> dict[str, Any]:
-        """Each field's last, with any added values. For an amount that is the magnitude's."""
+        """The encoder of each field, with any added values. Of an amount's two, it is that of the magnitude."""
         own = {encoder.field: encoder for encoder in self.encoders if hasattr(encoder, "field")}
         return own | {field: whole for field, (whole, _) in self._categories.items()}
 
@@ -131,7 +143,8 @@ class DomainTokenizer:
     @functools.cached_property
     def encoder_parts(self) -> tuple[Part, ...]:
         """The ids and slots of each encoder."""
-        parts, start = [], len(SPECIAL_TOKENS)
+        parts = []
+        start = len(SPECIAL_TOKENS)
         for encoder in self.encoders:
             stop = start + len(encoder.names())
             parts.append(Part(_field_of(encoder), start, stop, self.text_slots if isinstance(encoder, Text) else 1))
@@ -225,19 +238,26 @@ class DomainTokenizer:
         return cls(stored.events, stored.layout, stored.text_slots, stored.encoders, stored.scales, stored.added)
 
     def fingerprint(self) -> str:
-        """Of the ids. The scales play no part, so a plain model goes on with a tokenizer that has gained them."""
+        """A digest of what each id means. The scales play no part, since a plain model does not read them."""
         return storage.digest(dataclasses.replace(self, scales=None).to_json())
 
     def save(self, path: storage.PathLike) -> None:
         """Writes a folder that `load` reads."""
         with storage.write_folder(path, "tokenizer") as folder:
             (folder / TOKENIZER_FILE).write_text(self.to_json(), encoding="utf-8")
+            for name, data in self.seen.files().items():
+                (folder / name).write_bytes(data)
 
     @classmethod
     def load(cls, path: storage.PathLike) -> Self:
-        """From a folder that `save` wrote, or from a saved model, an export or a token store."""
-        storage.verify(path, "tokenizer", "saved model", "PyTorch export", "token store")
-        return cls.from_json((storage.as_path(path) / TOKENIZER_FILE).read_bytes())
+        """Reads the folder that `save` wrote, or the tokenizer of a saved model, an export or a token store."""
+        folder = storage.as_path(path)
+        names = storage.verify(folder, "tokenizer", "saved model", "PyTorch export", "token store")["checksums"]
+        tokenizer = cls.from_json((folder / TOKENIZER_FILE).read_bytes())
+        if SUMMARY_FILE not in names:
+            return tokenizer
+        files = {name: (folder / name).read_bytes() for name in (SUMMARY_FILE, TIMES_FILE) if name in names}
+        return dataclasses.replace(tokenizer, seen=Seen(Seen.from_files(files, has_head=False).events))
 
 
 def _field_of(encoder: Encoder) -> str:

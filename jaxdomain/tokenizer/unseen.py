@@ -15,7 +15,8 @@ _LARGE_SHARE = 0.2
 
 def unseen_shares(log: EventLog, tokenizer: DomainTokenizer) -> dict[str, float]:
     """For each field that can have unseen values: their share of its values, in the whole log or a random partition."""
-    unseen, present = collections.Counter[str](), collections.Counter[str]()
+    unseen = collections.Counter[str]()
+    present = collections.Counter[str]()
     for shard in itertools.islice(log.shards(), 1 if log.shuffled else None):
         for encoder, (_, ids) in zip(tokenizer.encoders, tokenizer.columns(shard), strict=True):
             if isinstance(encoder, Category | BinsPer):
