@@ -3,11 +3,33 @@
 import dataclasses
 import operator
 from collections.abc import Iterable, Sequence
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
+from jaxtyping import Float, Int
 
 from jaxdomain.batch import Tokens
+
+
+class Sources(NamedTuple):
+    """Where each filled position of a row comes from."""
+
+    entries: Int[np.ndarray, " N"]
+    """Its index into `Histories.tokens`."""
+    segment_ids: Int[np.ndarray, " N"]
+    positions: Int[np.ndarray, " N"]
+
+
+class Pieces(NamedTuple):
+    """Stretches of `Histories.tokens` that lie one after another in a row."""
+
+    starts: Int[np.ndarray, " pieces"]
+    lengths: Int[np.ndarray, " pieces"]
+
+    def sources(self) -> Sources:
+        positions = concatenated_ranges(np.zeros_like(self.starts), self.lengths)
+        segment_ids = np.repeat(np.arange(1, len(self.lengths) + 1), self.lengths)
+        return Sources(np.repeat(self.starts, self.lengths) + positions, segment_ids, positions)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,9 +40,9 @@ class Histories:
         tokens: int [P, S], for P positions of S slots.
         starts: int [U + 1], the position of each user's BOS.
         offsets: int [U + 1], the number of each user's first event.
-        times: int [N], of each event, in microseconds.
+        times: int [N], the time of each event, in microseconds.
         ends: int [N], the position after each event's last.
-        values: float16 [N, V], if the tokenizer has them: each number's normal score, any vectors, and the volume.
+        values: float16 [N, V], if the tokenizer has them: each event's `numbers`, and then its `log_volumes`.
     """
 
     tokens: np.ndarray
@@ -34,17 +56,40 @@ class Histories:
     def num_users(self) -> int:
         return len(self.starts) - 1
 
+    @property
+    def numbers(self) -> Float[np.ndarray, "N V-1"]:
+        """The normal score of each numeric field, and then the numbers of any vector fields."""
+        assert self.values is not None
+        return self.values[:, :-1]
+
+    @property
+    def log_volumes(self) -> Float[np.ndarray, " N"]:
+        """log(1 + volume), where the volume is the first amount's magnitude in medians, or else 1."""
+        assert self.values is not None
+        return self.values[:, -1]
+
     def count_before(self, users: np.ndarray, limits: np.ndarray) -> np.ndarray:
         """How many of each user's events lie strictly before its limit. A user of -1 has none."""
         known = np.maximum(users, 0)
         firsts = self.offsets[known]
-        return np.where(users < 0, 0, search_sorted_runs(self.times, firsts, self.offsets[known + 1], limits) - firsts)
+        stops = search_sorted_runs(self.times, firsts, self.offsets[known + 1], limits)
+        return np.where(users < 0, 0, stops - firsts)
 
     def stop_after(self, users: np.ndarray, counts: np.ndarray) -> np.ndarray:
         """The position after each user's first `counts` events."""
         stops = self.starts[users] + 1
-        stops[counts > 0] = self.ends[(self.offsets[users] + counts - 1)[counts > 0]]
+        last_events = self.offsets[users] + counts - 1
+        stops[counts > 0] = self.ends[last_events[counts > 0]]
         return stops
+
+    def tokens_of(self, pieces: Pieces, length: int) -> Tokens:
+        """A row of so many positions that holds these pieces."""
+        sources = pieces.sources()
+        return Tokens(
+            input_ids=pad(self.tokens.take(sources.entries, axis=0), length, np.int32),
+            segment_ids=pad(sources.segment_ids, length, np.int32),
+            positions=pad(sources.positions, length, np.int32),
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,25 +115,31 @@ class Plan:
         """The share of positions that are not padding."""
         return float(self.lengths.sum() / max(len(self) * self.row_length, 1))
 
-    def pieces(self, row: int) -> tuple[np.ndarray, np.ndarray]:
-        """The starts and lengths of a row's pieces."""
-        pieces = slice(self.offsets[row], self.offsets[row + 1])
-        return self.starts[pieces], self.lengths[pieces]
+    def pieces(self, row: int) -> Pieces:
+        own = slice(self.offsets[row], self.offsets[row + 1])
+        return Pieces(self.starts[own], self.lengths[own])
 
-    def sources(self, row: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """For each filled position of a row: where in the histories it comes from, its segment and its place there."""
-        starts, lengths = self.pieces(row)
-        segments = np.repeat(np.arange(len(lengths)), lengths)
-        positions = np.arange(len(segments)) - (np.cumsum(lengths) - lengths)[segments]
-        return starts[segments] + positions, segments + 1, positions
+    def sources(self, row: int) -> Sources:
+        return self.pieces(row).sources()
 
     def tokens(self, histories: Histories, row: int) -> Tokens:
-        sources, segment_ids, positions = self.sources(row)
-        arrays = histories.tokens.take(sources, axis=0), segment_ids, positions
-        return Tokens(*(pad(each, self.row_length, np.int32) for each in arrays))
+        return histories.tokens_of(self.pieces(row), self.row_length)
+
+
+def concatenated_ranges(starts: np.ndarray, counts: np.ndarray, steps: np.ndarray | None = None) -> np.ndarray:
+    """Joins the ranges of `counts` numbers from each start.
+
+    >>> concatenated_ranges(np.array([10, 50]), np.array([3, 2]), steps=np.array([1, 5])).tolist()
+    [10, 11, 12, 50, 55]
+    """
+    places = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+    if steps is not None:
+        places *= np.repeat(steps, counts)
+    return np.repeat(starts, counts) + places
 
 
 def pad(values: np.ndarray, length: int, dtype: type) -> np.ndarray:
+    """Fills the first axis with zeros up to this length."""
     padded: np.ndarray = np.zeros((length, *values.shape[1:]), dtype)
     padded[: len(values)] = values
     return padded
@@ -104,7 +155,9 @@ def first_fit(sizes: Iterable[Sequence[int]], room: Sequence[int], num_open: int
     for piece, size in enumerate(sizes):
         row = next((row for row, left in free.items() if all(map(operator.le, size, left))), len(rows))
         if row == len(rows):
-            free = dict(list(free.items())[closing if len(free) == num_open else 0 :]) | {row: room}
+            if len(free) == num_open:
+                free = dict(list(free.items())[closing:])
+            free[row] = room
             rows.append([])
         rows[row].append(piece)
         free[row] = tuple(map(operator.sub, free[row], size))
@@ -113,6 +166,7 @@ def first_fit(sizes: Iterable[Sequence[int]], room: Sequence[int], num_open: int
 
 def search_sorted_runs(values: np.ndarray, low: np.ndarray, high: np.ndarray, limits: np.ndarray) -> np.ndarray:
     """For each sorted run `values[low:high]`, the index of its first value that is not below the limit."""
+    low, high, limits = np.broadcast_arrays(low, high, limits)
     while (searching := low < high).any():  # one binary search for each run, all at once
         middle = (low + high) // 2
         before = searching & (values[np.minimum(middle, len(values) - 1)] < limits)

@@ -18,6 +18,7 @@ from jaxdomain.rows.windows import WindowRows
 from jaxdomain.saved import SavedModel
 
 _BATCH_POSITIONS = 4096
+_BATCH_ENTRIES = 32_768  # which are more than the positions where events are pooled into visits
 _BATCH_EXAMPLES = 256
 _MODES = threading.Lock()  # or one thread would turn dropout back on under another
 
@@ -30,11 +31,11 @@ class TorchBackend:
 
     def embed(self, rows: WindowRows) -> np.ndarray:
         """float [N, D], for each example of the rows."""
-        size, embeddings = max(_BATCH_POSITIONS // rows.plan.row_length, 1), []
-        for start in range(0, len(rows), size):
-            batch = _map(
-                lambda *leaves: np.stack(leaves), *(rows[row] for row in range(start, min(start + size, len(rows))))
-            )
+        batch_size = max(min(_BATCH_POSITIONS // rows.layout.length, _BATCH_ENTRIES // rows.layout.capacity), 1)
+        embeddings = []
+        for start in range(0, len(rows), batch_size):
+            items = [rows[row] for row in range(len(rows))[start : start + batch_size]]
+            batch = _map(lambda *leaves: np.stack(leaves), *items)
             embeddings.append(self.run(self.module.embed, *batch))
         return rows.by_example(np.concatenate(embeddings))
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from jaxdomain.batch import PAD, Anchors
+from jaxdomain.batch import PAD
 from jaxdomain.rows.windows import WindowRows
 
 
@@ -25,12 +25,10 @@ class ExampleDataset:
 
     def __getitem__(self, index: int) -> dict[str, np.ndarray]:
         rows, row = self._rows[index]
-        tokens, readout = rows[row]
+        tokens, anchors = rows[row]
         item = {
             "input_ids": tokens.input_ids.astype(np.int64),
             "attention_mask": (tokens.input_ids[:, 0] != PAD).astype(np.int64),
         }
-        if isinstance(readout, Anchors):
-            item |= {name: getattr(tokens, name) for name in ("values", "places", "elapsed")}
-            item |= {"idle": readout.idle[0], "calendar": readout.calendar[0]}
+        item |= rows.layout.named_inputs(tokens, anchors)
         return item | {name: values[index] for name, values in self.columns.items()}

@@ -1,4 +1,5 @@
-from .fusion import FusionHead, JointFusionModel
+from .fusion import JointFusionModel
+from .heads import ExpertsHead, FusionHead
 from .tabular import PLR, CrossLayer, DCNv2
 from .transformer import DomainTransformer, DomainTransformerForCausalLM
 
@@ -8,6 +9,7 @@ __all__ = [
     "DCNv2",
     "DomainTransformer",
     "DomainTransformerForCausalLM",
+    "ExpertsHead",
     "FusionHead",
     "JointFusionModel",
 ]

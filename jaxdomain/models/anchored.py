@@ -1,6 +1,7 @@
-"""The Transformer between event vectors and a read-out: fields -> event -> visit -> Llama -> anchor."""
+"""The default model: fields -> event -> visit -> Llama -> anchor."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import flax.linen as nn
 import jax
@@ -8,22 +9,31 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxdomain.batch import BOS, PAD, Anchors, Events
-from jaxdomain.config.model import Anchoring
+from jaxdomain.batch import Anchors, Events
+from jaxdomain.config.anchoring import GAP_PART, Anchoring
 from jaxdomain.config.presets import NORM_EPSILON
-from jaxdomain.models.events import Encoded, EventVector, gather, measure
+from jaxdomain.models.events import Encoded, EventVector, Measures, Totals, gather, measure
 from jaxdomain.models.expectation import Expectation, NextEvent, field_losses
 from jaxdomain.models.readout import Readout
-from jaxdomain.models.transformer import DomainTransformer
+from jaxdomain.models.transformer import Transformer
 
 
-class AnchoredTransformer(DomainTransformer):
-    """Events and anchors to an embedding for each anchor. Its table and layers are those of a plain model."""
+class Held(NamedTuple):
+    """What each position of a row holds, beside its vector. `Encoded` explains the fields."""
+
+    firsts: Int[Array, "B T"]
+    when: Float[Array, "B T D"]
+    totals: Totals
+    measures: Measures
+
+
+class AnchoredTransformer(Transformer):
+    """Turns events into vectors, pools them into visits if the log has those, and reads the state at any time."""
 
     @property
     def anchoring(self) -> Anchoring:
-        assert self.config.anchoring is not None
-        return self.config.anchoring
+        assert isinstance(self.config.kind, Anchoring)
+        return self.config.kind
 
     def setup(self) -> None:
         super().setup()
@@ -32,65 +42,97 @@ class AnchoredTransformer(DomainTransformer):
         self.next_event = NextEvent(self.anchoring, self.dtype)
         self.readout = Readout()
 
-    def __call__(self, events: Events, anchors: Anchors, *, train: bool = False) -> Float[Array, "B E R"]:  # type: ignore[override]
-        return self.read(self.encode(events, train), anchors)
+    def __call__(self, events: Events, anchors: Anchors) -> Float[Array, "B E R"]:
+        return self.embed_at(events, anchors)
 
     def encode(self, events: Events, train: bool = False) -> Encoded:
-        content = self.content(events.input_ids)
-        when = self.add_up(events.input_ids, range(self.anchoring.num_time_parts))
-        measures = jnp.stack(measure(self.anchoring, events.input_ids, events.values[..., 1:]), axis=2)
-        x = vectors = self.event(content + when, events, measures[:, :, 1])
-        is_event = (events.input_ids[..., 0] > BOS).astype(jnp.float32)
-        totals = jnp.stack([is_event, is_event, jnp.expm1(events.values[..., -1])], axis=-1)
-        length = events.positions.shape[1]
-        firsts = jnp.broadcast_to(jnp.arange(length), events.positions.shape)
+        content = self.embed_parts(events.input_ids, self.anchoring.embedded_parts)
+        when = self.embed_parts(events.input_ids, self.anchoring.time_parts)
+        measures = measure(self.anchoring, events)
+        vectors = self.event(content + when, events, measures)
+
+        x, held = vectors, _one_event_each(events, when, measures)
         if self.anchoring.visit:
-            pool = jax.vmap(lambda values, places: jax.ops.segment_sum(values, places, length))
-            used = (events.input_ids[..., :1] != PAD).astype(jnp.int32)
-            sums, sizes, totals, measures = (pool(each, events.places) for each in (x * used, used, totals, measures))
-            totals = totals.at[..., 0].min(1)
-            firsts = jnp.minimum(sizes.cumsum(axis=1) - sizes, x.shape[1] - 1)[..., 0]
-            when, (values, numbers) = gather(when, firsts), jnp.unstack(measures, axis=2)
-            # What a mean of the events' vectors dilutes: how many, how much, after how long, and each number.
-            gaps = gather(events.values[..., :1], firsts)
-            facts = jnp.log1p(totals[..., 1:]), gaps, values / numbers.clip(1), numbers.clip(max=1)
-            x = sums / sizes.clip(1) + when + self.visit(jnp.concatenate(facts, axis=-1))
+            x, held = self.pool_visits(x, held, events)
+
         hidden = self.stack(x, events.segment_ids, events.positions, train).astype(jnp.float32)
-        return Encoded(events, content, vectors, firsts, when, totals, measures, hidden)
+        return Encoded(events=events, content=content, vectors=vectors, hidden=hidden, **held._asdict())
 
-    def content(self, input_ids: Int[Array, "B N S"]) -> Float[Array, "B N D"]:
-        """The sum of the embeddings of the fields, without the time's."""
-        return self.add_up(input_ids, self.anchoring.embedded_parts)
+    def pool_visits(self, x: Float[Array, "B N D"], held: Held, events: Events) -> tuple[Float[Array, "B T D"], Held]:
+        """Averages the vectors of each visit's events, and adds up what they hold."""
+        num_entries, num_positions = events.places.shape[1], events.positions.shape[1]
 
-    def expect(self, hidden: Float[Array, "B T D"], when: Float[Array, "B T D"]) -> Expectation:
-        return self.next_event(hidden, when, self.embed.embedding)
+        def add_up(values: Float[Array, "B N *rest"]) -> Float[Array, "B T *rest"]:
+            return jax.vmap(lambda row, places: jax.ops.segment_sum(row, places, num_positions))(values, events.places)
+
+        sizes = add_up(events.is_entry.astype(jnp.int32))
+        mean = add_up(x * events.is_entry[..., None]) / sizes.clip(1)[..., None]
+        firsts = jnp.minimum(sizes.cumsum(axis=1) - sizes, num_entries - 1)
+        when = gather(held.when, firsts)
+        num_events = add_up(held.totals.events)
+        totals = Totals(visits=num_events.clip(max=1), events=num_events, volume=add_up(held.totals.volume))
+        measures = Measures(sums=add_up(held.measures.sums), counts=add_up(held.measures.counts))
+
+        # A mean dilutes these facts: how many, how much, after how long, and each number.
+        facts = [
+            jnp.log1p(totals.events)[..., None],
+            jnp.log1p(totals.volume)[..., None],
+            gather(events.log_gaps, firsts)[..., None],
+            measures.sums / measures.counts.clip(1),
+            measures.counts.clip(max=1),
+        ]
+        x = mean + when + self.visit(jnp.concatenate(facts, axis=-1))
+        return x, Held(firsts, when, totals, measures)
 
     def read(self, encoded: Encoded, anchors: Anchors) -> Float[Array, "B E R"]:
-        """The state's vectors, the last hidden state and the newest event's vector; then tallies and surprises."""
-        state, last = self.readout(encoded, anchors), gather(encoded.events.places, anchors.newest)
-        newest = gather(encoded.vectors, anchors.newest)
-        newest *= jax.lax.rsqrt(jnp.mean(newest**2, axis=-1, keepdims=True) + NORM_EPSILON)
-        vectors = state.vectors.reshape(*last.shape, -1), gather(encoded.hidden, last), newest
-        return jnp.concatenate([*vectors, state.tallies, self._surprises(encoded, anchors.newest, last)], axis=-1)
+        """The embedding at each anchor. Its vectors come first, and its `Anchoring.num_scalars` scalars last."""
+        last = gather(encoded.events.places, anchors.newest)
+        state = self.readout(encoded, anchors)
+        newest_event = gather(encoded.vectors, anchors.newest)
+        newest_event *= jax.lax.rsqrt(jnp.mean(newest_event**2, axis=-1, keepdims=True) + NORM_EPSILON)
+        parts = [
+            state.vectors.reshape(*last.shape, -1),
+            gather(encoded.hidden, last),
+            newest_event,
+            state.tallies,
+            self.surprises(encoded, anchors),
+        ]
+        return jnp.concatenate(parts, axis=-1)
+
+    def surprises(self, encoded: Encoded, anchors: Anchors) -> Float[Array, "B E P"]:
+        """How little the position before expected each anchor's newest event: each small part, and then the whole."""
+        events, gap_slot = encoded.events, self.anchoring.slot(GAP_PART)
+        last = gather(events.places, anchors.newest)
+        expected = self.expect_at(encoded, last)
+
+        gap_before_visit = gather(events.input_ids[..., gap_slot], gather(encoded.firsts, last))
+        newest_ids = gather(events.input_ids, anchors.newest).at[..., gap_slot].set(gap_before_visit)
+        surprises = field_losses(self.anchoring, expected.log_probabilities, newest_ids)
+        if self.anchoring.has_large_parts:
+            log_ratio = jnp.sum(expected.query * gather(encoded.content, anchors.newest), axis=-1, keepdims=True)
+            surprises = jnp.concatenate([surprises, -log_ratio], axis=-1)
+
+        has_past = gather(events.positions, last) > 0
+        return surprises * has_past[..., None]
+
+    def expect(self, hidden: Float[Array, "B T D"], when: Float[Array, "B T D"]) -> Expectation:
+        """What follows each of these hidden states, given when it comes."""
+        return self.next_event(hidden, when, self.embed.embedding)
 
     def expect_at(self, encoded: Encoded, places: Int[Array, "B E"]) -> Expectation:
-        """What the position before each of these expected of its events."""
-        return self.expect(gather(encoded.hidden, jnp.maximum(places - 1, 0)), gather(encoded.when, places))
+        """What was expected of the events at these positions, one position earlier."""
+        before = gather(encoded.hidden, jnp.maximum(places - 1, 0))
+        return self.expect(before, gather(encoded.when, places))
 
-    def _surprises(self, encoded: Encoded, newest: Int[Array, "B E"], last: Int[Array, "B E"]) -> Float[Array, "B E P"]:
-        """How little the position before expected the newest event: each small field, and all fields together."""
-        events, expected = encoded.events, self.expect_at(encoded, last)
-        gaps = gather(events.input_ids[..., 0], gather(encoded.firsts, last))  # the one before its visit
-        own = jnp.broadcast_to(jnp.arange(last.shape[1]), last.shape)
-        surprises = [
-            field_losses(
-                self.anchoring, expected.log_probabilities, own, gather(events.input_ids, newest).at[..., 0].set(gaps)
-            )
-        ]
-        if self.anchoring.has_large_parts:
-            surprises.append(-jnp.sum(expected.query * gather(encoded.content, newest), axis=-1, keepdims=True))
-        return jnp.concatenate(surprises, axis=-1) * (gather(events.positions, last)[..., None] > 0)
+    def embed_parts(self, input_ids: Int[Array, "B N S"], parts: Sequence[int]) -> Float[Array, "B N D"]:
+        """Adds up the embeddings of these parts of each event."""
+        own_ids = input_ids[..., np.array(self.anchoring.slots(parts), int)]
+        return self.embed.add_up(own_ids, tuple(self.anchoring.parts[part].slots for part in parts))
 
-    def add_up(self, input_ids: Int[Array, "B N S"], parts: Sequence[int]) -> Float[Array, "B N D"]:
-        slots = tuple(self.anchoring.parts[part].slots for part in parts)
-        return self.embed.add_up(input_ids[..., np.array(self.anchoring.slots(parts), int)], slots)
+
+def _one_event_each(events: Events, when: Float[Array, "B N D"], measures: Measures) -> Held:
+    """What the positions hold while every entry has one of its own."""
+    is_event = events.is_event.astype(jnp.float32)
+    totals = Totals(visits=is_event, events=is_event, volume=jnp.expm1(events.log_volumes))
+    firsts = jnp.broadcast_to(jnp.arange(is_event.shape[1]), is_event.shape)
+    return Held(firsts, when, totals, measures)

@@ -25,17 +25,20 @@ keep_attention = jax.checkpoint_policies.save_from_both_policies(
 
 def attend(q: Heads, k: Heads, v: Heads, segment_ids: Int[Array, "B T"], kernel: Attention = "auto") -> Heads:
     """Each position attends to itself and to the earlier positions of its own segment."""
-    return on_each_device(_KERNELS[best_kernel(q) if kernel == "auto" else kernel], q, k, v, segment_ids)
+    if kernel == "auto":
+        kernel = best_kernel(q)
+    return on_each_device(_KERNELS[kernel], q, k, v, segment_ids)
 
 
 def best_kernel(q: Heads) -> Attention:
     """The platform's fused kernel, if it takes these queries."""
-    (_, length, _, head_size), where = q.shape, platform()
-    if where == "cpu":
+    if platform() == "cpu":
         return "blocks"
-    if where == "tpu":
+    if platform() == "tpu":
         return "xla" if q.dtype == jnp.float16 else "splash"
-    suits_cudnn = q.dtype in (jnp.bfloat16, jnp.float16) and head_size <= 128 and not (head_size % 8 or length % 2)
+    _, length, _, head_size = q.shape
+    is_half = q.dtype in (jnp.bfloat16, jnp.float16)
+    suits_cudnn = is_half and head_size <= 128 and head_size % 8 == 0 and length % 2 == 0
     return "cudnn" if suits_cudnn and _is_ampere_or_later(jax.local_devices()[0]) else "xla"
 
 
@@ -72,7 +75,11 @@ def splash_attention(q: Heads, k: Heads, v: Heads, segment_ids: Int[Array, "B T"
         residual_checkpoint_name=ATTENDED,
         interpret=interpret,
     )
-    q, k, v = (jnp.pad(x, ((0, 0), (0, extra), (0, 0), (0, 0))).swapaxes(1, 2) for x in (q * head_size**-0.5, k, v))
+
+    def heads_first(x: Heads) -> Float[Array, "B H padded K"]:
+        return jnp.pad(x, ((0, 0), (0, extra), (0, 0), (0, 0))).swapaxes(1, 2)
+
+    q, k, v = heads_first(q * head_size**-0.5), heads_first(k), heads_first(v)
     segment_ids = jnp.pad(segment_ids, ((0, 0), (0, extra)))
     precision = jax.config.values["jax_default_matmul_precision"]
     with jax.default_matmul_precision("highest" if precision == "high" else precision):  # a kernel has no `high`

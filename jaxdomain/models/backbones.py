@@ -6,65 +6,105 @@ result. A row holds several users' histories, each of which starts where `positi
 
 import inspect
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
 import numpy as np
+from jaxtyping import Float, Int
 
 from jaxdomain.config.model import describe
 from jaxdomain.errors import InputError
 
+Stretch = tuple[int, slice]
+"""A row, and some of its positions."""
+
+
+class _Inputs(NamedTuple):
+    x: Float[np.ndarray, "B T D"]
+    segment_ids: Int[np.ndarray, "B T"]
+    positions: Int[np.ndarray, "B T"]
+
 
 def check_backbone(backbone: nn.Module, width: int, length: int) -> None:
-    """Refuses one whose output at a position moves with a later position or another user, as that would leak."""
+    """Refuses a backbone whose output at a position moves with a later position or another user, as that would leak."""
     _check_interface(backbone)
-    name, rng = describe(backbone), np.random.default_rng(0)
-    # The second user starts near the middle, but within a block of any size that divides the row.
-    half = max(start for start in range(1, length // 2 + 2) if math.gcd(start, length) == 1)
-    x = rng.normal(size=(2, length, width)).astype(np.float32)
-    places = np.tile(np.arange(length, dtype=np.int32), (2, 1))
-    layout = np.stack([1 + (places >= half), places - half * (places >= half)]).astype(np.int32)
-    variables = jax.jit(lambda key: backbone.init(key, x, *layout, False))(key := jax.random.key(0))
-    if others := variables.keys() - {"params"}:
-        raise InputError(
-            f"The backbone {name} has the collection '{others.pop()}'. Only `params` are trained and saved."
-        )
-
-    @jax.jit
-    def apply(variables: Any, x: jax.Array, layout: jax.Array) -> list[Any]:
-        return [backbone.apply(variables, x, *layout, train, rngs={"dropout": key}) for train in (False, True)]
-
-    shapes = jax.tree.map(np.shape, jax.eval_shape(apply, variables, x, layout)[0])
-    if shapes != x.shape:
-        raise InputError(f"The backbone {name} turns {x.shape} into {shapes}. Return one array of its input's shape.")
-
-    # A weight that starts at zero could hide a path. But noise may take another out of its range.
-    noisy = jax.tree.map(lambda w: w + rng.normal(0, 0.05, w.shape).astype(w.dtype), variables)
-    variables = noisy if np.isfinite(np.array(apply(noisy, x, layout), np.float32)).all() else variables
-
-    def run(x: np.ndarray, layout: np.ndarray) -> np.ndarray:
-        if not np.isfinite(outputs := np.array(apply(variables, x, layout), np.float32)).all():
-            raise InputError(f"The backbone {name} gives NaN or infinity. Mind the padding, where `segment_ids` is 0.")
-        return outputs
-
-    before = run(x, layout)
-
-    def moves(changed: tuple[int, slice], watched: tuple[int, slice], layout: np.ndarray = layout) -> bool:
-        other = x.copy()
-        other[changed] = rng.normal(size=other[changed].shape)
-        return not np.allclose(run(other, layout)[:, *watched], before[:, *watched], atol=1e-4)
+    probe = _Probe(backbone, width, length)
 
     for cut in np.unique(np.linspace(1, length - 1, 12).astype(int)):
-        ended = layout.copy()  # how long a history goes on is part of the future too
-        ended[:, 0, cut:] = 0
-        if any(moves((0, slice(cut, None)), (0, slice(cut)), each) for each in (layout, ended)):
-            raise InputError(f"The backbone {name} looks ahead, which would leak the future. Make it causal.")
-    if moves((0, slice(half)), (0, slice(half, None))) or moves((1, slice(None)), (0, slice(None))):
+        past, future = np.s_[0, :cut], np.s_[0, cut:]
+        # How long a history goes on is part of the future too.
+        if probe.moves(past, changed=future) or probe.moves(past, changed=future, as_padding=True):
+            raise InputError(f"The backbone {probe.name} looks ahead, which would leak the future. Make it causal.")
+
+    first_user, second_user = np.s_[0, : probe.second_start], np.s_[0, probe.second_start :]
+    first_row, second_row = np.s_[0, :], np.s_[1, :]
+    if probe.moves(second_user, changed=first_user) or probe.moves(first_row, changed=second_row):
         raise InputError(
-            f"The backbone {name} lets one user's history reach another's. Start anew wherever `positions` is 0, and "
-            "keep rows apart."
+            f"The backbone {probe.name} lets one user's history reach another's. Start anew wherever `positions` is 0, "
+            "and keep rows apart."
         )
+
+
+class _Probe:
+    """Runs a backbone with random weights on two rows of random inputs, each of which holds two users."""
+
+    def __init__(self, backbone: nn.Module, width: int, length: int) -> None:
+        self.backbone = backbone
+        self.name = describe(backbone)
+        self.rng = np.random.default_rng(0)
+        self.apply = jax.jit(self._in_both_modes)
+
+        # The second user starts near the middle, but within a block of any size that divides the row.
+        self.second_start = max(start for start in range(1, length // 2 + 2) if math.gcd(start, length) == 1)
+        places = np.tile(np.arange(length, dtype=np.int32), (2, 1))
+        is_second = places >= self.second_start
+        self.inputs = _Inputs(
+            x=self.rng.normal(size=(2, length, width)).astype(np.float32),
+            segment_ids=np.where(is_second, 2, 1).astype(np.int32),
+            positions=np.where(is_second, places - self.second_start, places),
+        )
+        self.variables = self._random_variables()
+        self.outputs = self._run(self.inputs)
+
+    def moves(self, watched: Stretch, changed: Stretch, as_padding: bool = False) -> bool:
+        """Whether the watched outputs move when the changed inputs are drawn anew, and perhaps marked as padding."""
+        inputs = _Inputs(*(each.copy() for each in self.inputs))
+        inputs.x[changed] = self.rng.normal(size=inputs.x[changed].shape)
+        if as_padding:
+            inputs.segment_ids[changed] = inputs.positions[changed] = 0
+        return not np.allclose(self._run(inputs)[:, *watched], self.outputs[:, *watched], atol=1e-4)
+
+    def _random_variables(self) -> Any:
+        variables = jax.jit(lambda key: self.backbone.init(key, *self.inputs, False))(jax.random.key(0))
+        if others := variables.keys() - {"params"}:
+            raise InputError(
+                f"The backbone {self.name} has the collection '{others.pop()}'. Only `params` are trained and saved."
+            )
+        evaluated, _ = jax.eval_shape(self.apply, variables, self.inputs)
+        shapes = jax.tree.map(np.shape, evaluated)
+        if shapes != self.inputs.x.shape:
+            raise InputError(
+                f"The backbone {self.name} turns {self.inputs.x.shape} into {shapes}. "
+                "Return one array of its input's shape."
+            )
+
+        # A weight that starts at zero could hide a path. But noise may take another out of its range.
+        noisy = jax.tree.map(lambda w: w + self.rng.normal(0, 0.05, w.shape).astype(w.dtype), variables)
+        is_in_range = np.isfinite(np.array(self.apply(noisy, self.inputs), np.float32)).all()
+        return noisy if is_in_range else variables
+
+    def _run(self, inputs: _Inputs) -> Float[np.ndarray, "modes B T D"]:
+        outputs = np.array(self.apply(self.variables, inputs), np.float32)
+        if not np.isfinite(outputs).all():
+            raise InputError(
+                f"The backbone {self.name} gives NaN or infinity. Mind the padding, where `segment_ids` is 0."
+            )
+        return outputs
+
+    def _in_both_modes(self, variables: Any, inputs: _Inputs) -> list[Any]:
+        rngs = {"dropout": jax.random.key(0)}
+        return [self.backbone.apply(variables, *inputs, train, rngs=rngs) for train in (False, True)]
 
 
 def _check_interface(backbone: nn.Module) -> None:

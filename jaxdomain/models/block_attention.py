@@ -29,25 +29,30 @@ def block_attention(
     """Causal attention within segments, computed in fp32."""
     num_rows, length, num_heads, head_size = q.shape
     group = math.gcd(num_rows * num_heads, _GROUP)
-    inputs = (
-        x.astype(jnp.float32).swapaxes(1, 2).reshape(-1, group, length, head_size) for x in (q * head_size**-0.5, k, v)
-    )
-    out = _attend(*inputs, jnp.repeat(segment_ids, num_heads, axis=0).reshape(-1, group, length))
+
+    def in_groups(x: Float[Array, "B T H K"]) -> Float[Array, "groups G T K"]:
+        return x.astype(jnp.float32).swapaxes(1, 2).reshape(-1, group, length, head_size)
+
+    segment_ids = jnp.repeat(segment_ids, num_heads, axis=0).reshape(-1, group, length)
+    out = _attend(in_groups(q * head_size**-0.5), in_groups(k), in_groups(v), segment_ids)
     return out.reshape(num_rows, num_heads, length, head_size).swapaxes(1, 2).astype(q.dtype)
 
 
 @jax.custom_vjp
 def _attend(q: Array, k: Array, v: Array, segment_ids: Array) -> Array:
-    return _attend_forward(q, k, v, segment_ids)[0]
+    out, _ = _attend_forward(q, k, v, segment_ids)
+    return out
 
 
 def _attend_forward(*inputs: Array) -> tuple[Array, tuple[Array, ...]]:
-    out, log_norm = (checkpoint_name(x, ATTENDED) for x in jax.lax.map(lambda group: _forward(*group), inputs))
+    out, log_norm = jax.lax.map(lambda group: _forward(*group), inputs)
+    out, log_norm = checkpoint_name(out, ATTENDED), checkpoint_name(log_norm, ATTENDED)
     return out, (*inputs, out, log_norm)
 
 
 def _attend_backward(saved: tuple[Array, ...], d_out: Array) -> tuple[Array | None, ...]:
-    return *jax.lax.map(lambda group: _backward(*group), (*saved, d_out)), None
+    d_q, d_k, d_v = jax.lax.map(lambda group: _backward(*group), (*saved, d_out))
+    return d_q, d_k, d_v, None
 
 
 _attend.defvjp(_attend_forward, _attend_backward)
@@ -56,7 +61,8 @@ _attend.defvjp(_attend_forward, _attend_backward)
 def _scores(q: Group, k: Group, segment_ids: Int[Array, "G T"]) -> Iterator[tuple[slice, slice, Array]]:
     """Each block's queries, the keys that they may see, and their masked scores."""
     length = q.shape[1]
-    index, block = jnp.arange(length)[None], max(_MIN_BLOCK, length // _MAX_BLOCKS)
+    index = jnp.arange(length)[None]
+    block = max(_MIN_BLOCK, length // _MAX_BLOCKS)
     for start in range(0, length, block):
         queries, keys = slice(start, start + block), slice(start + block)
         is_earlier = index[:, None, keys] <= index[:, queries, None]

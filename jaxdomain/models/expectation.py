@@ -1,4 +1,7 @@
-"""From what came before to how likely the next event's fields are."""
+"""From what came before to how likely the next event's fields are.
+
+P counts the `Anchoring.small_parts`, and W their ids, which lie one part after another.
+"""
 
 import functools
 from typing import Any, NamedTuple
@@ -10,17 +13,17 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxdomain.batch import UNSEEN
-from jaxdomain.config.model import Anchoring
-from jaxdomain.models.events import Residual
+from jaxdomain.config.anchoring import Anchoring
+from jaxdomain.models.events import Residual, constant
 
 
 class Expectation(NamedTuple):
     """What some positions expect of the event that follows each."""
 
     log_probabilities: Float[Array, "B T W"]
-    """Of each id of `Anchoring.small_parts`, within its part."""
+    """The log probability of each id of the small parts, within its part."""
     query: Float[Array, "B T D"]
-    """Its product with an event's fields is the log ratio of how likely that event is here to how common it is."""
+    """Its product with an event's content is the log ratio of how likely that event is here to how common it is."""
 
 
 class NextEvent(nn.Module):
@@ -33,35 +36,48 @@ class NextEvent(nn.Module):
     def __call__(
         self, hidden: Float[Array, "B T D"], when: Float[Array, "B T D"], table: Float[Array, "V D"]
     ) -> Expectation:
-        parts = [self.anchoring.parts[index] for index in self.anchoring.small_parts]
-        query = Residual(self.dtype, name="query")(hidden + nn.Dense(hidden.shape[-1], name="when")(when))
-        gaps, *others = (table[part.start : part.stop] for part in parts)
-        logits = jnp.concatenate([hidden @ gaps.T, query @ jnp.concatenate([gaps[:0], *others]).T], axis=-1)
+        gap, *fields = (self.anchoring.parts[part] for part in self.anchoring.small_parts)
+        gap_logits = hidden @ table[gap.start : gap.stop].T
+
+        query = hidden + nn.Dense(hidden.shape[-1], name="when")(when)
+        query = Residual(self.dtype, name="query")(query)
+        no_rows = table[:0]  # a log may have no small field
+        field_table = jnp.concatenate([no_rows, *(table[part.start : part.stop] for part in fields)])
+        field_logits = query @ field_table.T
+
+        logits = jnp.concatenate([gap_logits, field_logits], axis=-1)
         logits += self.param("bias", nn.initializers.zeros, logits.shape[-1:])[None, None]
-        return Expectation(normalize(self.anchoring, logits), query)
+        return Expectation(log_softmax_by_part(self.anchoring, logits), query)
 
 
-def small_sizes(anchoring: Anchoring) -> np.ndarray:
-    return np.array([anchoring.parts[index].stop - anchoring.parts[index].start for index in anchoring.small_parts])
-
-
-def normalize(anchoring: Anchoring, logits: Float[Array, "... W"]) -> Float[Array, "... W"]:
-    """All small parts' log softmaxes at once: a log of many fields would otherwise take as many small programs."""
-    membership = np.repeat(np.eye(len(anchoring.small_parts), dtype=np.float32), small_sizes(anchoring), axis=0)
-    logits -= jax.lax.stop_gradient(logits.max(axis=-1, keepdims=True))
+def log_softmax_by_part(anchoring: Anchoring, logits: Float[Array, "... W"]) -> Float[Array, "... W"]:
+    """Normalises all small parts at once. A log of many fields would otherwise take as many small programs."""
+    sizes = anchoring.small_sizes
+    membership = np.repeat(np.eye(len(sizes), dtype=np.float32), sizes, axis=0)  # [W, P]
     product = functools.partial(jnp.matmul, precision="highest")
-    return logits - product(jnp.log(product(jnp.exp(logits), membership) + 1e-30), membership.T)
+
+    logits -= jax.lax.stop_gradient(logits.max(axis=-1, keepdims=True))
+    log_norms = jnp.log(product(jnp.exp(logits), membership) + 1e-30)
+    return logits - product(log_norms, membership.T)
 
 
 def field_losses(
     anchoring: Anchoring,
     log_probabilities: Float[Array, "B T W"],
-    places: Int[Array, "B N"],
     input_ids: Int[Array, "B N S"],
+    places: Int[Array, "B N"] | None = None,
 ) -> Float[Array, "B N P"]:
-    """Minus the log probability of each small part of each event, under the expectation at its place."""
-    parts = [anchoring.parts[index] for index in anchoring.small_parts]
-    starts, sizes = np.array([(part.start, part.stop - part.start) for part in parts]).T[:, None, None]
-    ids = input_ids[..., np.array([anchoring.slot(index) for index in anchoring.small_parts])]
-    columns = jnp.where(ids < starts + sizes, jnp.maximum(ids - starts, 0), UNSEEN) + np.cumsum(sizes, axis=-1) - sizes
+    """Minus the log probability of each small part of each event.
+
+    `places` says which of the T expectations judges an event. Without it, each event has its own.
+    """
+    if places is None:
+        places = jnp.broadcast_to(jnp.arange(input_ids.shape[1]), input_ids.shape[:2])
+    starts = constant([anchoring.parts[part].start for part in anchoring.small_parts])
+    sizes = constant(anchoring.small_sizes)
+
+    ids = input_ids[..., np.array([anchoring.slot(part) for part in anchoring.small_parts])]
+    is_added_later = ids >= starts + sizes  # a refreshed tokenizer puts new values beyond all parts
+    ids_in_part = jnp.where(is_added_later, UNSEEN, jnp.maximum(ids - starts, 0))
+    columns = ids_in_part + np.cumsum(sizes, axis=-1) - sizes
     return -jax.vmap(lambda row, place, column: row[place[:, None], column])(log_probabilities, places, columns)

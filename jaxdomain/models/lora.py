@@ -45,12 +45,13 @@ def drop_inputs(adapters: Params, rate: float, key: Array) -> Params:
 def adapted_product(
     x: Float[Array, "N I"], kernel: Float[Array, "I O"], down: Float[Array, "I R"], up: Float[Array, "R O"]
 ) -> Float[Array, "N O"]:
-    """`x @ (kernel + down @ up)`, in which the kernel is frozen.
+    """Computes `x @ (kernel + down @ up)`, in which the kernel is frozen.
 
     The factors' gradients take four narrow products, where the way through the whole matrix's takes one wide one.
     """
     is_narrow = 2 * (down.size + up.size) < kernel.size
-    return (_through_factors if is_narrow else _product)(x, jax.lax.stop_gradient(kernel), down, up)
+    product = _through_factors if is_narrow else _product
+    return product(x, jax.lax.stop_gradient(kernel), down, up)
 
 
 def _product(x: Array, kernel: Array, down: Array, up: Array) -> Array:
@@ -61,7 +62,8 @@ def _backward(inputs: tuple[Array, ...], d_out: Array) -> tuple[Array | None, ..
     x, kernel, down, up = inputs
     d_down = x.T @ (d_out @ up.T.astype(x.dtype))
     d_up = (x @ down.astype(x.dtype)).T @ d_out
-    return _product(d_out, kernel.T, up.T, down.T), None, d_down.astype(down.dtype), d_up.astype(up.dtype)
+    d_x = _product(d_out, kernel.T, up.T, down.T)
+    return d_x, None, d_down.astype(down.dtype), d_up.astype(up.dtype)
 
 
 _through_factors = jax.custom_vjp(_product)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import jax
 from jax.sharding import PartitionSpec
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 
 def platform() -> str:
@@ -15,7 +15,8 @@ def platform() -> str:
 
 def pin_rows(x: Array) -> Array:
     """Splits an array, and its gradient, by rows. Beside sharded weights the compiler might gather the rows instead."""
-    return x if (rows := _by_rows(x)) is None else jax.lax.with_sharding_constraint(x, rows)
+    rows = _by_rows(x)
+    return x if rows is None else jax.lax.with_sharding_constraint(x, rows)
 
 
 def pin_whole(x: Array) -> Array:
@@ -23,9 +24,10 @@ def pin_whole(x: Array) -> Array:
     return jax.lax.with_sharding_constraint(x, PartitionSpec()) if _is_spread() else x
 
 
-def on_each_device(fn: Callable[..., Array], *inputs: Array, shared: tuple[Array, ...] = ()) -> Array:
-    """`fn(*inputs, *shared)` on each device's own rows of `inputs`. The results are joined along their first axis."""
-    if (rows := _by_rows(inputs[0])) is None:
+def on_each_device(fn: Callable[..., PyTree], *inputs: Array, shared: tuple[Array, ...] = ()) -> PyTree:
+    """Runs `fn(*inputs, *shared)` on each device's own rows of `inputs`, and joins the results along axis 0."""
+    rows = _by_rows(inputs[0])
+    if rows is None:
         return fn(*inputs, *shared)
     specs = (rows,) * len(inputs) + (PartitionSpec(),) * len(shared)
     return jax.shard_map(fn, in_specs=specs, out_specs=rows, check_vma=False)(*inputs, *shared)

@@ -30,7 +30,8 @@ class PLR(nn.Module):
         missing = self.param("missing", nn.initializers.zeros, (count, self.size))
 
         is_missing = jnp.isnan(x)
-        v = 2 * jnp.pi * frequencies[:, None, :] * jnp.where(is_missing, 0, x).T[..., None]
+        by_feature = jnp.where(is_missing, 0, x).T  # so that each feature's W is one matrix product
+        v = 2 * jnp.pi * frequencies[:, None, :] * by_feature[..., None]
         periodic = jnp.concatenate([jnp.cos(v), jnp.sin(v)], axis=-1)
         embedded = nn.relu(periodic @ kernel + bias[:, None, :]).swapaxes(0, 1)
         return jnp.where(is_missing[..., None], missing[None], embedded)
@@ -77,7 +78,8 @@ class DCNv2(nn.Module):
             x = CrossLayer(self.cross_rank, name=f"cross_{index}")(x0, x)
         for index, size in enumerate(self.deep_sizes):
             x = nn.relu(EnsembleDense(self.num_members, size, name=f"deep_{index}")(x))
-            x = drop(self.make_rng("dropout"), x, self.dropout) if train else x
+            if train:
+                x = drop(self.make_rng("dropout"), x, self.dropout)
         return x
 
 
@@ -90,7 +92,8 @@ def drop(key: Array, x: Array, rate: float, shape: Sequence[int] | None = None) 
     if threshold == 0:
         return x
     shape = x.shape if shape is None else shape
-    size = math.prod(shape[1:])
-    words = jax.random.bits(key, (shape[0], -(-size // 4)), jnp.uint32)
-    noise = jax.lax.bitcast_convert_type(words, jnp.uint8).reshape(shape[0], -1)[:, :size].reshape(shape)
+    num_examples, size = shape[0], math.prod(shape[1:])
+    words = jax.random.bits(key, (num_examples, math.ceil(size / 4)), jnp.uint32)
+    noise = jax.lax.bitcast_convert_type(words, jnp.uint8).reshape(num_examples, -1)
+    noise = noise[:, :size].reshape(shape)
     return jnp.where(noise >= threshold, x * (256 / (256 - threshold)), 0)

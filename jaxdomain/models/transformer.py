@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxdomain.batch import PAD
+from jaxdomain.batch import PAD, Tokens
 from jaxdomain.config.presets import NORM_EPSILON, ROPE_THETA
 from jaxdomain.errors import InputError
 from jaxdomain.models.attention import attend, keep_attention
-from jaxdomain.models.lora import adapted_product
+from jaxdomain.models.lora import Params, adapted_product
 from jaxdomain.models.placement import pin_rows, pin_whole
 
 if TYPE_CHECKING:
@@ -31,13 +31,14 @@ def rotate(x: Float[Array, "B T H K"], positions: Int[Array, "B T"]) -> Float[Ar
     half = x.shape[-1] // 2
     frequencies = 1 / (ROPE_THETA ** (np.arange(half) / half)).astype(np.float32)  # rounded as in transformers
     angles = np.arange(x.shape[1], dtype=np.float32)[:, None, None] * frequencies
-    cos, sin = (jnp.asarray(table)[positions] for table in (np.cos(angles), np.sin(angles)))
+    cos = jnp.asarray(np.cos(angles))[positions]
+    sin = jnp.asarray(np.sin(angles))[positions]
     first, second = x[..., :half], x[..., half:]
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
 
 
 class FieldEmbedding(nn.Module):
-    """The input of a position: the sum over its fields, where a field with several slots gives their average."""
+    """Embeds a position as the sum over its fields. A field with several slots gives their average."""
 
     config: "DomainTransformerConfig"
 
@@ -54,11 +55,12 @@ class FieldEmbedding(nn.Module):
         return self.add_up(input_ids, slots)
 
     def add_up(self, input_ids: Int[Array, "B T S"], slots: tuple[int, ...]) -> Float[Array, "B T D"]:
-        """The same for some of the fields, which take these slots."""
-        used = (input_ids != PAD).astype(jnp.float32)
-        fields = jnp.split(used, np.cumsum(slots[:-1], dtype=int), axis=-1)
-        weights = jnp.concatenate([field / field.sum(-1, keepdims=True).clip(1) for field in fields], axis=-1)
-        return (jnp.asarray(self.embedding)[input_ids] * weights[..., None]).sum(axis=-2)
+        """Embeds the ids of some fields, where `slots` says how many slots each of those fields takes."""
+        is_used = (input_ids != PAD).astype(jnp.float32)
+        by_field = jnp.split(is_used, np.cumsum(slots[:-1], dtype=int), axis=-1)
+        shares = jnp.concatenate([used / used.sum(axis=-1, keepdims=True).clip(1) for used in by_field], axis=-1)
+        embedded = jnp.asarray(self.embedding)[input_ids]
+        return jnp.sum(embedded * shares[..., None], axis=-2)
 
 
 class Projection(nn.Module):
@@ -72,7 +74,8 @@ class Projection(nn.Module):
         kernel = self.param("kernel", _INIT, (x.shape[-1], self.features))
         x = pin_rows(x.astype(self.dtype))
         adapter = self.variables.get("adapters")
-        return pin_rows(adapted_product(x, kernel, **adapter) if adapter else x @ kernel.astype(self.dtype))
+        y = adapted_product(x, kernel, **adapter) if adapter else x @ kernel.astype(self.dtype)
+        return pin_rows(y)
 
 
 class Layer(nn.Module):
@@ -87,20 +90,29 @@ class Layer(nn.Module):
     train: bool
 
     def setup(self) -> None:
-        dense = functools.partial(Projection, dtype=self.dtype)
-        self.attention_norm, self.mlp_norm = (nn.RMSNorm(NORM_EPSILON, self.dtype) for _ in range(2))
-        self.query, self.key, self.value, self.out, self.down = (dense(self.config.hidden_size) for _ in range(5))
-        self.gate, self.up = (dense(self.config.mlp_size) for _ in range(2))
+        hidden_size, mlp_size = self.config.hidden_size, self.config.mlp_size
+        self.attention_norm = nn.RMSNorm(NORM_EPSILON, self.dtype)
+        self.query = Projection(hidden_size, self.dtype)
+        self.key = Projection(hidden_size, self.dtype)
+        self.value = Projection(hidden_size, self.dtype)
+        self.out = Projection(hidden_size, self.dtype)
+        self.mlp_norm = nn.RMSNorm(NORM_EPSILON, self.dtype)
+        self.gate = Projection(mlp_size, self.dtype)
+        self.up = Projection(mlp_size, self.dtype)
+        self.down = Projection(hidden_size, self.dtype)
         self.dropout = nn.Dropout(self.config.dropout, deterministic=not self.train)
 
     def __call__(
         self, x: Float[Array, "B*T D"], segment_ids: Int[Array, "B T"], positions: Int[Array, "B T"]
     ) -> tuple[Float[Array, "B*T D"], None]:
+        """Returns the stream and None, because `nn.scan` wants a carry and an output."""
         q, k, v = (each.reshape(*positions.shape, self.config.num_heads, -1) for each in self.project(x))
         if self.config.positions == "rope":
             q, k = rotate(q, positions), rotate(k, positions)
-        x += self.dropout(self.out(attend(q, k, v, segment_ids, self.config.attention).reshape(x.shape)))
-        return x + self.dropout(self.mlp(x)), None
+        attended = attend(q, k, v, segment_ids, self.config.attention)
+        x += self.dropout(self.out(attended.reshape(x.shape)))
+        x += self.dropout(self.mlp(x))
+        return x, None
 
     @_keep_only_products
     def project(self, x: Float[Array, "N D"]) -> tuple[Float[Array, "N D"], ...]:
@@ -113,8 +125,16 @@ class Layer(nn.Module):
         return self.down(nn.silu(self.gate(h)) * self.up(h))
 
 
-class DomainTransformer(nn.Module):
-    """Token ids to one hidden state a position. The layers' weights are stacked along a leading axis."""
+class Transformer(nn.Module):
+    """What every model is: it encodes rows of histories, and reads an embedding out of them at each anchor.
+
+    This class has the embedding table and the layers. A subclass says what its rows and its anchors are.
+
+    Attributes:
+        config: The shape.
+        dtype: The type of activations. Weights are always fp32.
+        remat: Whether the backward pass recomputes each layer, but for its attention.
+    """
 
     config: "DomainTransformerConfig"
     dtype: Any = jnp.float32
@@ -122,6 +142,50 @@ class DomainTransformer(nn.Module):
 
     def setup(self) -> None:
         self.embed = FieldEmbedding(self.config)
+
+    def encode(self, rows: Any, /, train: bool = False) -> Any:
+        """Runs the layers over the rows."""
+        raise NotImplementedError
+
+    def read(self, encoded: Any, anchors: Any, /) -> Float[Array, "B E R"]:
+        """The embedding at each anchor, in fp32, from what `encode` gave."""
+        raise NotImplementedError
+
+    def embed_at(self, rows: Any, anchors: Any, *, train: bool = False) -> Float[Array, "B E R"]:
+        """Encodes the rows, and reads them at their anchors."""
+        return self.read(self.encode(rows, train), anchors)
+
+    @nn.nowrap
+    def initial_weights(self, key: Array, rows: Any, anchors: Any) -> Params:
+        """The weights to fine-tune from when nothing is pre-trained."""
+        return self.init(key, rows, anchors, method="embed_at")["params"]
+
+    @nn.compact
+    def stack(
+        self, x: Float[Array, "B T D"], segment_ids: Int[Array, "B T"], positions: Int[Array, "B T"], train: bool
+    ) -> Float[Array, "B T D"]:
+        """Runs the layers, or the backbone that takes their place, and the last norm."""
+        norm = nn.RMSNorm(NORM_EPSILON, self.dtype, name="norm")
+        if self.config.backbone is not None:
+            backbone = self.config.backbone.copy(name="backbone")
+            return norm(backbone(x, segment_ids, positions, train))
+
+        num_layers = self.config.num_layers
+        layers = nn.scan(  # which stacks their weights along a leading axis
+            nn.remat(Layer, policy=keep_attention) if self.remat else Layer,
+            variable_axes={"params": 0, "adapters": 0},
+            split_rngs={"params": True, "dropout": True},
+            in_axes=nn.broadcast,
+            length=num_layers,
+            unroll=num_layers if num_layers <= _UNROLLED_LAYERS else 1,
+        )
+        x = x.astype(self.dtype).reshape(-1, self.config.hidden_size)
+        x, _ = layers(self.config, self.dtype, train, name="layers")(x, segment_ids, positions)
+        return norm(x).reshape(*positions.shape, -1)
+
+
+class DomainTransformer(Transformer):
+    """The plain model, and the simplest: its rows are ids, and its embedding is the hidden state at a position."""
 
     def __call__(
         self,
@@ -131,31 +195,25 @@ class DomainTransformer(nn.Module):
         *,
         train: bool = False,
     ) -> Float[Array, "B T D"]:
-        """Without `segment_ids` and `positions`, each row is one history, padded at its end."""
+        """The hidden states. Without `segment_ids` and `positions`, each row is one history, padded at its end."""
         shape = input_ids.shape[:2]
-        segment_ids = jnp.ones(shape, jnp.int32) if segment_ids is None else segment_ids
-        positions = jnp.broadcast_to(jnp.arange(shape[1]), shape) if positions is None else positions
-        return self.stack(self.embed(input_ids.reshape(*shape, -1)), segment_ids, positions, train)
+        if segment_ids is None:
+            segment_ids = jnp.ones(shape, jnp.int32)
+        if positions is None:
+            positions = jnp.broadcast_to(jnp.arange(shape[1]), shape)
+        x = self.embed(input_ids.reshape(*shape, -1))
+        return self.stack(x, segment_ids, positions, train)
 
-    @nn.compact
-    def stack(
-        self, x: Float[Array, "B T D"], segment_ids: Int[Array, "B T"], positions: Int[Array, "B T"], train: bool
-    ) -> Float[Array, "B T D"]:
-        """The layers, or the backbone that takes their place, and the last norm."""
-        norm = functools.partial(nn.RMSNorm, epsilon=NORM_EPSILON, dtype=self.dtype, name="norm")
-        if (backbone := self.config.backbone) is not None:
-            return norm()(backbone.copy(name="backbone")(x, segment_ids, positions, train))
-        layers = nn.scan(
-            nn.remat(Layer, policy=keep_attention) if self.remat else Layer,
-            variable_axes={"params": 0, "adapters": 0},
-            split_rngs={"params": True, "dropout": True},
-            in_axes=nn.broadcast,
-            length=self.config.num_layers,
-            unroll=self.config.num_layers if self.config.num_layers <= _UNROLLED_LAYERS else 1,
-        )
-        x = x.astype(self.dtype).reshape(-1, self.config.hidden_size)
-        x, _ = layers(self.config, self.dtype, train, name="layers")(x, segment_ids, positions)
-        return norm()(x).reshape(*positions.shape, -1)
+    def encode(self, tokens: Tokens, train: bool = False) -> Float[Array, "B T D"]:
+        return self(*tokens, train=train)
+
+    def read(self, hidden: Float[Array, "B T D"], anchors: Int[Array, "B E"]) -> Float[Array, "B E D"]:
+        return jnp.take_along_axis(hidden, anchors[..., None], axis=1).astype(jnp.float32)
+
+    @nn.nowrap
+    def initial_weights(self, key: Array, rows: Tokens, anchors: Int[Array, "B E"]) -> Params:
+        """The weights that pre-training would start from under this key."""
+        return DomainTransformerForCausalLM(self.config).init(key, *rows)["params"]["transformer"]
 
 
 class DomainTransformerForCausalLM(nn.Module):
@@ -163,7 +221,7 @@ class DomainTransformerForCausalLM(nn.Module):
 
     Attributes:
         config: The shape, usually `DomainTransformerConfig.from_preset(...)`.
-        dtype: Of activations. Weights are always fp32.
+        dtype: The type of activations. Weights are always fp32.
         remat: Whether the backward pass recomputes each layer, but for its attention.
     """
 
@@ -181,4 +239,5 @@ class DomainTransformerForCausalLM(nn.Module):
 
     def factored_logits(self, *tokens: Array, train: bool = False) -> tuple[Float[Array, "B T D"], Float[Array, "V D"]]:
         """The two factors of the logits, for a loss that never forms all of their product."""
-        return self.transformer(*tokens, train=train), self.transformer.embed.embedding.astype(self.dtype)
+        hidden = self.transformer(*tokens, train=train)
+        return hidden, self.transformer.embed.embedding.astype(self.dtype)

@@ -1,23 +1,37 @@
-"""`next_event`: each field of the next event, or of each event of the next visit."""
+"""`next_event`: each field of the next event, or of each event of the next visit.
+
+P counts the `Anchoring.small_parts`, and K the events that the true one is ranked against.
+"""
 
 import collections
+from typing import NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
-from jaxdomain.batch import BOS, Anchors
+from jaxdomain.batch import Anchors
+from jaxdomain.config.anchoring import GAP_PART
 from jaxdomain.config.presets import NUM_OTHERS, SELF_NORMALISING
 from jaxdomain.models.anchored import AnchoredTransformer
-from jaxdomain.models.events import Encoded, gather
-from jaxdomain.models.expectation import field_losses, normalize, small_sizes
-from jaxdomain.objectives.objective import Losses, Objective, Observed
+from jaxdomain.models.events import Encoded, constant, gather
+from jaxdomain.models.expectation import Expectation, field_losses, log_softmax_by_part
+from jaxdomain.objectives.objective import Logged, Losses, Objective, Observed
 from jaxdomain.rows.anchors import Row
 
 _POPULARITY_SPEED = 10
+_POPULARITY_WEIGHT = 0.01
 _RAREST = 0.1  # no value counts as rarer than this times its field's mean, so one that nobody has is odd too
+
+
+class Surprise(NamedTuple):
+    """How odd an event is, as the log ratio of how common it is to how likely it was for its user."""
+
+    whole: Float[Array, "B E"]
+    by_part: Float[Array, "B E parts"]
+    """The share of each of `Anchoring.parts`. Those of the time have none."""
 
 
 class NextEventObjective(Objective):
@@ -28,67 +42,98 @@ class NextEventObjective(Objective):
     """
 
     def setup(self) -> None:
-        self.popularity = self.param("popularity", nn.initializers.zeros, (int(small_sizes(self.anchoring).sum()),))
+        self.popularity = self.param("popularity", nn.initializers.zeros, (sum(self.anchoring.small_sizes),))
 
     @nn.nowrap
-    def targets(self, observed: Observed, row: Row, rng: np.random.Generator) -> np.ndarray:
-        """int [K, S]: events of the log, to set the true ones against."""
-        _, entries = observed.draw(rng, NUM_OTHERS if self.anchoring.has_large_parts else 0)
-        return observed.timeline.histories.tokens[entries].astype(np.int32)
+    def targets(self, observed: Observed, row: Row, rng: np.random.Generator) -> Int[np.ndarray, "K S"]:
+        """Draws events from the log, to set the true ones against."""
+        drawn = observed.draw(rng, NUM_OTHERS if self.anchoring.has_large_parts else 0)
+        return observed.timeline.histories.tokens[drawn.entries].astype(np.int32)
 
     def __call__(
         self, model: AnchoredTransformer, encoded: Encoded, targets: Int[Array, "B K S"], train: bool
     ) -> Losses:
-        anchoring, events = self.anchoring, encoded.events
-        expected = model.expect(jnp.roll(encoded.hidden, 1, axis=1), encoded.when)
-        has_past = (events.input_ids[..., 0] > BOS) & (gather(events.positions, events.places) > 0)
-        opens = gather(encoded.firsts, events.places) == jnp.arange(has_past.shape[1])[None]
-        counted = jnp.stack([has_past & opens] + [has_past] * (len(anchoring.small_parts) - 1), axis=-1)
-        sums = jnp.where(
-            counted, field_losses(anchoring, expected.log_probabilities, events.places, events.input_ids), 0
-        ).sum(axis=1)
+        events = encoded.events
+        hidden_before = jnp.roll(encoded.hidden, 1, axis=1)
+        expected = model.expect(hidden_before, encoded.when)
+        has_past = events.is_event & (gather(events.positions, events.places) > 0)
+
+        losses, logged = self.small_part_losses(encoded, expected, has_past)
+        if self.anchoring.has_large_parts:
+            others = model.embed_parts(targets, self.anchoring.embedded_parts)
+            ranking_losses, ranking_logged = _ranking_losses(encoded, expected, others, has_past)
+            losses += ranking_losses
+            logged |= ranking_logged
+        return losses, logged
+
+    def small_part_losses(self, encoded: Encoded, expected: Expectation, has_past: Bool[Array, "B N"]) -> Losses:
+        """Each row's cross-entropy, averaged over its events and then over the small parts."""
+        events = encoded.events
+        opens_visit = gather(encoded.firsts, events.places) == jnp.arange(has_past.shape[1])[None]
+        is_gap = constant(self.anchoring.small_parts) == GAP_PART
+        counted = has_past[..., None] & (opens_visit[..., None] | ~is_gap)  # a visit has only the gap before it
+
+        by_event = field_losses(self.anchoring, expected.log_probabilities, events.input_ids, events.places)
+        sums = jnp.where(counted, by_event, 0).sum(axis=1)
         counts = counted.sum(axis=1)
         losses = jnp.mean(sums / counts.clip(1), axis=-1)
-        # How common each value is, for `answer`. It is learned on the side, and is no part of the loss that is logged.
-        common = jnp.mean(self._common_losses(events.input_ids) * counted, axis=(1, 2))
-        losses += 0.01 * (common - jax.lax.stop_gradient(common))
 
-        columns = collections.defaultdict(list)  # an amount's sign and magnitude add up to one loss
-        for column, part in enumerate(anchoring.small_parts):
-            columns[f"loss/{anchoring.parts[part].field}"].append(column)
-        details = {name: (sums[:, np.array(own)].sum(), counts[:, own[0]].sum()) for name, own in columns.items()}
-        if anchoring.has_large_parts:
-            others = jax.nn.logsumexp(expected.query @ model.content(targets).mT, axis=-1)
-            others = gather(others, events.places)
-            true = jnp.sum(gather(expected.query, events.places) * encoded.content, axis=-1)
-            ranking = jnp.where(has_past, nn.softplus(others - true), 0).sum(axis=1)
-            # A ranking leaves each position's scores free to shift. Held to a mean ratio of 1, they can be compared.
-            shift = jnp.where(has_past, (others - np.log(NUM_OTHERS)) ** 2, 0).sum(axis=1)
-            losses += (ranking + SELF_NORMALISING * shift) / has_past.sum(axis=1).clip(1)
-            details["loss/@event"] = ranking.sum(), has_past.sum()
-        return losses, details
+        # `answer` needs to know how common each value is. That is learned on the side: it adds a gradient but no loss.
+        common = jnp.mean(self.common_losses(events.input_ids) * counted, axis=(1, 2))
+        losses += _POPULARITY_WEIGHT * (common - jax.lax.stop_gradient(common))
+        return losses, self.by_field(sums, counts)
 
-    def answer(self, model: AnchoredTransformer, encoded: Encoded, anchors: Anchors) -> Float[Array, "B E 1+P"]:
-        """How odd each anchor's newest event is, in all and in each part: the log ratio of common to likely here.
+    def by_field(self, sums: Float[Array, "B P"], counts: Int[Array, "B P"]) -> Logged:
+        """Each field's loss, to log. An amount's sign and magnitude add up to one."""
+        columns = collections.defaultdict(list)
+        for column, part in enumerate(self.anchoring.small_parts):
+            columns[self.anchoring.parts[part].field].append(column)
+        return {
+            f"loss/{field}": (sums[:, np.array(own)].sum(), counts[:, own[0]].sum()) for field, own in columns.items()
+        }
+
+    def common_losses(self, input_ids: Int[Array, "B N S"]) -> Float[Array, "B N P"]:
+        """The `field_losses` of a guess that knows nothing of the user."""
+        logits = jnp.tile(_POPULARITY_SPEED * self.popularity, (len(input_ids), 1, 1))
+        log_probabilities = log_softmax_by_part(self.anchoring, logits)
+        return field_losses(self.anchoring, log_probabilities, input_ids, places=jnp.zeros(input_ids.shape[:2], int))
+
+    def answer(self, model: AnchoredTransformer, encoded: Encoded, anchors: Anchors) -> Surprise:
+        """How odd each anchor's newest event is.
 
         The whole adds the ratios of the softmaxes, which take fields as independent, and that of the ranking, which
         does not. A large part has no softmax, and shows its own term of the ranking.
         """
-        anchoring, small = self.anchoring, np.array(self.anchoring.small_parts)
+        anchoring = self.anchoring
         ids = gather(encoded.events.input_ids, anchors.newest)
         expected = model.expect_at(encoded, gather(encoded.events.places, anchors.newest))
-        losses = field_losses(anchoring, expected.log_probabilities, jnp.indices(ids.shape[:2])[1], ids)
-        common = jnp.minimum(self._common_losses(ids), np.log(small_sizes(anchoring) / _RAREST)[None, None])
-        parts = jnp.zeros((*ids.shape[:2], len(anchoring.parts))).at[..., small[1:]].set((losses - common)[..., 1:])
-        whole = parts.sum(axis=-1)
-        for part in anchoring.embedded_parts if anchoring.has_large_parts else ():
-            term = -jnp.sum(expected.query * model.add_up(ids, [part]), axis=-1)
-            whole, parts = whole + term, parts if part in small else parts.at[..., part].set(term)
-        return jnp.concatenate([whole[..., None], parts], axis=-1)
 
-    def _common_losses(self, input_ids: Int[Array, "B N S"]) -> Float[Array, "B N P"]:
-        """`field_losses` for one who knows nothing of the user."""
-        logits = jnp.tile(_POPULARITY_SPEED * self.popularity, (len(input_ids), 1, 1))
-        return field_losses(
-            self.anchoring, normalize(self.anchoring, logits), jnp.zeros_like(input_ids[..., 0]), input_ids
-        )
+        rarest = np.log(constant(anchoring.small_sizes) / _RAREST)
+        common = jnp.minimum(self.common_losses(ids), rarest)
+        ratios = field_losses(anchoring, expected.log_probabilities, ids) - common
+        by_part = jnp.zeros((*ids.shape[:2], len(anchoring.parts)))
+        by_part = by_part.at[..., np.array(anchoring.small_parts)].set(ratios).at[..., GAP_PART].set(0)
+        whole = by_part.sum(axis=-1)
+
+        if anchoring.has_large_parts:
+            for part in anchoring.embedded_parts:
+                term = -jnp.sum(expected.query * model.embed_parts(ids, [part]), axis=-1)
+                whole += term
+                if part not in anchoring.small_parts:
+                    by_part = by_part.at[..., part].set(term)
+        return Surprise(whole, by_part)
+
+
+def _ranking_losses(
+    encoded: Encoded, expected: Expectation, others: Float[Array, "B K D"], has_past: Bool[Array, "B N"]
+) -> Losses:
+    """Each row's mean cross-entropy of picking the true event from among itself and the others."""
+    places = encoded.events.places
+    true_scores = jnp.sum(gather(expected.query, places) * encoded.content, axis=-1)
+    others_scores = gather(jax.nn.logsumexp(expected.query @ others.mT, axis=-1), places)
+    ranking = jnp.where(has_past, nn.softplus(others_scores - true_scores), 0).sum(axis=1)
+
+    # A ranking leaves each position's scores free to shift. Held to a mean ratio of 1, they can be compared.
+    shift = jnp.where(has_past, (others_scores - np.log(NUM_OTHERS)) ** 2, 0).sum(axis=1)
+    losses = (ranking + SELF_NORMALISING * shift) / has_past.sum(axis=1).clip(1)
+    return losses, {"loss/@event": (ranking.sum(), has_past.sum())}

@@ -6,45 +6,65 @@ from typing import Any, NamedTuple, Self
 
 import flax.linen as nn
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from jaxdomain.batch import Anchors, Events
-from jaxdomain.config.model import Anchoring
+from jaxdomain.config.anchoring import Anchoring
 from jaxdomain.labels import Holdout
 from jaxdomain.models.anchored import AnchoredTransformer
 from jaxdomain.models.events import Encoded
 from jaxdomain.rows.anchors import Row, Timeline
 
-Losses = tuple[Float[Array, " B"], dict[str, tuple[Array, Array]]]
-"""Each row's loss, and (sum, weight) pairs to log beside it."""
+Logged = dict[str, tuple[Array, Array]]
+"""Pairs of a sum and a weight, whose ratio is logged under their name."""
+Losses = tuple[Float[Array, " B"], Logged]
+"""Each row's loss, and what to log beside it."""
+
+
+class Drawn(NamedTuple):
+    """Random events: whose they are, and where they lie in `Histories.tokens`."""
+
+    users: Int[np.ndarray, " K"]
+    entries: Int[np.ndarray, " K"]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Observed:
-    """What targets may be made from: each user's first `counts` events, and that no other came before their `ends`."""
+    """What targets may be made from.
+
+    Attributes:
+        timeline: All histories, with the events that are held out.
+        counts: How many of each user's first events may be used.
+        ends: The time up to which each user is known to have had no other events.
+    """
 
     timeline: Timeline
-    counts: np.ndarray
-    ends: np.ndarray
+    counts: Int[np.ndarray, " U"]
+    ends: Int[np.ndarray, " U"]
 
     @classmethod
     def of(cls, timeline: Timeline, holdout: Holdout, users: np.ndarray) -> Self:
         """What the holdout allows of these users. The log ends with its last such event, not with a held-out one."""
-        histories, everyone = timeline.histories, np.arange(timeline.histories.num_users)
+        histories = timeline.histories
+        everyone = np.arange(histories.num_users)
         counts = histories.count_before(everyone, holdout.limits)
-        lasts = histories.times[(histories.offsets[:-1] + counts - 1)[counts > 0]]
+        last_events = histories.offsets[:-1] + counts - 1
+        last_times = histories.times[last_events[counts > 0]]
+
         # A stray time far beyond all others must not turn the years before it into an observed silence.
-        end = lasts[lasts <= np.quantile(lasts, 0.99, method="lower") + timeline.anchoring.span].max()
+        latest_plausible = np.quantile(last_times, 0.99, method="lower") + timeline.anchoring.span
+        end = last_times[last_times <= latest_plausible].max()
         return cls(timeline, counts * np.isin(everyone, users), np.minimum(holdout.limits, end))
 
-    def draw(self, rng: np.random.Generator, count: int) -> tuple[np.ndarray, np.ndarray]:
-        """The users and entries of random events."""
-        drawn = rng.integers(self._totals[-1], size=count)
-        users = self._totals.searchsorted(drawn, "right")
-        return users, self.timeline.histories.starts[users] + self._totals[users] - drawn
+    def draw(self, rng: np.random.Generator, count: int) -> Drawn:
+        """Draws so many of the observed events, all equally likely."""
+        drawn = rng.integers(self._running_counts[-1], size=count)
+        users = self._running_counts.searchsorted(drawn, "right")
+        steps_from_bos = self._running_counts[users] - drawn
+        return Drawn(users, self.timeline.histories.starts[users] + steps_from_bos)
 
     @functools.cached_property
-    def _totals(self) -> np.ndarray:
+    def _running_counts(self) -> Int[np.ndarray, " U"]:
         return np.cumsum(self.counts)
 
 
@@ -52,8 +72,8 @@ class Objective(nn.Module):
     """Something to learn without labels. It owns its targets, its head and its loss.
 
     Attributes:
-        anchoring: The model's. Pre-training fills it in.
-        weight: Of its loss in the sum.
+        anchoring: What the model knows of its log. Pre-training fills it in.
+        weight: The factor of its loss in the sum.
         axis_name: Under `pmap`, the axis of the devices.
     """
 
@@ -70,8 +90,8 @@ class Objective(nn.Module):
         """The loss of a batch of rows, which `model` has encoded."""
         raise NotImplementedError
 
-    def answer(self, model: AnchoredTransformer, encoded: Encoded, anchors: Anchors) -> Float[Array, "B E ..."]:
-        """Its prediction at each anchor. Only `surprise` and `forecast` ask for one, and only of our objectives."""
+    def answer(self, model: AnchoredTransformer, encoded: Encoded, anchors: Anchors) -> Any:
+        """Its prediction at each anchor, as a pytree of [B, E, ...]. Only our own objectives are asked for one."""
         raise NotImplementedError
 
 

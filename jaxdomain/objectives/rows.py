@@ -1,4 +1,4 @@
-"""Rows to pre-train a model with anchors on."""
+"""The rows that the default model is pre-trained on."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -24,12 +24,16 @@ class ObjectiveRows:
 
     @classmethod
     def pack(cls, observed: Observed, objectives: Mapping[str, Objective], seed: int) -> Self:
-        timeline, users = observed.timeline, np.flatnonzero(observed.counts)
-        firsts = timeline.histories.starts[users]
-        starts, stops = timeline.tiles(firsts, firsts + 1 + observed.counts[users])
-        sizes = np.column_stack([stops - starts, timeline.positions_in(starts, stops)])
+        """Cuts the observed histories into pieces that fit a row, and fills rows with them."""
+        timeline = observed.timeline
+        users = np.flatnonzero(observed.counts)
+        bos_entries = timeline.histories.starts[users]
+        starts, stops = timeline.tiles(bos_entries, bos_entries + 1 + observed.counts[users])
+
+        lengths = stops - starts
+        sizes = np.column_stack([lengths, timeline.positions_in(starts, stops)])
         rows = first_fit(sizes.tolist(), (timeline.capacity, timeline.length), _OPEN_ROWS, closing=1)
-        plan = Plan.of([[(starts[piece], sizes[piece, 0]) for piece in row] for row in rows], timeline.capacity)
+        plan = Plan.of([[(starts[piece], lengths[piece]) for piece in row] for row in rows], timeline.capacity)
         return cls(observed, objectives, plan, seed)
 
     def in_epoch(self, epoch: int) -> Self:

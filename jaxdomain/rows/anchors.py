@@ -1,125 +1,148 @@
-"""Histories as a model with anchors reads them: events with their values and times, pooled into visits.
-
-An index into `Histories.tokens` is called an entry here: a BOS or an event. A position holds one entry, or a visit's.
-"""
+"""Histories as the default model reads them: events with their values and times, pooled into visits."""
 
 import dataclasses
 import functools
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Float, Int
 
 from jaxdomain.batch import Anchors, Events
+from jaxdomain.config.anchoring import GAP_PART, Anchoring
 from jaxdomain.config.durations import DAY, SECOND
-from jaxdomain.config.model import Anchoring
-from jaxdomain.histories import Histories, pad
+from jaxdomain.histories import Histories, Pieces, pad
 from jaxdomain.labels.examples import NO_CUTOFF
+from jaxdomain.rows.layout import Entries, Layout, Positions
 
 _YEAR = 31_556_952 * SECOND
 _PERIODS = np.array([*(_YEAR // harmonic for harmonic in (1, 2, 3, 4, 6, 12)), 7 * DAY, 7 * DAY // 2, DAY])
 NUM_CALENDAR = 2 * len(_PERIODS)
+_CHUNK = 2**22  # events whose times are in memory at once
 
 
 class Row(NamedTuple):
-    """Pieces of histories in a row, and where each filled entry of it comes from."""
+    """Pieces of histories in a row, and where each of its filled entries comes from."""
 
     events: Events
-    lengths: np.ndarray
-    """Of the pieces, in entries."""
-    users: np.ndarray
-    numbers: np.ndarray
-    """Of its event in the histories, or -1 for a BOS."""
-    times: np.ndarray
+    lengths: Int[np.ndarray, " pieces"]
+    """How many entries each piece has."""
+    users: Int[np.ndarray, " N"]
+    numbers: Int[np.ndarray, " N"]
+    """The number of each entry's event in the histories, or -1 for a BOS."""
+    times: Int[np.ndarray, " N"]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Timeline:
-    """Histories in the event layout, for rows of `length` positions."""
+class Timeline(Layout):
+    """Lays out histories of the event layout as `Events`, and cutoffs as `Anchors`."""
 
     histories: Histories
     anchoring: Anchoring
     length: int
 
     @property
+    def has_visits(self) -> bool:
+        return self.anchoring.visit_length > 0
+
+    @property
     def capacity(self) -> int:
-        """Entries in a row."""
         return self.length * self.anchoring.visit_size
 
-    @functools.cached_property
-    def _firsts(self) -> np.ndarray:
-        """The first entry of each position, and the end."""
-        histories, visit = self.histories, self.anchoring.visit_length
-        opening = [
-            np.flatnonzero(np.diff(histories.times[at : at + 2**22 + 1] // visit)) + at + 1
-            for at in range(0, len(histories.times), 2**22)
-        ]
-        known = [histories.starts, histories.starts[:-1] + 1, *(histories.ends[events] - 1 for events in opening)]
-        return np.unique(np.concatenate(known))
+    def position(self, entries: Entries) -> Positions:
+        return self._first_entries.searchsorted(entries, "right") - 1 if self.has_visits else entries
 
-    def position(self, entries: np.ndarray) -> np.ndarray:
-        """Of each entry, counted through all histories."""
-        return self._firsts.searchsorted(entries, "right") - 1 if self.anchoring.visit else entries
+    def first_entry(self, positions: Positions) -> Entries:
+        return self._first_entries.take(positions, mode="clip") if self.has_visits else positions
 
-    def first_entry(self, positions: np.ndarray) -> np.ndarray:
-        return self._firsts.take(positions, mode="clip") if self.anchoring.visit else positions
+    def inputs(self, pieces: Pieces, newest: np.ndarray, cutoffs: np.ndarray) -> tuple[Events, Anchors]:
+        row = self.row(*pieces)
+        return row.events, self.anchors(row, newest, cutoffs)
 
-    def positions_in(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
-        return self.position(stops - 1) - self.position(starts) + 1
+    def named_inputs(self, row: Events, anchors: Anchors) -> dict[str, np.ndarray]:
+        (idle,), (calendar,) = anchors.idle, anchors.calendar
+        return {"values": row.values, "places": row.places, "elapsed": row.elapsed, "idle": idle, "calendar": calendar}
 
-    def reach(self, starts: np.ndarray, length: int) -> np.ndarray:
+    def reach(self, starts: Entries, length: int) -> Entries:
         """Where pieces from these entries must stop, to take no more of a row than so many positions do."""
-        return np.minimum(starts + length * self.anchoring.visit_size, self.first_entry(self.position(starts) + length))
+        by_entries = starts + length * self.anchoring.visit_size
+        by_positions = self.first_entry(self.position(starts) + length)
+        return np.minimum(by_entries, by_positions)
 
-    def tiles(self, starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """These ranges of entries, cut into pieces that fit a row: between visits, unless one is longer than a row."""
-        pieces = [np.zeros((2, 0), np.int64)]
+    def tiles(self, starts: Entries, stops: Entries) -> tuple[Entries, Entries]:
+        """Cuts these ranges of entries into pieces that fit a row: between visits, unless one is longer than a row."""
+        all_starts, all_stops = [starts[:0]], [stops[:0]]
         while len(starts):
             furthest = self.reach(starts, self.length)
-            whole = self.first_entry(self.position(furthest))
-            ends = np.minimum(np.where(whole > starts, whole, furthest), stops)
-            pieces.append(np.stack([starts, ends]))
-            starts, stops = ends[ends < stops], stops[ends < stops]
-        starts, stops = np.concatenate(pieces, axis=1)
-        return np.sort(starts), np.sort(stops)
+            between_visits = self.first_entry(self.position(furthest))
+            ends = np.minimum(np.where(between_visits > starts, between_visits, furthest), stops)
+            all_starts.append(starts)
+            all_stops.append(ends)
+            goes_on = ends < stops
+            starts, stops = ends[goes_on], stops[goes_on]
+        return np.sort(np.concatenate(all_starts)), np.sort(np.concatenate(all_stops))
 
-    def row(self, starts: np.ndarray, lengths: np.ndarray) -> Row:
-        """The pieces of so many entries from each start."""
+    def row(self, starts: Entries, lengths: Int[np.ndarray, " N"]) -> Row:
+        """Lays out the pieces of so many entries from each start."""
         histories = self.histories
-        assert histories.values is not None
-        segments = np.repeat(np.arange(len(starts)), lengths)
-        offsets = np.cumsum(lengths) - lengths
-        entries = np.arange(len(segments)) + (starts - offsets)[segments]
-        users = (histories.starts.searchsorted(starts, "right") - 1)[segments]
+        entries, segment_ids, steps = Pieces(starts, lengths).sources()
+        piece_starts = np.arange(len(entries)) - steps  # where in the row each entry's piece starts
+        users = np.repeat(histories.starts.searchsorted(starts, "right") - 1, lengths)
         is_event = entries > histories.starts[users]
-        all_times, all_values = histories.times, histories.values
-        if not len(all_times):  # there are only BOS entries, and no event for them to borrow from
-            all_times, all_values = np.zeros(1, np.int64), np.zeros((1, all_values.shape[1]))
-        # A BOS takes the time of the event after it, which only an anchor that sees that event can tell.
-        nearest = np.maximum(entries - users - 1, histories.offsets[users])
-        times = all_times.take(nearest, mode="clip")
-        gaps = times - all_times.take(np.maximum(nearest - 1, histories.offsets[users]), mode="clip")
-        gaps = np.log1p(gaps / SECOND) / 5 * (self.anchoring.parts[0].field == "@gap")
-        values = np.column_stack([gaps, all_values.take(nearest, axis=0, mode="clip")]) * is_event[:, None]
 
-        opens = np.diff(self.position(entries), prepend=-1) != 0
-        opens[offsets] = True
-        places = np.cumsum(opens) - 1
-        lasts = np.flatnonzero(np.diff(places, append=-1))
+        # A BOS takes the time of the event after it, which only an anchor that sees that event can tell.
+        first_events = histories.offsets[users]
+        numbers = np.maximum(entries - users - 1, first_events)
+        times = _take(histories.times, numbers)
+        gaps = times - _take(histories.times, np.maximum(numbers - 1, first_events))
+        elapsed = (times - times[piece_starts]) / self.anchoring.span
+
+        opens_position = (np.diff(self.position(entries), prepend=-1) != 0) | (steps == 0)
+        places = np.cumsum(opens_position) - 1
+        positions = places - places[piece_starts]
+        lasts = np.flatnonzero(np.diff(places, append=-1))  # each position's last entry
+
         events = Events(
             input_ids=pad(histories.tokens.take(entries, axis=0), self.capacity, np.int32),
-            segment_ids=pad(segments[lasts] + 1, self.length, np.int32),
-            positions=pad((places - places[offsets][segments])[lasts], self.length, np.int32),
-            values=pad(values, self.capacity, np.float32),
+            segment_ids=pad(segment_ids[lasts], self.length, np.int32),
+            positions=pad(positions[lasts], self.length, np.int32),
+            values=pad(self._values(numbers, gaps) * is_event[:, None], self.capacity, np.float32),
             places=pad(places, self.capacity, np.int32),
-            elapsed=pad((times - times[offsets][segments])[lasts] / self.anchoring.span, self.length, np.float32),
+            elapsed=pad(elapsed[lasts], self.length, np.float32),
         )
-        return Row(events, lengths, users, np.where(is_event, nearest, -1), times)
+        return Row(events, lengths, users, np.where(is_event, numbers, -1), times)
 
-    def anchors(self, row: Row, newest: np.ndarray, cutoffs: np.ndarray) -> Anchors:
+    def anchors(self, row: Row, newest: Int[np.ndarray, " E"], cutoffs: Int[np.ndarray, " E"]) -> Anchors:
         """Anchors that see the row up to these entries. One without a cutoff stands at its last event, if any."""
-        last = np.where(row.numbers[newest] >= 0, row.times[newest], cutoffs)
-        cutoffs = np.where(cutoffs == NO_CUTOFF, last, cutoffs)
-        angles = 2 * np.pi * (cutoffs[:, None] % _PERIODS) / _PERIODS
-        calendar = np.hstack([np.sin(angles), np.cos(angles)]) * (cutoffs != NO_CUTOFF)[:, None]
-        idle = (cutoffs - last) / self.anchoring.span
+        has_event = row.numbers[newest] >= 0
+        last_times = np.where(has_event, row.times[newest], cutoffs)
+        times = np.where(cutoffs == NO_CUTOFF, last_times, cutoffs)
+        idle = (times - last_times) / self.anchoring.span
+
+        angles = 2 * np.pi * (times[:, None] % _PERIODS) / _PERIODS
+        calendar = np.hstack([np.sin(angles), np.cos(angles)]) * (times != NO_CUTOFF)[:, None]
         return Anchors(newest.astype(np.int32), idle.astype(np.float32), calendar.astype(np.float32))
+
+    def _values(self, numbers: Int[np.ndarray, " N"], gaps: Int[np.ndarray, " N"]) -> Float[np.ndarray, "N V"]:
+        """The `Events.values` of these events. A tokenizer without gap tokens hides the gaps here too."""
+        assert self.histories.values is not None
+        has_gaps = self.anchoring.parts[GAP_PART].field == "@gap"
+        log_gaps = np.log1p(gaps / SECOND) / 5 if has_gaps else np.zeros(len(gaps))
+        return np.column_stack([log_gaps.astype(np.float32), _take(self.histories.values, numbers)])
+
+    @functools.cached_property
+    def _first_entries(self) -> Entries:
+        """The first entry of each position, and the end. A BOS has a position of its own."""
+        histories = self.histories
+        firsts = [histories.starts, histories.starts[:-1] + 1]
+        for start in range(0, len(histories.times), _CHUNK):
+            visits = histories.times[start : start + _CHUNK + 1] // self.anchoring.visit_length
+            opening_events = start + 1 + np.flatnonzero(np.diff(visits))
+            firsts.append(histories.ends[opening_events] - 1)
+        return np.unique(np.concatenate(firsts))
+
+
+def _take(by_event: np.ndarray, numbers: Int[np.ndarray, " N"]) -> np.ndarray:
+    """Looks up these events. A BOS that no event follows borrows the last one's, or zeros if there is none at all."""
+    if not len(by_event):
+        return np.zeros((len(numbers), *by_event.shape[1:]), by_event.dtype)
+    return by_event.take(numbers, axis=0, mode="clip")

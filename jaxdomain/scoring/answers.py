@@ -1,13 +1,13 @@
 """What a pre-trained model can say with no labels: how odd each event is, and what each user will do."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import polars as pl
 
 from jaxdomain.errors import InputError
 from jaxdomain.labels import NO_CUTOFF, Examples
-from jaxdomain.objectives.forecast import horizons
 from jaxdomain.saved import SavedModel
 from jaxdomain.scoring.blocks import rows_of
 from jaxdomain.scoring.jax_backend import JaxBackend
@@ -23,15 +23,11 @@ def check(saved: SavedModel, question: str) -> None:
         raise InputError(f"`{question}` needs a pre-trained model, not a fine-tuned one. Give the run's `pretrained`.")
     if "transformer" not in saved.params:
         raise InputError(f"`{question}` does not run from a PyTorch export. Give the run's `pretrained`.")
-    if saved.config.transformer.anchoring is None:
-        raise InputError(
-            f"`{question}` needs a model that is read out at anchors, and this is a plain language model. "
-            "Pre-train a new run without `model.layout: flat` or `model.readout: last`."
-        )
     if f"objectives_{_NEEDS[question]}" not in saved.params:
         raise InputError(
             f"This model was pre-trained without the objective that `{question}` needs. "
-            f"Pre-train again with pretrain.objectives.{_NEEDS[question]}: 1."
+            f"Pre-train a new run with pretrain.objectives.{_NEEDS[question]}: 1, and not as a plain language model "
+            "(`model.layout: flat` or `model.readout: last`)."
         )
 
 
@@ -40,8 +36,8 @@ def surprise(saved: SavedModel, log: EventLog, events: Examples) -> pl.DataFrame
     parts = saved.tokenizer.parts
     owners = np.array([[part.field == name for name in log.schema.fields] for part in parts], np.float32)
     answers = np.zeros((len(events), 1 + owners.shape[1]), np.float32)
-    for indices, block in _ask(saved, "next_event", log, events):
-        answers[indices] = np.column_stack([block[:, 0], block[:, 1:] @ owners])  # an amount has two parts
+    for indices, odd in _ask(saved, "next_event", log, events):
+        answers[indices] = np.column_stack([odd.whole, odd.by_part @ owners])  # an amount has two parts
     return _beside(
         events.keys,
         dict(zip(["surprise", *(f"surprise_{name}" for name in log.schema.fields)], answers.T, strict=True)),
@@ -50,20 +46,25 @@ def surprise(saved: SavedModel, log: EventLog, events: Examples) -> pl.DataFrame
 
 def forecast(saved: SavedModel, log: EventLog, examples: Examples) -> pl.DataFrame:
     """A row for each example and horizon."""
-    anchoring, scales = saved.config.transformer.anchoring, saved.tokenizer.scales
-    assert anchoring is not None and scales is not None
+    scales = saved.tokenizer.scales
+    assert scales is not None
     if examples.cutoffs[0] == NO_CUTOFF:
         raise InputError("A forecast starts at a cutoff. Give --cutoff, or examples with the column 'cutoff'.")
-    ahead = horizons(anchoring)
-    answers = np.zeros((len(examples), len(ahead), 3))
-    for indices, block in _ask(saved, "forecast", log, examples):
-        answers[indices] = block
-    chances, counts, volumes = answers.reshape(-1, 3).T
-    columns = {"horizon": np.tile(ahead, len(examples)).astype("m8[us]"), "p_any": chances, "count": counts}
+    ahead = np.array(saved.config.transformer.kind.horizons)
+    chances, counts, volumes = np.zeros((3, len(examples), len(ahead)))
+    for indices, expected in _ask(saved, "forecast", log, examples):
+        chances[indices] = expected.p_any
+        counts[indices] = expected.num_events
+        volumes[indices] = expected.volume
+    columns = {
+        "horizon": np.tile(ahead, len(examples)).astype("m8[us]"),
+        "p_any": chances.ravel(),
+        "count": counts.ravel(),
+    }
     if (amount := log.schema.main_amount) is not None:
         scale = scales.fields[amount]
         assert isinstance(scale, Scale)
-        columns["amount"] = volumes * scale.median
+        columns["amount"] = volumes.ravel() * scale.median
     return _beside(examples.keys[np.repeat(np.arange(len(examples)), len(ahead))], columns)
 
 
@@ -73,7 +74,7 @@ def _beside(keys: pl.DataFrame, columns: dict[str, np.ndarray]) -> pl.DataFrame:
     return keys.hstack(pl.DataFrame(columns))
 
 
-def _ask(saved: SavedModel, name: str, log: EventLog, examples: Examples) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def _ask(saved: SavedModel, name: str, log: EventLog, examples: Examples) -> Iterator[tuple[np.ndarray, Any]]:
     """Blocks of examples, and an objective's answer for each."""
     backend = JaxBackend.of(saved)
     for indices, rows in rows_of(saved, log, examples, pooled=name != "next_event"):

@@ -51,15 +51,16 @@ def rows_of(
     saved: SavedModel, log: EventLog, examples: Examples, shared: bool = True, pooled: bool = True
 ) -> Iterator[tuple[np.ndarray, WindowRows]]:
     """Blocks of examples and their rows. `shared` and `pooled` are those of `Windowing.rows`."""
-    windowing, anchoring, capacity = saved.config.windowing, saved.config.transformer.anchoring, READOUTS
+    shape = saved.config.transformer
+    windowing, capacity = saved.config.windowing, READOUTS
     if examples.are_events and (
         saved.config.head is None or saved.config.labels.column
     ):  # a row moves on by half its length, and every event in that half is read out of it
         windowing = windowing.replace(stride=windowing.max_length // 2)
-        capacity = windowing.stride * (anchoring.visit_size if anchoring and not pooled else 1)
+        capacity = windowing.stride * (1 if pooled else shape.kind.visit_size)
     for partition, indices in by_partition(log, examples):
         histories = saved.tokenizer.encode_shard(partition.load())
         for block in np.split(indices, range(_BLOCK, len(indices), _BLOCK)):
             users, limits = examples.users[block] - partition.first_user, examples.limits[block]
             counts = None if examples.counts is None else examples.counts[block]
-            yield block, windowing.rows(histories, anchoring, users, limits, shared, capacity, counts, pooled)
+            yield block, windowing.rows(histories, shape.anchoring, users, limits, shared, capacity, counts, pooled)

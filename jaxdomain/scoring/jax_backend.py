@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -10,15 +10,28 @@ import numpy as np
 from jaxdomain import training
 from jaxdomain.batch import Features
 from jaxdomain.config.model import DomainTransformerConfig
-from jaxdomain.models import FusionHead, JointFusionModel
+from jaxdomain.models.fusion import JointFusionModel, head_of
+from jaxdomain.models.heads import Head
 from jaxdomain.objectives.pretraining import OBJECTIVES, PretrainingModel
 from jaxdomain.rows.windows import WindowRows
 from jaxdomain.saved import Params, SavedModel
 from jaxdomain.training.devices import place_weights
 
-# On one device at a time. A GPU's attention keeps all its logits in fp32, and a CPU gains nothing from more.
-_BATCH_POSITIONS = {"cpu": 2**12, "gpu": 2**14, "tpu": 2**16}
-_POSITIONS_PER_EXAMPLE = 16  # of the head
+
+class Budget(NamedTuple):
+    """How much one device takes at a time. With visits a row has more entries than positions, and each needs memory."""
+
+    positions: int
+    entries: int
+
+
+# A GPU's attention keeps all its logits in fp32, and a CPU gains nothing from more positions.
+_BUDGETS = {
+    "cpu": Budget(positions=2**12, entries=2**15),
+    "gpu": Budget(positions=2**14, entries=2**16),
+    "tpu": Budget(positions=2**16, entries=2**16),
+}
+_POSITIONS_PER_EXAMPLE = 16  # what one example costs the head
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,14 +57,15 @@ class JaxBackend:
         """float [N, D], for each example of the rows."""
         return self._read(_embed(self.model), {"transformer": self.placed["transformer"]}, rows)
 
-    def answer(self, objective: str, rows: WindowRows) -> np.ndarray:
-        """What a pre-trained model has learned for this objective to say of each example."""
+    def answer(self, objective: str, rows: WindowRows) -> Any:
+        """What a pre-trained model has learned for this objective to say, as its `answer` with arrays [N, ...]."""
         return self._read(_answer(self.model.config, objective), self.placed, rows)
 
     def head(self, embeddings: np.ndarray, features: Features) -> np.ndarray:
         """float [N, M, O], for each example and member of the ensemble."""
         rows = training.Arrays((embeddings, features))
-        return self._map(_head(head_of(self.model)), self.placed["head"], rows, self.batch_size(_POSITIONS_PER_EXAMPLE))
+        batch_size = _BUDGETS[self._platform].positions // _POSITIONS_PER_EXAMPLE
+        return self._map(_head(head_of(self.model)), self.placed["head"], rows, batch_size)
 
     def typical_embedding(self) -> np.ndarray:
         return np.asarray(self.params["head"].get("center", np.float32(0)))
@@ -59,10 +73,6 @@ class JaxBackend:
     def singly(self) -> Self:
         """For one row at a time, with the least delay: on one device, and with no padding."""
         return dataclasses.replace(self, devices=(self.devices or jax.local_devices())[:1], is_single=True)
-
-    def batch_size(self, row_length: int) -> int:
-        """How many rows of so many positions a device takes at a time."""
-        return max(_BATCH_POSITIONS[self._platform] // row_length, 1)
 
     @functools.cached_property
     def placed(self) -> Params:
@@ -73,10 +83,11 @@ class JaxBackend:
     def _platform(self) -> str:
         return (self.devices or jax.devices())[0].platform
 
-    def _read(self, function: Any, params: Params, rows: WindowRows) -> np.ndarray:
-        return rows.by_example(self._map(function, params, rows, self.batch_size(rows.plan.row_length)))
+    def _read(self, function: Any, params: Params, rows: WindowRows) -> Any:
+        batch_size = rows_per_device(self._platform, rows.layout.length, rows.layout.capacity)
+        return jax.tree.map(rows.by_example, self._map(function, params, rows, batch_size))
 
-    def _map(self, function: Any, params: Params, rows: training.Rows, batch_size: int) -> np.ndarray:
+    def _map(self, function: Any, params: Params, rows: training.Rows, batch_size: int) -> Any:
         # By default accelerators round the inputs of an fp32 product to 8 or 11 bits. On a TPU `high` keeps 16, in
         # half the time of `highest`; on a GPU it is the default.
         precision = jax.config.values["jax_default_matmul_precision"]
@@ -84,12 +95,14 @@ class JaxBackend:
             precision = "high" if self._platform == "tpu" else "highest"
         with jax.default_matmul_precision(precision):
             if self.is_single:
-                return np.asarray(_on_one_row(function)(params, rows[0]))
+                return jax.device_get(_on_one_row(function)(params, rows[0]))
             return training.map_rows(function, params, rows, batch_size, devices=self.devices, pad=True)
 
 
-def head_of(model: JointFusionModel) -> FusionHead:
-    return FusionHead(model.head_config, model.num_outputs, model.cardinalities, model.config.anchoring)
+def rows_per_device(platform: str, positions: int, entries: int) -> int:
+    """How many rows of so many positions and entries a device embeds at a time."""
+    budget = _BUDGETS[platform]
+    return max(min(budget.positions // positions, budget.entries // entries), 1)
 
 
 @functools.lru_cache(maxsize=32)
@@ -104,11 +117,11 @@ def _embed(model: JointFusionModel) -> Any:
 
 @functools.lru_cache(maxsize=32)
 def _answer(shape: DomainTransformerConfig, name: str) -> Any:
-    assert shape.anchoring is not None
+    assert shape.anchoring is not None, "only the default model has objectives that answer"
     model = PretrainingModel(shape, {name: OBJECTIVES[name](shape.anchoring)})
     return lambda params, batch: model.apply({"params": params}, *batch, method="answer")
 
 
 @functools.lru_cache(maxsize=32)
-def _head(head: FusionHead) -> Any:
+def _head(head: Head) -> Any:
     return lambda params, batch: head.apply({"params": params}, *batch)

@@ -166,8 +166,8 @@ class _Explainer:
 
     def _bisect(self) -> tuple[np.ndarray, np.ndarray]:
         """Follows the half over which the score moves more, down to one event or to some that share the move."""
-        anchoring = self.model.saved.config.transformer.anchoring
-        visits = np.flatnonzero(changes(self.shard.times // ((anchoring and anchoring.visit_length) or 1)))
+        visit_length = self.model.saved.config.transformer.kind.visit_length
+        visits = np.flatnonzero(changes(self.shard.times // (visit_length or 1)))
         low, high, is_open = self.starts.copy(), self.ends.copy(), self.ends - self.starts > 1
         before, after = self._up_to(low, is_open, self.scores), self.scores.copy()
         while is_open.any():

@@ -83,7 +83,7 @@ def test_the_blocks_gradients_add_up_in_fp32_on_each_device(monkeypatch):
 
     def total(embedding):
         ones = np.ones((4, 1024, 1), embedding.dtype)
-        return objectives._in_blocks(lambda hidden, table, _: (hidden * table[None]).sum(), ones, embedding, ones)
+        return objectives.add_up_in_blocks(lambda hidden, table, _: (hidden * table[None]).sum(), ones, embedding, ones)
 
     with jax.set_mesh(make_mesh()):
         assert jax.jit(jax.grad(total))(np.ones((1, 1), jax.numpy.bfloat16)) == 4 * 1024
@@ -95,5 +95,5 @@ def test_an_accelerator_takes_blocks_only_to_bound_its_memory(platform, rows, bl
     device = jax.sharding.AbstractDevice("", None, platform)
     mesh = jax.sharding.AbstractMesh((2,), ("data",), (jax.sharding.AxisType.Auto,), abstract_device=device)
     with jax.sharding.use_abstract_mesh(mesh):
-        program = jax.make_jaxpr(functools.partial(objectives._in_blocks, lambda hidden, *_: hidden.sum()))
+        program = jax.make_jaxpr(functools.partial(objectives.add_up_in_blocks, lambda hidden, *_: hidden.sum()))
         assert ("scan" in str(program(hidden, embedding, hidden))) == blocked

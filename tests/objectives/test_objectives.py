@@ -12,10 +12,11 @@ from flax.training.train_state import TrainState
 
 import jaxdomain as jd
 from jaxdomain.batch import BOS, EOS
-from jaxdomain.config.durations import DAY
-from jaxdomain.objectives import forecast
-from jaxdomain.objectives.objective import ObjectiveBatch
+from jaxdomain.config.durations import DAY, MINUTE
+from jaxdomain.objectives.objective import ObjectiveBatch, Observed
+from jaxdomain.objectives.outcomes import COUNT_EDGES, MAX_SAMPLE, MAX_SHARES, outcomes_after
 from jaxdomain.objectives.pretraining import PretrainingModel, make_objectives, objective_loss
+from jaxdomain.rows.anchors import Timeline
 from jaxdomain.workflows.pretrain import Pretraining
 from tests.synthetic import (
     SCHEMA,
@@ -67,6 +68,8 @@ def test_forecast_targets_are_what_followed_and_end_with_what_was_observed(visit
     rows = pretraining(make_events(100), visit, make_labels(100), {"next_event": 0}).stage.rows
     observed, histories = rows.observed, rows.observed.timeline.histories
     anchoring, checked, masked = observed.timeline.anchoring, 0, 0
+    (kind,) = anchoring.categories
+    kinds = histories.tokens[histories.ends - 1, anchoring.slot(kind)] - anchoring.parts[kind].start
     for index in range(len(rows)):
         row, targets = observed.timeline.row(*rows.plan.pieces(index)), rows[index].targets["forecast"]
         for anchor, newest in enumerate(targets.anchors.newest):
@@ -75,7 +78,7 @@ def test_forecast_targets_are_what_followed_and_end_with_what_was_observed(visit
             times, values = histories.times[own], histories.values[own].astype(float)
             cutoff = row.times[newest] + float(targets.anchors.idle[anchor]) * anchoring.span
             cutoff = round(cutoff / visit) * visit if visit else cutoff
-            for horizon, length in enumerate(forecast.horizons(anchoring)):
+            for horizon, length in enumerate(anchoring.horizons):
                 if cutoff + length > observed.ends[user]:
                     masked += 1
                     assert not targets.known[anchor, horizon]
@@ -85,8 +88,12 @@ def test_forecast_targets_are_what_followed_and_end_with_what_was_observed(visit
                     start = max(cutoff, row.times[newest] + 1)
                     within = (times >= start) & (times < start + length)
                     assert row.numbers[newest] == own.start + np.sum(times < start) - 1
-                    assert targets.counts[anchor, horizon] == np.sum(within.sum() >= forecast.COUNT_EDGES)
-                    assert targets.shares[anchor, horizon].sum() == pytest.approx(float(within.any()))
+                    assert targets.counts[anchor, horizon] == np.sum(within.sum() >= COUNT_EDGES)
+                    assert targets.totals.events[anchor, horizon] == within.sum()
+                    volume = targets.totals.inflow[anchor, horizon] + targets.totals.outflow[anchor, horizon]
+                    assert volume == pytest.approx(np.expm1(values[within, -1]).sum(), abs=1e-4)
+                    shares = np.bincount(kinds[own][within], minlength=MAX_SHARES) / max(within.sum(), 1)
+                    np.testing.assert_allclose(targets.shares[anchor, horizon, 0], shares, atol=1e-6)
                     amounts = values[within & ~np.isnan(observed_amounts(histories, anchoring)[own]), 0]
                     mean = amounts.mean() if len(amounts) else np.nan
                     assert targets.means[anchor, horizon, 0] == pytest.approx(mean, abs=1e-4, nan_ok=True)
@@ -160,13 +167,21 @@ def test_a_plain_model_refuses_objectives_that_it_cannot_learn():
         jd.pretrain_domain_model(model, corpus.tokenizer, dataset, config)
 
 
-def test_a_very_busy_users_targets_come_from_a_sample_but_count_every_event(monkeypatch):
-    rows = pretraining(make_events(100), 0, objectives={"next_event": 0}).stage.rows
-    exact = stack(rows).targets["forecast"]
-    monkeypatch.setattr(forecast, "MAX_SAMPLE", 4)
-    sampled = stack(rows).targets["forecast"]
-    np.testing.assert_equal((sampled.known, sampled.counts), (exact.known, exact.counts))
-    assert 0 < np.abs(sampled.ratios - exact.ratios)[exact.known].mean() < 0.7
+def test_a_very_busy_users_targets_come_from_a_sample_but_count_every_event():
+    """The user has an event a minute, and three in ten are refunds of the same size."""
+    minutes = np.arange(10 * MAX_SAMPLE)
+    amounts = np.where(np.random.default_rng(0).random(len(minutes)) < 0.3, -5.0, 5.0)
+    events = pl.DataFrame({"card": "a", "date": (minutes * MINUTE).astype("M8[us]"), "amount": amounts})
+    tokenizer = jd.DomainTokenizer.fit(events, jd.Schema(user="card", time="date", fields={"amount": "amount"}))
+    corpus, shape = anchored(events, length=64, tokenizer=tokenizer)
+    observed = Observed.of(Timeline(corpus.histories, shape.anchoring, 64), corpus.holdout, np.zeros(1, int))
+    row = observed.timeline.row(np.array([0]), np.array([64]))
+
+    outcomes = outcomes_after(observed, row, origins=np.array([10]), cutoffs=np.array([10 * MINUTE]))
+    (counts,), (outflows,) = outcomes.totals.events, outcomes.totals.outflow
+    assert outcomes.known.all() and counts.max() > 2 * MAX_SAMPLE
+    assert counts.tolist() == [horizon // MINUTE for horizon in shape.anchoring.horizons]
+    assert outflows[-1] / counts[-1] == pytest.approx(0.3, abs=0.02)
 
 
 @pytest.mark.parametrize("field", ["number", "category", "text"])

@@ -5,7 +5,7 @@ import pytest
 import jaxdomain as jd
 from jaxdomain import training
 from jaxdomain.batch import Features
-from jaxdomain.scoring.jax_backend import JaxBackend
+from jaxdomain.scoring.jax_backend import JaxBackend, rows_per_device
 
 
 @pytest.mark.parametrize(
@@ -23,3 +23,8 @@ def test_weights_are_sent_once_and_products_keep_their_precision(platform, chose
     with jax.default_matmul_precision(chosen):
         (first, precision), (second, _) = (backend.head(rows, Features(rows, rows)) for _ in range(2))
     assert first is second and first.devices() == set(jax.devices()) and precision == expected
+
+
+@pytest.mark.parametrize(("visit_size", "expected"), [(1, 32), (8, 4), (64, 1)])
+def test_a_chip_takes_fewer_rows_where_visits_fill_them_with_more_events(visit_size, expected):
+    assert rows_per_device("tpu", positions=2048, entries=2048 * visit_size) == expected
