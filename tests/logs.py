@@ -33,9 +33,9 @@ def rows_of():
 
 @pytest.fixture
 def read_text(tmp_path, schema):
-    def read(content, name="log.csv", **keys):
+    def read(content, name="log.csv", shard_events=1000, **keys):
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_events(tmp_path / name, schema, Parsing(**keys))
+        return read_events(tmp_path / name, schema, Parsing(**keys), shard_events=shard_events)
 
     return read
 

@@ -58,6 +58,8 @@ class Spelling(Record):
     """The encoding of text files, such as cp1252 or utf-16. It is never guessed."""
     separator: Annotated[str, AfterValidator(_separator)] | None = None
     """What stands between columns. Comma, semicolon, tab and pipe are found without it."""
+    quotes: Literal["doubled", "backslash", "none"] | None = None
+    """How a quote is written inside a quoted cell; or none, if no cell is quoted and a quote is ordinary text."""
     decimal: Literal[".", ","] | None = None
     """The decimal mark of numbers that are written as text."""
     time_format: Annotated[str, AfterValidator(_time_format)] | None = None
@@ -114,7 +116,13 @@ class _TableParsing(Spelling):
     static_rows: bool = False
     """A row without a time is a standing fact of its user, as in MEDS, and goes at the start of their history."""
     id_spelling: Literal["exact", "loose"] | None = None
-    """Whether ids such as 007 and 7, or AB and ab, differ or are one. By default such a pair is pointed out."""
+    """Whether ids such as 007 and 7, or AB and ab, differ or are one. By default such a pair is refused."""
+    literal_ids: tuple[str, ...] = ()
+    """Ids that look like a missing value, such as NA or guest, but name one user."""
+    plus_sign: Literal["positive", "negative"] | None = None
+    """Where some amounts have a plus sign and none a minus: negative if it marks money that goes the other way."""
+    keep_copies: bool = False
+    """Rows that stand in two files are two events. By default files that repeat each other are refused."""
     join: tuple[Join, ...] = ()
     """Tables to look values up in, each with a `path` and a `key`. A field may be a column of one of them."""
 

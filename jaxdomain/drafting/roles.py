@@ -10,9 +10,10 @@ from jaxdomain.config.durations import DAY, SECOND
 from jaxdomain.config.tables import EPOCHS, ORDERS, ROW_ORDER
 from jaxdomain.drafting.sample import Column, determines
 from jaxdomain.errors import InputError
+from jaxdomain.ingest.dates import weigh_formats
 from jaxdomain.ingest.names import find_column, listing
 from jaxdomain.ingest.reader import Table
-from jaxdomain.ingest.times import DAY_AND_CLOCK, join_times, parse_times, parse_times_of_day, weigh_formats
+from jaxdomain.ingest.times import DAY_AND_CLOCK, join_times, parse_times, parse_times_of_day
 
 ID = "id no nr num number key code uuid guid ref reference hash token"
 

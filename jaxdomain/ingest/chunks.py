@@ -67,6 +67,10 @@ class Chunk:
 
 
 def unreadable(column: pl.Series) -> str | None:
+    """What a column holds, if it is nothing that can be read."""
+    column = _unwrapped(column)
+    if isinstance(column.dtype, pl.BaseExtension):
+        return f"holds values of the type {column.dtype.ext_name()}"
     if column.dtype.is_nested() or column.dtype == pl.Object:
         return "holds lists or objects"
     if column.dtype == pl.Binary:
@@ -78,19 +82,35 @@ def unreadable(column: pl.Series) -> str | None:
 
 
 def plain(column: pl.Series, name: str, part: Part, vectors: Collection[str]) -> pl.Series:
-    column = column.alias("")
+    """The column as numbers, times or text. Lists of numbers are text, if its name is among the `vectors`."""
+    column = _unwrapped(column).alias("")
     inner = getattr(column.dtype, "inner", None)
     if name in vectors and inner is not None and (inner.is_numeric() or inner == pl.Null):
         return show_vectors(column)
     if problem := unreadable(column):
-        remedy = (
-            "Store it as text, such as hex"
-            if column.dtype == pl.Binary
-            else "Flatten it, make it a `vector` if it is one list of numbers"
-        )
-        raise InputError(f"Column '{name}' of {part.name} {problem}. {remedy}, or leave it out.")
+        raise InputError(f"Column '{name}' of {part.name} {problem}. {_remedy(column.dtype)}, or leave it out.")
     is_text = isinstance(column.dtype, pl.Categorical | pl.Enum | pl.Null | pl.Binary)
     return column.cast(pl.String) if is_text else column
+
+
+def _unwrapped(column: pl.Series) -> pl.Series:
+    """The values inside an extension type, where they mean what they seem to. A pandas Period's integer does not."""
+    if not isinstance(column.dtype, pl.BaseExtension):
+        return column
+    match column.dtype.ext_name():
+        case "arrow.bool8":
+            return column.ext.storage() != 0
+        case "arrow.json" | "arrow.fixed_shape_tensor":
+            return column.ext.storage()
+    return column
+
+
+def _remedy(dtype: pl.DataType) -> str:
+    if isinstance(dtype, pl.BaseExtension):
+        return "Store it as text, numbers or times (in pandas, a Period has `to_timestamp`)"
+    if dtype == pl.Binary:
+        return "Store it as text, such as hex"
+    return "Flatten it, make it a `vector` if it is one list of numbers"
 
 
 def may_exceed(column: pl.Series, num_bytes: int) -> bool:
@@ -107,14 +127,20 @@ def _clipped(column: pl.Series) -> pl.Series:
 
 def batched(pieces: Iterable[tuple[Part, Rows]], enough: int) -> Iterator[list[tuple[Part, Rows]]]:
     """Small files of one kind are parsed together, since each call into polars has its price."""
-    for _, alike in itertools.groupby(
-        pieces, lambda each: (each[0].separator, each[0].typed, [column.dtype for column in each[1].columns])
-    ):
-        batch, count = [], 0
-        for piece in alike:
-            batch.append(piece)
-            if (count := count + len(piece[1].numbers)) >= enough:
+
+    def kind(piece: tuple[Part, Rows]) -> tuple[object, ...]:
+        part, rows = piece
+        return part.separator, part.typed, [column.dtype for column in rows.columns]
+
+    for _, alike in itertools.groupby(pieces, kind):
+        batch = []
+        count = 0
+        for part, rows in alike:
+            batch.append((part, rows))
+            count += len(rows.numbers)
+            if count >= enough:
                 yield batch
-                batch, count = [], 0
+                batch = []
+                count = 0
         if batch:
             yield batch

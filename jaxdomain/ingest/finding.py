@@ -53,7 +53,7 @@ def find_tables(source: str) -> list[str]:
         raise InputError(f"There are no tables at {source}. Supported are {SUPPORTED}.")
     if others := sorted(set(paths) - set(tables)):
         _refuse_unread_rows(source, others, tables)
-        logger.warning("Passed over files that are not tables: %s.", listing(others, 5))
+        logger.warning("Passed over files that are not tables: %s.", listing(map(os.path.basename, others), 5))
     return tables
 
 
@@ -65,8 +65,9 @@ def _refuse_unread_rows(source: str, others: Sequence[str], tables: Sequence[str
     if unread:
         ending = os.path.splitext(tables[0])[1]
         raise InputError(
-            f"{source} also has {listing(unread, 5)}, whose rows would be left out. Supported are {SUPPORTED}. Unpack, "
-            f"convert or rename such files. If they hold no rows, give a glob as the path, such as FOLDER/*{ending}."
+            f"{source} also has {listing(map(os.path.basename, unread), 5)}, whose rows would be left out. "
+            f"Supported are {SUPPORTED}. Unpack, convert or rename such files. If they hold no rows, give a glob as "
+            f"the path, such as FOLDER/*{ending}."
         )
 
 

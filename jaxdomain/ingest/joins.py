@@ -74,7 +74,6 @@ class Dimension:
                 part,
                 columns=[*part.columns, *names],
                 read=functools.partial(self._read, part, column, names),
-                hint=f"If it should come from {_SECTION}, check that table's columns.",
             )
             for part in table.parts
         ]

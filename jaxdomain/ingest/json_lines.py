@@ -10,13 +10,14 @@ import polars as pl
 from jaxdomain.errors import InputError
 from jaxdomain.ingest.frames import flatten
 from jaxdomain.ingest.names import find_column, quote
-from jaxdomain.ingest.parts import File, Part, Rows, empty_error
-from jaxdomain.ingest.text import BLOCK_CHARS
+from jaxdomain.ingest.parts import File, Part, Rows, block_chars, empty_error
+
+_BLOCK_ROWS = 250_000
 
 
 def open_json_lines(file: File, wanted: Sequence[str]) -> Part:
     names: dict[str, None] = {}
-    for frame, _, ragged in _json_blocks(file):
+    for frame, _, ragged in _json_blocks(file, _BLOCK_ROWS):
         if ragged and not frame.width:
             raise InputError(f"{file.name}, row {ragged[0][0]} {ragged[0][1]}. Save it with one object on each line.")
         names |= dict.fromkeys(frame.columns)
@@ -26,20 +27,21 @@ def open_json_lines(file: File, wanted: Sequence[str]) -> Part:
         raise empty_error(file.name)
     columns = list(names)
 
-    def read(positions: list[int], _: int) -> Iterator[Rows]:
-        for frame, numbers, ragged in _json_blocks(file):
+    def read(positions: list[int], size: int) -> Iterator[Rows]:
+        for frame, numbers, ragged in _json_blocks(file, size):
             absent = pl.Series(dtype=pl.Null).extend_constant(None, len(numbers))
             yield Rows([frame.get_column(columns[each], default=absent) for each in positions], numbers, ragged)
 
     return Part(file.name, columns, read)
 
 
-def _json_blocks(file: File) -> Iterator[tuple[pl.DataFrame, np.ndarray, list[tuple[int, str]]]]:
+def _json_blocks(file: File, size: int) -> Iterator[tuple[pl.DataFrame, np.ndarray, list[tuple[int, str]]]]:
     with file.open() as stream:
         first = 1
-        while lines := stream.readlines(BLOCK_CHARS):
+        while lines := stream.readlines(block_chars(size)):
             rows = {number: line for number, line in enumerate(lines, first) if line.strip()}
-            first, ragged = first + len(lines), []
+            first += len(lines)
+            ragged = []
             frame = _json_frame(rows.values())
             if frame is None or frame.height != len(rows):
                 mended = {number: _json_object(line) for number, line in rows.items()}

@@ -15,6 +15,11 @@ def listing(names: Iterable[object], most: int = 30) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
+def counted(count: int, noun: str) -> str:
+    """A count with its noun, as in `1 row` and `1,200 rows`."""
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
 @functools.lru_cache(maxsize=1 << 16)
 def fold(name: str) -> str:
     """A column's name without its letter case and stray spaces."""

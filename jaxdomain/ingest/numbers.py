@@ -25,6 +25,13 @@ def is_missing(values: pl.Series) -> pl.Series:
     return values.is_nan().fill_null(True) if values.dtype.is_float() else values.is_null()
 
 
+def has_plus(values: pl.Series) -> pl.Series:
+    """Which numbers are written with a plus sign. That of an exponent does not count."""
+    if values.dtype != pl.String:
+        return pl.repeat(False, len(values), eager=True)
+    return values.str.contains(r"^[^0-9]*\+|\+[^0-9]*$").fill_null(False)
+
+
 def parse_numbers(values: pl.Series, decimal: str | None) -> pl.Series:
     """Float64, null where a value is missing or is not a finite number."""
     if values.dtype == pl.Float64:

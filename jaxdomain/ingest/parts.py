@@ -83,5 +83,10 @@ class Part:
         return known[0] if known else pl.String()
 
 
+def block_chars(num_rows: int) -> int:
+    """How many characters of a text file to read at a time, for about so many rows."""
+    return min(64 * num_rows, 1 << 24)
+
+
 def empty_error(name: str, problem: str = "is empty") -> InputError:
     return InputError(f"{name} {problem}. Check that it is the right file, and a complete one.")

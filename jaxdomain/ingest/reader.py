@@ -5,45 +5,50 @@ import copy
 import difflib
 import functools
 import logging
+import math
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, Self
 
+import numpy as np
 import polars as pl
 
-from jaxdomain.config.durations import DAY
-from jaxdomain.config.tables import ROW_ORDER, Parsing
+from jaxdomain.config.durations import DAY, MINUTE
+from jaxdomain.config.tables import EPOCHS, ROW_ORDER, Parsing
 from jaxdomain.errors import InputError
 from jaxdomain.ingest.chunks import Chunk, batched, may_exceed, plain, unreadable
-from jaxdomain.ingest.names import find_column, fold, listing
-from jaxdomain.ingest.numbers import is_missing, parse_numbers, parse_vectors, show_vectors
+from jaxdomain.ingest.names import counted, find_column, fold, listing
+from jaxdomain.ingest.numbers import has_plus, is_missing, parse_numbers, parse_vectors, show_vectors
 from jaxdomain.ingest.parts import Part, Rows
 from jaxdomain.ingest.times import Clock, are_plain, parse_times, parse_times_of_day
 from jaxdomain.ingest.values import MAX_TEXT_BYTES, as_text, per_distinct, trim_decimals
+from jaxdomain.ingest.zones import without_zone_names, zone_names
 from jaxdomain.schema import Field
 
 logger = logging.getLogger(__name__)
 
 CHUNK_ROWS = 500_000
 _ENOUGH_ROWS = 100_000
-_PLUS = r"^\s*\+"
 
 
 class Table:
     """The parts of one table, and the state of reading them: what was settled, and what was skipped."""
 
     def __init__(self, name: str, parts: Sequence[Part], parsing: Parsing, section: str) -> None:
-        self.name, self.parts, self.parsing = name, parts, parsing
+        self.name = name
+        self.parts = parts
+        self.parsing = parsing
         self.section = section
         self.clock: Clock | None = None
         self.time_format = parsing.time_format
         """As in `parsing`, or else one of several formats that read this table alike."""
         self.vectors: Collection[str] = ()
         """The columns that may hold lists."""
+        self.impossible_days: Collection[int] = ()
+        """The days, counted from 1970, whose rows are unreadable."""
         self._vector_sizes: dict[str, Any] = {}
         self._made: dict[str, list[str]] = {}
         self._skipped: collections.Counter[str] = collections.Counter()
         self._first_skipped: dict[str, str] = {}
-        self._warned: set[str] = set()
 
     @functools.cached_property
     def columns(self) -> list[str]:
@@ -92,7 +97,7 @@ class Table:
 
         Once the caller has added a part's name to `passed`, no more of it is read.
         """
-        made, first = {name: self._made[name] for name in names if name in self._made}, 0
+        made = {name: self._made[name] for name in names if name in self._made}
         names = list(dict.fromkeys(source for name in names for source in made.get(name, [name]))) or self.columns[:1]
 
         def read() -> Iterator[tuple[Part, Rows]]:
@@ -106,18 +111,22 @@ class Table:
                     if part.name in passed:
                         break
 
+        first = 0
         for batch in batched(read(), min(size, _ENOUGH_ROWS)):
-            yield (chunk := Chunk.of(batch, names, made, first))
+            chunk = Chunk.of(batch, names, made, first)
+            yield chunk
             first += len(chunk.numbers)
 
     def divide(self, count: int) -> list[Self]:
         """Tables of consecutive parts, to be read apart from each other and then `absorb`ed."""
-        tables, size = [], -(-len(self.parts) // count)
+        tables = []
+        size = math.ceil(len(self.parts) / count)
         for start in range(0, len(self.parts), size):
-            tables.append(table := copy.copy(self))
+            table = copy.copy(self)
             table.parts = self.parts[start : start + size]
             table._skipped = collections.Counter()
             table._first_skipped = {}
+            tables.append(table)
         return tables
 
     def absorb(self, other: Self) -> None:
@@ -141,7 +150,7 @@ class Table:
 
     def report_skipped(self) -> list[str]:
         notes = [
-            f"Skipped {count:,} unreadable row{'s' * (count > 1)}. The first: {self._first_skipped[kind]}"
+            f"Skipped {counted(count, 'unreadable row')}. The first: {self._first_skipped[kind]}"
             for kind, count in self._skipped.items()
         ]
         for note in notes:
@@ -158,7 +167,8 @@ class Table:
         return values
 
     def ids(self, chunk: Chunk, column: str, whose: str = "user") -> pl.Series:
-        raw, values = chunk.raw[column], self.texts(chunk, column)
+        raw = chunk.raw[column]
+        values = self.texts(chunk, column)
         self.reject(chunk, column, values.is_null(), f"names no {whose}", "Fill it in")
         if raw.dtype.is_decimal() and self.parsing.trim_decimals and not values.str.contains(r"\.").any():
             chunk.raw[column] = raw.cast(pl.Decimal(38, 0))
@@ -179,64 +189,96 @@ class Table:
             if raw.dtype == pl.String:
                 remedy += f", check {self.section}.decimal (now '{self.parsing.decimal or '.'}') and the column's type"
             self.reject(chunk, column, values.is_null() & ~is_missing(raw), "is not a finite number", remedy)
-        if raw.dtype == pl.String and _plus_marks_credits(raw, values):
-            problem = "has a plus sign and other values have no sign. All are read as positive."
-            self._warn(chunk, column, raw.str.contains(_PLUS), problem)
         return values
 
     def values(self, chunk: Chunk, column: str, field: Field | None) -> pl.Series:
-        """Of a field, or as text."""
-        if field is None or field.type != "vector":
-            return self.numbers(chunk, column) if field and field.is_numeric else self.texts(chunk, column)
+        """The column's values as those of this field, or without one as text."""
+        if field is None or field.type in ("category", "text"):
+            return self.texts(chunk, column)
+        if field.type == "vector":
+            return self._vectors(chunk, column)
+        numbers = self.numbers(chunk, column)
+        if field.type == "amount" and self.parsing.plus_sign == "negative":
+            return (-numbers).zip_with(has_plus(chunk.raw[column]), numbers)
+        return numbers
 
+    def _vectors(self, chunk: Chunk, column: str) -> pl.Series:
         def rewritten(texts: pl.Series) -> pl.Series:
-            is_sound = (vectors := parse_vectors(texts)).list.eval(pl.element().is_finite().fill_null(False)).list.all()
+            vectors = parse_vectors(texts)
+            is_sound = vectors.list.eval(pl.element().is_finite().fill_null(False)).list.all()
             return show_vectors(vectors).set(~is_sound.fill_null(False), None)
 
-        values = per_distinct(texts := self.texts(chunk, column), rewritten)
+        texts = self.texts(chunk, column)
+        values = per_distinct(texts, rewritten)
+        remedy = "Write it like [0.5, -1]"
         is_given = ~is_missing(texts) & (texts != "[]")
-        self.reject(
-            chunk, column, values.is_null() & is_given, "is not a list of finite numbers", "Write it like [0.5, -1]"
-        )
+        self.reject(chunk, column, values.is_null() & is_given, "is not a list of finite numbers", remedy)
         if self.parsing.decimal != ".":
             is_unclear = texts.str.contains(r"\d,\d") & texts.str.contains(r"\d,?\s+[-+]?\d")
-            self.reject(chunk, column, is_unclear, "may have decimal commas", "Write it like [0.5, -1]")
-        if (sizes := values.str.count_matches(",", literal=True) + 1).count():
+            self.reject(chunk, column, is_unclear, "may have decimal commas", remedy)
+        sizes = values.str.count_matches(",", literal=True) + 1
+        if sizes.count():
             size = self._vector_sizes.setdefault(column, sizes.drop_nulls().mode().min())
             self.reject(chunk, column, sizes != size, f"does not have {size} numbers, as others do", "Give all as many")
         return values
 
-    def _warn(self, chunk: Chunk, column: str, mask: pl.Series, problem: str) -> None:
-        if column not in self._warned and mask.any():
-            self._warned.add(column)
-            logger.warning("%s %s", chunk.cite(column, mask.fill_null(False)), problem)
-
     def times(self, chunk: Chunk, column: str) -> pl.Series:
-        raw, time_format, zone = chunk.raw[column], self.time_format, self.parsing.time_zone
-        if not (zone or self.parsing.time_of_day) and self.clock != "zoned" and chunk.keep.any() and are_plain(raw):
+        """Int64 microseconds since 1970, null for a static row."""
+        raw = chunk.raw[column]
+        is_converted = self.parsing.time_zone or self.parsing.time_of_day or self.clock == "zoned"
+        if not is_converted and not self.impossible_days and chunk.keep.any() and are_plain(raw):
             self.clock = "naive"
             return raw.to_physical()
-        values, clocks = parse_times(raw, time_format, zone, self._times_of_day(chunk, column))
-        if raw.dtype == pl.Float32:
-            problem = "is a time that float32 has rounded, so events may be out of order. Export the times in 64 bits."
-            self._warn(chunk, column, raw.abs() >= (2**24 if (raw == raw.round()).all() else 2**13), problem)
-        if getattr(raw.dtype, "time_unit", None) == "ns":
-            clipped = ~raw.to_physical().is_between(-(2**63) + 1000, 2**63 - 1000)
-            self.reject(chunk, column, clipped, "stands for a time beyond the years 1677 to 2262 that its type holds")
+        values, clocks = parse_times(raw, self.time_format, self.parsing.time_zone, self._times_of_day(chunk, column))
+        self._reject_rounded_times(chunk, column)
         if values.has_nulls():
-            if zone is not None:
-                skipped = values.is_null() & parse_times(raw, time_format, None)[0].is_not_null()
-                cited = self.parsing.time_of_day or column
-                self.reject(chunk, cited, skipped, f"does not exist in {zone}", f"Check {self.section}.time_zone")
-            remedy = f"Mend it, set {self.section}.time_format" + (f" (now {time_format})" if time_format else "")
-            empty = as_text(raw).is_null()
-            self.reject(chunk, column, values.is_null() & ~empty, "is not a time", remedy)
-            if not self.parsing.static_rows:
-                static = ", set events.static_rows: true if such rows are standing facts of a user"
-                self.reject(chunk, column, empty, "gives no time", "Fill it in" + static * (self.section == "events"))
+            self._reject_unread_times(chunk, column, values.is_null())
+        if self.impossible_days:
+            is_impossible = (values // DAY).is_in(list(self.impossible_days))
+            self.reject(chunk, column, is_impossible, "lies years from the rest, so it is a slip or an unknown time")
         for clock in clocks.filter(pl.Series(chunk.keep) & values.is_not_null()).unique(maintain_order=True):
             self._note_clock(clock, chunk.cite(column, (clocks == clock).fill_null(False)))
         return values
+
+    def _reject_rounded_times(self, chunk: Chunk, column: str) -> None:
+        raw = chunk.raw[column]
+        if raw.dtype == pl.Float32:
+            unit = EPOCHS.get(self.time_format or "", DAY)
+            is_exact = (raw.abs() < 2**24) & (raw == raw.round()).all()
+            is_coarse = pl.Series(np.spacing(raw.abs().fill_null(0).to_numpy()) > MINUTE / unit)
+            problem = "is a time that float32 has rounded by minutes, so events may be out of order"
+            self.reject(chunk, column, is_coarse & ~is_exact, problem, "Export the times in 64 bits")
+        if getattr(raw.dtype, "time_unit", None) == "ns":
+            clipped = ~raw.to_physical().is_between(-(2**63) + 1000, 2**63 - 1000)
+            self.reject(chunk, column, clipped, "stands for a time beyond the years 1677 to 2262 that its type holds")
+
+    def _reject_unread_times(self, chunk: Chunk, column: str, is_unread: pl.Series) -> None:
+        """Rejects them, each for its own cause."""
+        raw = chunk.raw[column]
+        text = as_text(raw)
+        keys = self.section
+        if zone := self.parsing.time_zone:
+            is_skipped = is_unread & parse_times(raw, self.time_format, None)[0].is_not_null()
+            cited = self.parsing.time_of_day or column
+            self.reject(chunk, cited, is_skipped, f"does not exist in {zone}", f"Check {keys}.time_zone")
+
+        pattern = self.time_format and self.time_format.replace("%Z", "%-Z")
+        local, _ = parse_times(text if "%-Z" in (pattern or "") else without_zone_names(text), pattern, None)
+        is_named = is_unread & local.is_not_null() & zone_names(text).is_not_null()
+        problem = f"names a zone that is not {zone}" if zone else "names a zone that is unknown or has several meanings"
+        remedy = f"Set {keys}.time_zone to the zone that is meant, such as America/Chicago or Asia/Kolkata"
+        self.reject(chunk, column, is_named, problem, remedy)
+
+        setting = f"(now {self.time_format})" if self.time_format else "to a pattern such as '%d.%m.%Y %Hh%M'"
+        remedy = f"Mend it, set {keys}.time_format {setting}"
+        self.reject(chunk, column, is_unread & text.is_not_null(), "is not a time", remedy)
+
+        if not self.parsing.static_rows:
+            remedy = "Fill it in"
+            if keys.startswith("events"):
+                remedy += f", set {keys}.time to a complete column"
+                remedy += f", set {keys}.static_rows: true if such rows are standing facts of a user"
+            self.reject(chunk, column, text.is_null(), "gives no time", remedy)
 
     def _note_clock(self, clock: Clock, place: str) -> None:
         if {clock, self.clock} == {"naive", "zoned"}:
@@ -273,8 +315,3 @@ class Table:
 def time_sources(name: str) -> list[str]:
     """The columns of a time such as `Year+Month+Day`."""
     return [] if name == ROW_ORDER else [each.strip() for each in name.split("+")]
-
-
-def _plus_marks_credits(text: pl.Series, numbers: pl.Series) -> bool:
-    """Some card statements leave spending unsigned, and put a plus before money that came in."""
-    return not (numbers < 0).any() and text.filter(numbers > 0).str.contains(_PLUS).n_unique() == 2

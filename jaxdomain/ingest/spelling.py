@@ -8,10 +8,12 @@ import polars as pl
 from jaxdomain.config.tables import EPOCHS
 from jaxdomain.errors import InputError
 from jaxdomain.ingest.chunks import Chunk
+from jaxdomain.ingest.dates import period_formats, weigh_formats
 from jaxdomain.ingest.numbers import weigh_decimals
 from jaxdomain.ingest.reader import Table
-from jaxdomain.ingest.times import parse_times, show, weigh_formats
+from jaxdomain.ingest.times import parse_times, show
 from jaxdomain.ingest.values import as_text
+from jaxdomain.ingest.zones import without_zone_names
 
 
 def settle_decimal(table: Table, columns: Sequence[str]) -> None:
@@ -51,7 +53,9 @@ def settle_time_format(table: Table, column: str) -> None:
     """Reads on until the values leave one format. Where several give the same times, none is recorded."""
     if table.parsing.time_format is not None:
         return
-    seen, formats, doubts = pl.Series(dtype=pl.String), list[str](), list[Chunk]()
+    seen = pl.Series(dtype=pl.String)
+    formats: list[str] = []
+    doubts: list[Chunk] = []
     parts = [part for part in table.parts if not part.type_of(column).is_temporal()]
     passed = set[str]()
     for chunk in table.chunks([column], peek=True, parts=parts, passed=passed):
@@ -61,7 +65,8 @@ def settle_time_format(table: Table, column: str) -> None:
             formats = weigh_formats(seen)
             doubts.append(chunk)
         if len(formats) == 1:
-            table.parsing, table.time_format = table.parsing.replace(time_format=formats[0]), formats[0]
+            table.parsing = table.parsing.replace(time_format=formats[0])
+            table.time_format = formats[0]
             return
         if not formats:
             passed.add(chunk.parts[-1].name)
@@ -85,8 +90,9 @@ def _unknown_unit(chunk: Chunk, column: str, section: str) -> InputError:
                 found.append(f"{each} ({show(times[0])} to {show(times[-1])})")
         return found
 
-    calendar = {4: "%Y", 6: "%Y%m", 7: "%Y%j", 10: "%Y%m%d%H"}
+    calendar = {4: "%Y", 10: "%Y%m%d%H"}
     patterns = [pattern for size, pattern in calendar.items() if (values.str.len_bytes() == size).all()]
+    patterns += period_formats(values)
     choices = offers(patterns, (1900, 2100)) + offers(["excel"], (1950, 2100)) + offers(list(EPOCHS), (1, 2300))
     choices = choices or ["a pattern such as %d/%m/%Y"]
     return InputError(
@@ -102,7 +108,7 @@ def _doubtful_dates(values: pl.Series) -> pl.Series:
         return pl.Series(dtype=pl.String)
     text = as_text(values.unique()).drop_nulls()
     text = text.filter(~text.str.contains(r"^[0-9]{4}[-/.][0-9]{1,2}[-/.]"))
-    return text.str.replace(r"[T ,]+[0-9]{1,2}:[0-9]{2}.*$", "").unique()
+    return without_zone_names(text).str.replace(r"[T ,]+[0-9]{1,2}:[0-9]{2}.*$", "").unique()
 
 
 def _refuse_ambiguous(chunk: Chunk, column: str, formats: list[str], section: str) -> None:
@@ -112,6 +118,6 @@ def _refuse_ambiguous(chunk: Chunk, column: str, formats: list[str], section: st
         times = {each: times[int(differ.argmax())] for each, times in readings.items()}
         choices = [each if time is None else f"{each} ({show(time)})" for each, time in times.items()]
         raise InputError(
-            f"{chunk.cite(column, differ)} is ambiguous, and no other date in the column settles the order of day, "
-            f"month and year. Set {section}.time_format to {' or '.join(choices)}."
+            f"{chunk.cite(column, differ)} is ambiguous, and no other date in the column settles where its day, "
+            f"month and year stand. Set {section}.time_format to {' or '.join(choices)}."
         )

@@ -16,6 +16,13 @@ FEW_ROWS = 2000
 """Python goes through so many in less time than a few calls into polars take."""
 _MAY_CHANGE = re.compile(r"^$|^[ =]| $|[.,]0$|^(?:True|TRUE|False|FALSE)$")
 TRUTHS = dict.fromkeys(["1", "true", "yes", "y", "t"], True) | dict.fromkeys(["0", "false", "no", "n", "f"], False)
+_WORDS_FOR_NO_ID = ["null", "none", "(null)", "(none)", "undefined", "unknown", "anonymous", "guest", "(not set)"]
+NO_ID = frozenset(
+    {spell(word) for word in _WORDS_FOR_NO_ID for spell in (str.lower, str.upper, str.title)}
+    | {"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NAN", "nil", "NIL", "\\N", "-", "--", "?", "."}
+    | {"00000000-0000-0000-0000-000000000000"}
+)
+"""What programs write in place of an id that is missing. The names Na, Nan and Nil are not among them."""
 _UUID = r"^\{?" + "-".join(f"([0-9a-fA-F]{{{size}}})" for size in (8, 4, 4, 4, 12)) + r"\}?$"
 
 

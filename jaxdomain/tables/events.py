@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,7 +14,6 @@ from jaxdomain.config.partitions import SHARD_EVENTS
 from jaxdomain.config.tables import ROW_ORDER, Parsing
 from jaxdomain.errors import InputError
 from jaxdomain.ingest.joins import Dimension
-from jaxdomain.ingest.names import quote
 from jaxdomain.ingest.opening import is_table
 from jaxdomain.ingest.parts import empty_error
 from jaxdomain.ingest.reader import Table
@@ -24,15 +22,13 @@ from jaxdomain.ingest.times import Clock
 from jaxdomain.ingest.values import as_text, index_in
 from jaxdomain.schema import Schema
 from jaxdomain.storage import Scratch
-from jaxdomain.tables.ids import twins
 from jaxdomain.tables.lists import from_lists
 from jaxdomain.tables.log import EventLog, Shard
 from jaxdomain.tables.parsing import Parsed, parse_source
 from jaxdomain.tables.partitioning import count_users, order_users, partition
 from jaxdomain.tables.sources import ROWS_APART, UNTIMED, Source, open_sources, settled
+from jaxdomain.tables.split_users import check_shared_users, refuse_twins
 from jaxdomain.tables.stored import spill
-
-logger = logging.getLogger(__name__)
 
 DEFAULT_PARSING = Parsing()
 
@@ -92,12 +88,12 @@ def scatter_events(
         is_untimed = any(users.height for each in found for users in each.spool.users)
         raise empty_error(name, "holds no events" + " with a time" * is_untimed)
     if len(sources) > 1:
-        _check_shared_users(sources, [pl.concat(each).unique() for each in members])
+        check_shared_users(sources, [pl.concat(each).unique() for each in members])
     users = count_users([users for each in found for users in each.spool.users])
     shuffled = shuffle_from is not None and users["count"].sum() > shuffle_from
     users = order_users(users, everyone, shuffled)
-    if all(each.table.parsing.id_spelling is None and each.table.has(each.schema.user) for each in sources):
-        _check_twins(sources, name, users["user"])
+    if everyone is None:  # where each list is a user, there is no doubt
+        refuse_twins(sources, name, users["user"])
     time_types = {each.time_type for each in found if each.num_rows}
     log = EventLog(
         schema=schema,
@@ -164,20 +160,6 @@ def only_table(log: EventLog, name: str) -> EventLog:
     return dataclasses.replace(log, name=f"the table {name}", start=int(np.min(ends)), end=int(np.max(ends)))
 
 
-def _check_shared_users(sources: Sequence[Source], users: Sequence[pl.Series]) -> None:
-    everyone = pl.concat(users)
-    shared = everyone.filter(everyone.is_duplicated()).implode()
-    for source, own in zip(sources, users, strict=True):
-        if own.is_empty():
-            logger.warning("%s holds no events.", source.table.name)
-        elif len(own) < len(everyone) and not own.is_in(shared).any():
-            logger.warning(
-                "No user of %s, such as %s, is in another table. Check that all spell their ids alike.",
-                source.table.name,
-                quote(own.min()),
-            )
-
-
 def _retimed(log: EventLog, times_of: Callable[[Shard], np.ndarray]) -> EventLog:
     """With times that follow from each user's sorted events."""
 
@@ -194,19 +176,3 @@ def place_static_rows(shard: Shard, start: int) -> np.ndarray:
     firsts = shard.locate(users, np.asarray(UNTIMED + 1))[1]
     times = np.where(firsts < shard.offsets[1:], np.append(shard.times, start)[firsts], start)
     return np.where(shard.times == UNTIMED, times[shard.owners], shard.times)
-
-
-def _check_twins(sources: Sequence[Source], name: str, users: pl.Series) -> None:
-    """Ids that differ only in spelling are refused where files disagree on it, and pointed out where they share one."""
-    if (pairs := twins(users)).is_empty():
-        return
-    (one, two), count = pairs["id"][:2], pairs["loose"].n_unique()
-    problem = f"{count:,} user{'s' * (count > 1)} of {name} may go by two ids, such as {quote(one)} and {quote(two)}"
-    remedy = "Set events.id_spelling to loose if they are one user, or to exact if they are two."
-    for source, part in ((each, part) for each in sources for part in each.table.parts):
-        chunks = source.table.chunks([column := source.schema.user], peek=True, parts=[part])
-        own = pl.concat([users.clear(), *(as_text(each.raw[column]).unique() for each in chunks)])
-        if pairs.filter(pl.col("id").is_in(own.implode()))["loose"].is_duplicated().any():
-            logger.warning("%s, which would split their histories. %s", problem, remedy)
-            return
-    raise InputError(f"{problem}: its files spell them differently, which would split their histories. {remedy}")

@@ -3,84 +3,148 @@
 import collections
 import dataclasses
 import logging
-from typing import NamedTuple
 
 import polars as pl
 
 from jaxdomain import workers
 from jaxdomain.config.tables import Join
 from jaxdomain.errors import InputError
+from jaxdomain.ingest.chunks import Chunk
 from jaxdomain.ingest.names import quote
 from jaxdomain.ingest.reader import Table
-from jaxdomain.ingest.strays import count_days, describe_strays
-from jaxdomain.ingest.values import as_text, loosely
+from jaxdomain.ingest.strays import count_days, describe_strays, impossible_days
+from jaxdomain.ingest.values import as_text
 from jaxdomain.schema import Schema
 from jaxdomain.storage import Scratch
+from jaxdomain.tables import copies
+from jaxdomain.tables.event_ids import comparable_ids, refuse_repeated_ids
 from jaxdomain.tables.ids import as_given
 from jaxdomain.tables.partitioning import Spool
+from jaxdomain.tables.signs import Sign, find_signs, refuse_unclear_signs
 from jaxdomain.tables.sources import UNTIMED, Source
 
 logger = logging.getLogger(__name__)
 
 
-class Parsed(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _Reading:
+    """What all the tasks that read one table are told."""
+
+    whole: Schema
+    """That of the log, of which the table may be one of several."""
+    columns: list[str]
+    scratch: Scratch
+    shard_events: int
+    must_spill: bool
+    has_ids: bool
+    """Whether any table of the log names its events."""
+    sample_size: int
+
+
+@dataclasses.dataclass
+class Parsed:
     """What a task found in its files."""
 
     table: Table
     spool: Spool
-    num_rows: int
-    days: list[pl.DataFrame]
-    times: list[int]
-    """The first and the last of each chunk."""
-    hashes: list[pl.Series]
-    """Of the event ids."""
     unmatched: list[collections.Counter[str]]
     """For each join, the events of each key that it lacks."""
-    time_type: pl.DataType | None
+    num_rows: int = 0
+    time_type: pl.DataType | None = None
+    times: list[int] = dataclasses.field(default_factory=list)
+    """The first and the last of each chunk."""
+    days: list[pl.DataFrame] = dataclasses.field(default_factory=list)
+    id_hashes: list[pl.Series] = dataclasses.field(default_factory=list)
+    samples: list[pl.DataFrame] = dataclasses.field(default_factory=list)
+    """Of rows, by which copies of files are found."""
+    signs: dict[Sign, str] = dataclasses.field(default_factory=dict)
 
 
-def _parse_files(
-    source: Source, whole: Schema, columns: list[str], scratch: Scratch, size: int, spills: bool, has_ids: bool
-) -> Parsed:
-    table, time = source.table, source.schema.time
-    found = Parsed(table, Spool(scratch, size), 0, [], [], [], [collections.Counter() for _ in source.joins], None)
-    for chunk in workers.progress(f"Reading {table.name} in blocks", table.chunks(columns, max(size // 2, 1))):
-        times = table.times(chunk, time)
-        events = {"time": times.fill_null(UNTIMED), **source.users(chunk), "row": chunk.rows}
-        if (key := table.parsing.id) is not None:
-            table.ids(chunk, key, "event")
-        if has_ids:
-            events["event"] = as_given(chunk.raw[key]) if key else pl.Series([None]).new_from_index(0, len(times))
-        found.spool.add(frame := pl.DataFrame(events | source.fields(chunk, whole)).filter(pl.Series(chunk.keep)))
-        found.days.append(count_days(chunk, times))
-        if len(known := frame["time"].filter(frame["time"] != UNTIMED).to_numpy()):
-            found.times.extend([int(known.min()), int(known.max())])
-        if key is not None:
-            found.hashes.append(_event_keys(frame["event"], table).hash())
-        for (join, dimension), counts in zip(source.joins, found.unmatched, strict=True):
-            keys = chunk.raw[join.column or join.key]
-            counts.update(dict(as_text(keys.filter(dimension.find(keys) < 0)).drop_nulls().value_counts().rows()))
-        time_type = None if table.parsing.time_of_day else table.time_type(chunk, time)
-        found = found._replace(num_rows=chunk.first + len(chunk.keep), time_type=time_type)
-    found.spool.flush(spills)
-    return found
-
-
-def parse_source(source: Source, whole: Schema, scratch: Scratch, size: int, has_ids: bool) -> list[Parsed]:
-    table, columns = source.table, source.settle()
-    tasks = [dataclasses.replace(source, table=each) for each in table.divide(workers.width())]
-    options = whole, columns, scratch, size, len(tasks) > 1, has_ids
-    found = list(workers.each(f"Reading {table.name}", _parse_files, tasks, *options))
+def parse_source(source: Source, whole: Schema, scratch: Scratch, shard_events: int, has_ids: bool) -> list[Parsed]:
+    """Reads a table of the `whole` log, in as many tasks as there are workers, and checks what they found."""
+    table = source.table
+    columns = source.settle()
+    must_spill = len(table.divide(workers.width())) > 1
+    reading = _Reading(whole, columns, scratch, shard_events, must_spill, has_ids, copies.sample_size(table))
+    found = _parse_in_tasks(source, reading)
+    if days := impossible_days([days for each in found for days in each.days]):
+        table.impossible_days = days  # only now can their rows be named, or skipped
+        found = _parse_in_tasks(source, reading)
     for each in found:
         table.absorb(each.table)
     table.report_skipped()
+    _check(source, found)
+    return found
+
+
+def _parse_in_tasks(source: Source, reading: _Reading) -> list[Parsed]:
+    tasks = [dataclasses.replace(source, table=each) for each in source.table.divide(workers.width())]
+    return list(workers.each(f"Reading {source.table.name}", _parse_files, tasks, reading))
+
+
+def _parse_files(source: Source, reading: _Reading) -> Parsed:
+    table = source.table
+    found = Parsed(table, Spool(reading.scratch, reading.shard_events), [collections.Counter() for _ in source.joins])
+    chunks = table.chunks(reading.columns, max(reading.shard_events // 2, 1))
+    for chunk in workers.progress(f"Reading {table.name} in blocks", chunks):
+        _parse_chunk(source, chunk, reading, found)
+    found.spool.flush(reading.must_spill)
+    return found
+
+
+def _parse_chunk(source: Source, chunk: Chunk, reading: _Reading, found: Parsed) -> None:
+    """Adds the chunk's events to what was found, and what the checks need to know of them."""
+    table = source.table
+    times = table.times(chunk, source.schema.time)
+    keys = {"time": times.fill_null(UNTIMED), **source.users(chunk), "row": chunk.rows}
+    if reading.has_ids:
+        keys["event"] = _event_ids(table, chunk)
+    fields = source.fields(chunk, reading.whole)
+    events = pl.DataFrame(keys | fields).filter(pl.Series(chunk.keep))
+    found.spool.add(events)
+
+    found.num_rows = chunk.first + len(chunk.keep)
+    found.time_type = None if table.parsing.time_of_day else table.time_type(chunk, source.schema.time)
+    found.days.append(count_days(chunk, times))
+    known = events["time"].filter(events["time"] != UNTIMED).to_numpy()
+    if len(known):
+        found.times.extend([int(known.min()), int(known.max())])
+    if table.parsing.id is not None:
+        found.id_hashes.append(comparable_ids(events["event"], table).hash())
+    if reading.sample_size:
+        content = events.select("user", "time", *fields)
+        found.samples.append(copies.sample_rows(content, chunk.files(chunk.keep), reading.sample_size))
+    for name, values in zip(reading.whole.fields, fields.values(), strict=True):
+        column = name.removeprefix(f"{source.name}.") if source.name else name
+        if column in source.schema.fields and reading.whole.fields[name].type == "amount":
+            found.signs = find_signs(chunk, column, values) | found.signs
+    for (join, dimension), counts in zip(source.joins, found.unmatched, strict=True):
+        join_keys = chunk.raw[join.column or join.key]
+        lacking = as_text(join_keys.filter(dimension.find(join_keys) < 0)).drop_nulls()
+        counts.update(dict(lacking.value_counts().rows()))
+
+
+def _event_ids(table: Table, chunk: Chunk) -> pl.Series:
+    """As they were given, or nulls if it is another table of the log that has them."""
+    if table.parsing.id is None:
+        return pl.Series([None]).new_from_index(0, len(chunk.keep))
+    table.ids(chunk, table.parsing.id, "event")
+    return as_given(chunk.raw[table.parsing.id])
+
+
+def _check(source: Source, found: list[Parsed]) -> None:
+    table = source.table
+    refuse_unclear_signs(table, {sign: place for each in reversed(found) for sign, place in each.signs.items()})
+    if samples := [sample for each in found for sample in each.samples]:
+        copies.refuse_copies(table, samples)
+    if hashes := [hashes for each in found for hashes in each.id_hashes]:
+        refuse_repeated_ids(table, pl.concat(hashes))
     if table.clock and (warning := describe_strays([days for each in found for days in each.days], source.schema.time)):
         logger.warning(warning)
-    if hashes := [hashes for each in found for hashes in each.hashes]:
-        _check_distinct(table, str(table.parsing.id), pl.concat(hashes))
-    for (join, _), *counts in zip(source.joins, *(each.unmatched for each in found), strict=True):
-        _report_unmatched(table, join, sum(counts, collections.Counter()), sum(each.num_rows for each in found))
-    return found
+    num_rows = sum(each.num_rows for each in found)
+    for number, (join, _) in enumerate(source.joins):
+        unmatched = sum((each.unmatched[number] for each in found), collections.Counter[str]())
+        _report_unmatched(table, join, unmatched, num_rows)
 
 
 def _report_unmatched(table: Table, join: Join, counts: collections.Counter[str], num_rows: int) -> None:
@@ -94,26 +158,3 @@ def _report_unmatched(table: Table, join: Join, counts: collections.Counter[str]
         raise InputError(f"{problem} Check that both tables mean the same by '{join.key}'.")
     newer = "" if join.path else f" To look them up in a newer table, add {join.title}=FILE to the events."
     logger.warning("%s Their joined fields are missing.%s", problem, newer)
-
-
-def _event_keys(ids: pl.Series, table: Table) -> pl.Series:
-    return as_text(ids) if ids.dtype.is_integer() or table.parsing.id_spelling == "exact" else loosely(as_text(ids))
-
-
-def _check_distinct(table: Table, column: str, hashes: pl.Series) -> None:
-    """Only the hashes of all ids are in memory. The ids behind a repeated one are read again."""
-    suspects, places = hashes.filter(hashes.is_duplicated()).head(1000).implode(), dict[str, str]()
-    spellings = dict[str, str]()
-    for chunk in table.chunks([column], peek=True) if suspects.list.len().item() else ():
-        ids, given = _event_keys(chunk.raw[column], table), as_text(chunk.raw[column])
-        for row in ids.hash().is_in(suspects).arg_true():
-            place = chunk.place(row)
-            if ids[row] in places:
-                exact = " If its two spellings are two events, set events.id_spelling to exact."
-                raise InputError(
-                    f"The event id {quote(ids[row])} is both in {places[ids[row]]} and in {place}. Remove the repeated "
-                    f"rows, or set events.id to a column that differs in each row, or to ''."
-                    + exact
-                    * (spellings[ids[row]] != given[row])
-                )
-            places[ids[row]], spellings[ids[row]] = place, given[row]

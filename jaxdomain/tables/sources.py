@@ -11,11 +11,11 @@ from jaxdomain.config.tables import Join, Parsing, Spelling, TableConfig
 from jaxdomain.errors import InputError
 from jaxdomain.ingest.chunks import Chunk
 from jaxdomain.ingest.joins import Dimension
-from jaxdomain.ingest.names import fold, listing
+from jaxdomain.ingest.names import fold, listing, quote
 from jaxdomain.ingest.opening import open_table
 from jaxdomain.ingest.reader import Table, time_sources
 from jaxdomain.ingest.spelling import settle_decimal, settle_time_format
-from jaxdomain.ingest.values import loosely, per_distinct
+from jaxdomain.ingest.values import NO_ID, loosely, per_distinct
 from jaxdomain.schema import TABLE, Field, Schema, vector_fields
 from jaxdomain.tables.ids import as_given
 
@@ -51,7 +51,7 @@ class Source:
             if fold(key) in map(fold, (schema.user, schema.time, *schema.fields)):
                 raise InputError(f"'{key}' names each event, so it cannot also be the user, the time or a field.")
         for name in schema.fields:
-            table.require(name, f"Rename or remove it in {keys}.fields.")
+            table.require(name, f"{self._not_joined()}Add it, or rename or remove it in {keys}.fields.")
         if with_user and (table.has(schema.user) or not table.parsing.supplies_user):
             columns.append(schema.user)
             table.require(
@@ -64,6 +64,10 @@ class Source:
         settle_decimal(table, [name for name, field in schema.fields.items() if field.is_numeric])
         return columns
 
+    def _not_joined(self) -> str:
+        """The start of a message about a column that is missing."""
+        return "".join(f"The joined table {join.title} lacks it too. " for join in self.table.parsing.join)
+
     def users(self, chunk: Chunk) -> dict[str, pl.Series]:
         """As text, and as they were given."""
         table, column = self.table, self.schema.user
@@ -71,6 +75,10 @@ class Source:
             stems = (pathlib.PurePath(each.name.removesuffix(".gz")).stem for each in chunk.parts)
             chunk.raw[column] = pl.Series([table.parsing.constant_user or stem for stem in stems]).gather(chunk.owners)
         users = table.ids(chunk, column)
+        if table.has(column) and not chunk.raw[column].dtype.is_numeric():
+            is_nobody = users.is_in(list(NO_ID.difference(table.parsing.literal_ids)))
+            remedy = f"Fill it in, list it in {table.section}.literal_ids if it is one user's id"
+            table.reject(chunk, column, is_nobody, "names no user", remedy)
         is_loose = table.parsing.id_spelling == "loose"
         return {"user": per_distinct(users, loosely) if is_loose else users, "id": as_given(chunk.raw[column])}
 
@@ -113,11 +121,23 @@ def open_sources(events: Any, schema: Schema, parsing: Parsing, kept: Sequence[D
             dimension = next(stored, None)
             if dimension is None or join.title in given:
                 wanted = {column: own.fields.get(column) for column in columns}
-                dimension = Dimension.read(given.get(join.title, join.path), join, table, wanted)
+                newer = Dimension.read(given.get(join.title, join.path), join, table, wanted)
+                if dimension is not None:
+                    _require_stored_columns(newer, dimension, join, table)
+                dimension = newer
             table = dimension.attach(table, join.column or join.key)
             dimensions.append(dimension)
         sources.append(Source(table, own, name, dimensions))
     return sources
+
+
+def _require_stored_columns(newer: Dimension, stored: Dimension, join: Join, events: Table) -> None:
+    lacking = [name for name in stored.frame.columns if name not in newer.frame.columns and not events.has(name)]
+    if lacking:
+        raise InputError(
+            f"The table {join.title} lacks {listing(map(quote, lacking))}, which the model looks up in it. Give a "
+            f"{join.title} table with the columns {listing(stored.frame.columns)}."
+        )
 
 
 def settled(sources: Sequence[Source], parsing: Parsing) -> Parsing:

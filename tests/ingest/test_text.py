@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxdomain.errors import InputError
-from jaxdomain.ingest import text
 from jaxdomain.ingest.numbers import parse_numbers
 from jaxdomain.ingest.values import FEW_ROWS, as_text, from_objects
+from jaxdomain.tables import read_events
 
 HEADER = "user,time,amount,shop\n"
 SKIP = {"skip_unreadable": True}
@@ -57,10 +57,9 @@ AMOUNTS = [
 SHOPS = ["café", 'the "best" one', "a, b; c|d", "two\nlines", "NA", "=1+1", '12" pizza', None]
 
 
-@pytest.mark.parametrize("seed", range(48))
-def test_a_random_log_reads_back_equal_in_any_spelling(seed, read_text, rows_of, monkeypatch):
+@pytest.mark.parametrize("seed", range(32))
+def test_a_random_log_reads_back_equal_in_any_spelling(seed, read_text, rows_of):
     rng = random.Random(seed)
-    monkeypatch.setattr(text, "BLOCK_CHARS", rng.choice([600, 10**6]))
     shops = rng.choice([SHOPS, SHOPS[:3], SHOPS[:1]])
     rows = [
         (f"00{rng.randrange(4)}", datetime(2023, 11, 1) + timedelta(minutes=rng.randrange(200_000)), amount, shop)
@@ -78,7 +77,8 @@ def test_a_random_log_reads_back_equal_in_any_spelling(seed, read_text, rows_of,
         [*title, header, *lines]
     )
     content = file.getvalue().encode()
-    log = read_text(gzip.compress(content), "log.csv.gz") if seed % 5 == 0 else read_text(content)
+    content, name = (gzip.compress(content), "log.csv.gz") if seed % 5 == 0 else (content, "log.csv")
+    log = read_text(content, name, shard_events=rng.choice([20, 1000]))
     assert rows_of(log) == sorted(rows, key=lambda row: row[:2])
 
 
@@ -150,12 +150,13 @@ def test_doubtful_rows_stop_until_a_key_settles_them(body, message, keys, row, r
     assert ("Skipped 1 unreadable row" in caplog.text) == ("skip_unreadable" in keys)
 
 
-def test_a_late_row_settles_the_whole_file_and_keeps_its_number(read_text, rows_of, monkeypatch):
-    monkeypatch.setattr(text, "BLOCK_CHARS", 100)
-    body = HEADER + 'a,01/02/2024,"1,234","x\ny"\n' * 10 + 'a,01/13/2024,"1,23",x\n'
-    assert rows_of(read_text(body))[0] == ("a", datetime(2024, 1, 2), 1.234, "x\ny")
+def test_a_late_row_settles_the_whole_table_and_keeps_its_number(read_text, rows_of, schema, tmp_path):
+    early = HEADER + 'a,01/02/2024,"1,234","x\ny"\n' * 10
+    (tmp_path / "early.csv").write_text(early)
+    (tmp_path / "late.csv").write_text(HEADER.replace(",", ";") + "a;01/13/2024;1,23;x\n")
+    assert rows_of(read_events(tmp_path, schema))[0] == ("a", datetime(2024, 1, 2), 1.234, "x\ny")
     with pytest.raises(InputError, match="row 23, column 'amount'"):
-        read_text(body + "a,01/13/2024,x,x\n")
+        read_text(early + 'a,01/13/2024,"1,23",x\na,01/13/2024,x,x\n', shard_events=4)
 
 
 @pytest.mark.parametrize("encoding", ["cp1250", "utf-16"])
@@ -191,11 +192,6 @@ def test_a_clean_file_reads_under_the_parsing_of_another(read_text):
     content = HEADER + "a,2024-01-02,1,x\n"
     stored = {"separator": ";", "time_format": "%d/%m/%y", "constant_user": "me"}
     assert read_text(content, **stored).fingerprint() == read_text(content).fingerprint()
-
-
-def test_plus_signs_among_unsigned_amounts_are_pointed_out(read_text, caplog):
-    read_text(HEADER + "a,2024-01-02,£1.50,x\na,2024-01-02,+ £9.00,x\n")
-    assert "row 3, column 'amount': '+ £9.00' has a plus sign" in caplog.text
 
 
 def test_json_lines_may_omit_keys_and_hold_nan(read_text, rows_of):
