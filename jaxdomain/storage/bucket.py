@@ -8,6 +8,10 @@ from typing import Any
 
 from etils import epath
 
+# Where TensorFlow is installed, as on many TPU images, epath would reach buckets through its gfile, which fails in
+# other ways. It decides that once, at its first use of any path.
+os.environ.setdefault("EPATH_USE_TF", "0")
+
 
 @functools.cache
 def configure() -> None:

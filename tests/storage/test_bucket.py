@@ -1,6 +1,9 @@
 """`gs://` paths, through gcsfs's default class and a stand-in server."""
 
 import io
+import os
+import subprocess
+import sys
 
 import gcsfs
 import polars as pl
@@ -104,3 +107,13 @@ def test_files_that_belong_together_stay_old_if_one_cannot_be_uploaded(bucket):
     with pytest.raises(RunError), storage.write_files("gs://bucket/results", "scores", "report") as draft:
         (draft / "scores").write_text("third")
     assert texts() == {"scores": "second", "report": "second"}
+
+
+def test_epath_is_kept_from_an_installed_tensorflow(tmp_path):
+    """Only a local path is used: with TensorFlow, epath would ask Google about a bucket."""
+    (tmp_path / "tensorflow.py").touch()
+    code = "from jaxdomain import storage; from etils.epath import gpath; storage.as_path('.').exists(); "
+    code += "print(gpath._is_tf_installed())"
+    variables = {name: value for name, value in os.environ.items() if name != "EPATH_USE_TF"}
+    process = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=variables, capture_output=True, text=True)
+    assert process.stdout == "False\n", process.stderr
