@@ -1,7 +1,8 @@
 """Causal attention within segments, with a kernel for each platform."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 import jax
@@ -10,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxdomain.config.presets import Attention
 from jaxdomain.models.block_attention import ATTENDED, block_attention
-from jaxdomain.models.placement import on_each_device, platform
+from jaxdomain.models.placement import device_kind, on_each_device, platform
 
 Heads = Float[Array, "B T H K"]
 
@@ -31,7 +32,7 @@ def attend(q: Heads, k: Heads, v: Heads, segment_ids: Int[Array, "B T"], kernel:
 
 
 def best_kernel(q: Heads) -> Attention:
-    """The platform's fused kernel, if it takes these queries."""
+    """Chooses the fused kernel of the devices that are being traced for, if it takes these queries."""
     if platform() == "cpu":
         return "blocks"
     if platform() == "tpu":
@@ -39,7 +40,7 @@ def best_kernel(q: Heads) -> Attention:
     _, length, _, head_size = q.shape
     is_half = q.dtype in (jnp.bfloat16, jnp.float16)
     suits_cudnn = is_half and head_size <= 128 and head_size % 8 == 0 and length % 2 == 0
-    return "cudnn" if suits_cudnn and _is_ampere_or_later(jax.local_devices()[0]) else "xla"
+    return "cudnn" if suits_cudnn and _is_ampere_or_later(device_kind()) else "xla"
 
 
 def masked_attention(
@@ -52,10 +53,7 @@ def masked_attention(
 @functools.partial(jax.checkpoint, policy=keep_attention)  # or every layer would keep its own [T, T] mask
 def cudnn_attention(q: Heads, k: Heads, v: Heads, segment_ids: Int[Array, "B T"]) -> Heads:
     """The GPU's flash kernel, which takes the mask as a bias."""
-    from unittest import mock
-
-    # JAX 0.10 has the kernel compute that bias's gradient, and offers no switch. JAX 0.12 leaves it out.
-    with mock.patch("jax._src.cudnn.fused_attention_stablehlo.should_export_dbias", return_value=False, create=True):
+    with _without_bias_gradient():
         return masked_attention(q, k, v, segment_ids, "cudnn")
 
 
@@ -95,5 +93,26 @@ _KERNELS: dict[Attention, Callable[..., Heads]] = {
 }
 
 
-def _is_ampere_or_later(device: Any) -> bool:
-    return "cuda" in device.client.platform_version and float(device.compute_capability) >= 8
+def _is_ampere_or_later(kind: str) -> bool:
+    """Asks a card of that kind. If there is none here, it is one that `plan` describes, and those all are."""
+    card = next((device for device in jax.local_devices() if device.device_kind == kind), None)
+    if card is None:
+        return kind.startswith("NVIDIA")
+    return "cuda" in card.client.platform_version and float(card.compute_capability) >= 8
+
+
+@contextlib.contextmanager
+def _without_bias_gradient() -> Iterator[None]:
+    """Keeps JAX before 0.12 from having cuDNN compute a [T, T] gradient of the mask, for which it has no switch."""
+    if jax.__version_info__ >= (0, 12):
+        yield
+        return
+    from jax._src.cudnn import fused_attention_stablehlo
+
+    names = vars(fused_attention_stablehlo)
+    original = names.get("should_export_dbias")
+    names["should_export_dbias"] = lambda *shapes: False
+    try:
+        yield
+    finally:
+        names["should_export_dbias"] = original

@@ -13,6 +13,12 @@ def platform() -> str:
     return jax.default_backend() if device is None else device.platform
 
 
+def device_kind() -> str:
+    """Names the kind of device that is being traced for, such as `NVIDIA H100 80GB HBM3`."""
+    device = jax.sharding.get_abstract_mesh().abstract_device or jax.local_devices()[0]
+    return device.device_kind
+
+
 def pin_rows(x: Array) -> Array:
     """Splits an array, and its gradient, by rows. Beside sharded weights the compiler might gather the rows instead."""
     rows = _by_rows(x)

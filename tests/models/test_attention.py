@@ -90,9 +90,14 @@ def test_cudnn_runs_once_on_a_devices_own_rows_and_gives_the_mask_no_gradient(re
 )
 def test_auto_is_the_fused_kernel_where_that_can_run(platform, capability, shape, dtype, expected, monkeypatch):
     client = types.SimpleNamespace(platform_version="rocm 7" if "gfx" in capability else "PJRT C API\ncuda 13000")
-    monkeypatch.setattr(
-        jax, "local_devices", lambda: [types.SimpleNamespace(client=client, compute_capability=capability)]
-    )
-    device = jax.sharding.AbstractDevice(platform, None, platform)
+    card = types.SimpleNamespace(device_kind="a card", client=client, compute_capability=capability)
+    monkeypatch.setattr(jax, "local_devices", lambda: [card])
+    device = jax.sharding.AbstractDevice("a card", None, platform)
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((1,), ("data",), abstract_device=device)):
         assert attention.best_kernel(jax.ShapeDtypeStruct((1, shape[0], 2, shape[1]), dtype)) == expected
+
+
+def test_auto_follows_the_mesh_and_not_this_machine():
+    device = jax.sharding.AbstractDevice("NVIDIA H100 80GB HBM3", 132, "gpu")
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((8,), ("data",), abstract_device=device)):
+        assert attention.best_kernel(jax.ShapeDtypeStruct((8, 2048, 4, 128), "bfloat16")) == "cudnn"
