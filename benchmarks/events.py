@@ -15,7 +15,7 @@ from common import Cost, command
 
 import jaxdomain as jd
 from jaxdomain.drafting import propose_config
-from jaxdomain.evaluation.metrics import auc
+from jaxdomain.tasks.metrics import auc
 
 CARDS = "cards_swapped"
 Figures = dict[str, object]

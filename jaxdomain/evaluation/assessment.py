@@ -1,4 +1,4 @@
-"""From the evidence of a run to the content of metrics.json."""
+"""From a model's scored examples to the content of metrics.json."""
 
 from typing import Any
 
@@ -6,131 +6,138 @@ import numpy as np
 
 from jaxdomain.errors import InputError, RunError
 from jaxdomain.evaluation import breakdown, wording
-from jaxdomain.evaluation.baseline import fit_baseline
+from jaxdomain.evaluation.baseline import constant_scores, fit_baseline
 from jaxdomain.evaluation.binning import bin_features
-from jaxdomain.evaluation.bootstrap import compare
+from jaxdomain.evaluation.bootstrap import compare_scores
+from jaxdomain.evaluation.breakdown import Comparison
 from jaxdomain.evaluation.curves import learning
-from jaxdomain.evaluation.evidence import Evidence
-from jaxdomain.evaluation.importance import SingleFeatures, permutation_importance
-from jaxdomain.evaluation.metrics import all_metrics, leading_name
+from jaxdomain.evaluation.evidence import Rivals, RunDescription, ScoredExamples
+from jaxdomain.evaluation.importance import ShuffledScores, permutation_importance
 from jaxdomain.evaluation.report import plain
+from jaxdomain.evaluation.single_features import SingleFeatures
+from jaxdomain.tasks import Metric
 
 
-def assess(evidence: Evidence) -> dict[str, Any]:
+def assess(
+    examples: ScoredExamples, rivals: Rivals, run: RunDescription, shuffled: ShuffledScores | None = None
+) -> dict[str, Any]:
     """Trains the tree baseline and measures the model beside it. The result is plain data, with None for NaN.
 
     `result["test"]` and `result["valid"]` hold the model's metrics, the `baseline`'s, and the `difference` in the main
     metric with its `interval`, and the like for the head alone under `without_transformer`. `result["verdict"]` says
-    who won. The same evidence gives the same result.
+    who won. The same arguments give the same result.
     """
-    splits = _splits(evidence)
-    binned, extra = (
-        bin_features(each, evidence, splits["train"]) for each in (evidence.features, evidence.tree_features)
-    )
-    singles = SingleFeatures(evidence, binned, splits["train"], splits["valid"])
-    baseline = fit_baseline(evidence, binned.beside(extra), splits["train"], splits["valid"])
-    trees = {"features": len(set(binned.names)), "tree_features": len(set(extra.names)), "models": baseline.models}
-    inputs = {"leaks": singles.leaks(), "importance": permutation_importance(evidence, singles)}
-    return _assessed(evidence, splits, baseline.outputs, {"baseline": trees, **inputs})
+    _check(examples, rivals)
+    features = bin_features(rivals.features, examples)
+    tree_features = bin_features(rivals.tree_features, examples)
+    baseline = fit_baseline(examples, features.beside(tree_features))
+    singles = SingleFeatures(examples, features)
+    findings = {
+        "baseline": {
+            "features": len(set(features.names)),
+            "tree_features": len(set(tree_features.names)),
+            "models": baseline.models,
+        },
+        "leaks": singles.leaks(),
+        "importance": shuffled and permutation_importance(examples, shuffled, rivals.features.columns, singles),
+    }
+    return _summarise(_measure(examples, baseline.scores, rivals.without_transformer) | findings, examples, run)
 
 
-def assess_backtest(evidence: Evidence) -> dict[str, Any]:
-    """The same for test examples alone. With nothing to train trees on, the baseline is their own mean label."""
-    rows, labels, width = evidence.weights > 0, evidence.labels, evidence.outputs.shape[1]
-    if not rows.any():
+def assess_backtest(examples: ScoredExamples, run: RunDescription) -> dict[str, Any]:
+    """Measures a model on test examples alone. With nothing to train trees on, the baseline is their own mean label."""
+    test = examples.counted("test")
+    if not test.any():
         raise InputError("A backtest needs examples with a weight above 0, and there are none. Add some.")
-    targets = labels[:, None] == np.arange(width) if evidence.task == "multiclass" else labels[:, None]
-    constant = np.tile(np.average(targets, 0, evidence.weights), (len(labels), 1))
-    return _assessed(evidence, {"test": rows}, constant, {"baseline": {"models": []}, "leaks": [], "importance": {}})
+    findings = {"baseline": {"models": []}, "leaks": [], "importance": {}}
+    return _summarise(_measure(examples, constant_scores(examples, test)) | findings, examples, run)
 
 
-def _assessed(
-    evidence: Evidence, splits: dict[str, np.ndarray], baseline: np.ndarray, more: dict[str, Any]
-) -> dict[str, Any]:
-    first = next(iter(splits.values()))
-    metric = leading_name(evidence.task, evidence.labels[first], evidence.weights[first])
-    compared = {name: _comparison(evidence, baseline, splits[name], metric) for name in splits if name != "train"}
-    split = "test" if "test" in splits else "valid"
-    main, rows = compared[split], splits[split]
-    classes = [str(name) for name in evidence.classes or range(evidence.outputs.shape[1])]
-    result = plain(
-        {
-            "title": evidence.title,
-            "task": evidence.task,
-            "classes": list(evidence.classes),
-            "synthetic": evidence.synthetic,
-            "metric": metric,
-            "split": split,
-            **{name: _results(compared[name], evidence, splits[name]) for name in reversed(compared)},
-            **more,
-            "calibration": breakdown.calibration(main),
-            "lift": breakdown.lift(main) if evidence.task == "binary" else [],
-            "by_class": breakdown.by_class(main, classes) if evidence.task == "multiclass" else [],
-            "by_period": breakdown.by_period(main, evidence.cutoffs[rows]),
-            "by_history": breakdown.by_history(main, evidence.history_lengths[rows]),
-            **learning(evidence.history),
-            "cases": evidence.cases,
-            "splits": {name: _describe(evidence, evidence.splits == name) for name in splits},
-            "facts": evidence.facts,
-        }
-    )
-    outcome, verdict = wording.verdict(result)
-    warnings = [*evidence.warnings, *wording.warnings(result)]
-    return {
-        "verdict": verdict,
-        "outcome": outcome,
-        "transformer_verdict": wording.transformer_verdict(result),
-        "warnings": warnings,
-    } | result
-
-
-def _splits(evidence: Evidence) -> dict[str, np.ndarray]:
-    """The examples of each split that count."""
-    splits = {name: (evidence.splits == name) & (evidence.weights > 0) for name in ("train", "valid", "test")}
-    for name in ("train", "valid"):
-        if not splits[name].any():
-            raise InputError(f"Evaluation needs {name} examples with a weight above 0, and there are none. Add some.")
-    for whose, outputs in (("model", evidence.outputs), ("head alone", evidence.outputs_without_transformer)):
-        if outputs is not None and not np.isfinite(outputs[splits["valid"] | splits["test"]]).all():
+def _check(examples: ScoredExamples, rivals: Rivals) -> None:
+    for split in ("train", "valid"):
+        if not examples.counted(split).any():
+            raise InputError(f"Evaluation needs {split} examples with a weight above 0, and there are none. Add some.")
+    held_out = examples.counted("valid") | examples.counted("test")
+    for whose, scores in (("model", examples.scores), ("head alone", rivals.without_transformer)):
+        if scores is not None and not np.isfinite(scores[held_out]).all():
             raise RunError(f"Some scores of the {whose} are not finite. Train it again with a lower learning rate.")
-    return {name: rows for name, rows in splits.items() if rows.any()}
 
 
-def _comparison(evidence: Evidence, baseline: np.ndarray, rows: np.ndarray, metric: str) -> breakdown.Comparison:
-    arrays = (evidence.labels, evidence.outputs, baseline, evidence.weights)
-    labels, model, baseline, weights = (array[rows].astype(float) for array in arrays)
-    return breakdown.Comparison(evidence.task, labels, model, baseline, weights, metric)
+def _measure(examples: ScoredExamples, baseline: np.ndarray, head_alone: np.ndarray | None = None) -> dict[str, Any]:
+    """The figures of each held-out split, and the breakdowns of the test split or else the valid one."""
+    task = examples.task
+    splits = {name: rows for name in ("train", "valid", "test") if (rows := examples.counted(name)).any()}
+    first = next(iter(splits.values()))
+    metric = task.leading_metric(examples.labels[first], examples.weights[first])
+    held_out: list[str] = [name for name in ("test", "valid") if name in splits]
+    figures = {name: _figures(examples, splits[name], metric, baseline, head_alone) for name in held_out}
 
-
-def _results(split: breakdown.Comparison, evidence: Evidence, rows: np.ndarray) -> dict[str, Any]:
-    task, labels, model, baseline, weights, metric = split
-    rivals, interval = [baseline], f"{metric}_interval"
-    if evidence.outputs_without_transformer is not None:
-        rivals.append(evidence.outputs_without_transformer[rows].astype(float))
-    pairs = compare(task, labels, model, rivals, evidence.groups[rows], weights, metric)
-
-    def theirs(place: int) -> dict[str, Any]:
-        return all_metrics(task, labels, rivals[place], weights) | {interval: pairs[place]["theirs_interval"]}
-
-    def difference(place: int) -> dict[str, Any]:
-        return {key: pairs[place][key] for key in ("difference", "interval", "standard_error")}
-
+    rows = splits[held_out[0]]
+    main = Comparison(task, examples.labels, examples.scores, baseline, examples.weights).take(rows)
     return {
-        **all_metrics(task, labels, model, weights),
-        interval: pairs[0]["ours_interval"],
-        "baseline": theirs(0),
-        **difference(0),
-        **({"without_transformer": theirs(1) | difference(1)} if rivals[1:] else {}),
+        "metric": metric.name,
+        "split": held_out[0],
+        **figures,
+        "calibration": breakdown.calibration(main),
+        "lift": breakdown.lift(main) if "lift" in task.breakdowns else [],
+        "by_class": breakdown.by_class(main) if "by_class" in task.breakdowns else [],
+        "by_period": breakdown.by_period(main, metric, examples.cutoffs[rows]),
+        "by_history": breakdown.by_history(main, metric, examples.history_lengths[rows]),
+        "splits": {name: _describe_split(examples, name) for name in splits},
     }
 
 
-def _describe(evidence: Evidence, rows: np.ndarray) -> dict[str, Any]:
-    days = evidence.cutoffs[rows & ~np.isnat(evidence.cutoffs)].astype("datetime64[D]")
-    mean = np.average(evidence.labels[rows], weights=evidence.weights[rows])
+def _figures(
+    examples: ScoredExamples, rows: np.ndarray, metric: Metric, baseline: np.ndarray, head_alone: np.ndarray | None
+) -> dict[str, Any]:
+    """The metrics of the model and its rivals on these rows, and their differences in `metric`."""
+    labels = examples.labels[rows]
+    weights = examples.weights[rows]
+    rivals = [scores[rows] for scores in (baseline, head_alone) if scores is not None]
+    pairs = compare_scores(metric, labels, examples.scores[rows], rivals, examples.users[rows], weights)
+
+    def metrics_of(scores: np.ndarray, interval: list[float] | None) -> dict[str, Any]:
+        return examples.task.measure(labels, scores[rows], weights) | {f"{metric.name}_interval": interval}
+
+    figures = metrics_of(examples.scores, pairs[0].ours_interval)
+    figures["baseline"] = metrics_of(baseline, pairs[0].theirs_interval)
+    figures |= pairs[0].of_difference()
+    if head_alone is not None:
+        figures["without_transformer"] = metrics_of(head_alone, pairs[1].theirs_interval) | pairs[1].of_difference()
+    return figures
+
+
+def _describe_split(examples: ScoredExamples, split: str) -> dict[str, Any]:
+    rows = examples.splits == split
+    days = examples.cutoffs[rows & ~np.isnat(examples.cutoffs)].astype("datetime64[D]")
     return {
         "examples": rows.sum(),
-        "users": len(np.unique(evidence.groups[rows])),
-        "label_mean": None if evidence.task == "multiclass" else mean,
-        "median_history": np.median(evidence.history_lengths[rows]),
+        "users": len(np.unique(examples.users[rows])),
+        "label_mean": examples.task.mean_label(examples.labels[rows], examples.weights[rows]),
+        "median_history": np.median(examples.history_lengths[rows]),
         "cutoffs": [str(days.min()), str(days.max())] if len(days) else None,
+    }
+
+
+def _summarise(measured: dict[str, Any], examples: ScoredExamples, run: RunDescription) -> dict[str, Any]:
+    """Adds the run's description to the figures, and puts the verdicts and the warnings first."""
+    result = plain(
+        {
+            "title": run.title,
+            "task": examples.task.task,
+            "classes": examples.task.classes,
+            "synthetic": run.synthetic,
+            **measured,
+            **learning(run.history, examples.task.main_metric),
+            "cases": run.cases,
+            "facts": run.facts,
+        }
+    )
+    outcome, verdict = wording.verdict(result, examples.task)
+    return {
+        "verdict": verdict,
+        "outcome": outcome,
+        "transformer_verdict": wording.transformer_verdict(result, examples.task),
+        "warnings": [*run.warnings, *wording.warnings(result, examples.task)],
+        **result,
     }

@@ -1,32 +1,54 @@
 """Whether one model is better than another, by a bootstrap of whole users."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxdomain.config.labels import TaskName
 from jaxdomain.errors import InputError
-from jaxdomain.evaluation.metrics import METRICS, as_columns, main_name
+from jaxdomain.tasks import Metric, Task
 
 NUM_DRAWS = 1000
 MIN_USERS = 10  # with fewer, a bootstrap's interval is far too narrow
+_BLOCK_CELLS = 500_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Paired:
+    """One metric of two models on the same examples. Intervals are 95%, and None where there is too little data."""
+
+    metric: str
+    ours: float
+    theirs: float
+    difference: float
+    """Ours minus theirs."""
+    interval: list[float] | None = None
+    """That of the difference."""
+    standard_error: float | None = None
+    ours_interval: list[float] | None = None
+    theirs_interval: list[float] | None = None
+
+    def of_difference(self) -> dict[str, Any]:
+        """The figures that concern the difference, as metrics.json holds them."""
+        return {"difference": self.difference, "interval": self.interval, "standard_error": self.standard_error}
 
 
 def paired_interval(
-    task: TaskName,
+    task: str,
     labels: ArrayLike,
     ours: ArrayLike,
     theirs: ArrayLike,
     users: ArrayLike,
     weights: ArrayLike | None = None,
 ) -> dict[str, Any]:
-    """Compares two models' outputs for the same examples by the task's main metric.
+    """Compares two models' scores for the same examples by the task's main metric.
 
     One user's examples are not independent, so the bootstrap draws whole users, the same for both models.
 
     Args:
+        task: Its name, as in `labels.task`.
         labels: [N], class numbers from 0, or values.
         ours: [N], the scores of the label 1, or values; for a multiclass task [N, classes].
         theirs: The same for the other model.
@@ -37,73 +59,84 @@ def paired_interval(
         `metric` (its name), `ours`, `theirs`, `difference` (ours minus theirs), its 95% `interval` as `[low, high]`,
         its `standard_error`, and `ours_interval` and `theirs_interval`. The last four are None with too few users.
     """
-    labels, ours, theirs, users = map(np.asarray, (labels, ours, theirs, users))
+    kind = Task.named(task)
+    labels = np.asarray(labels)
+    users = np.asarray(users)
     weights = np.ones(len(labels)) if weights is None else np.asarray(weights, float)
-    if task not in METRICS:
-        raise InputError(f"There is no task {task!r}. Use one of: {', '.join(METRICS)}.")
     if not len(labels) or not labels.shape == users.shape == weights.shape == (len(labels),):
         shapes = f"{labels.shape}, {users.shape} and {weights.shape}"
         raise InputError(f"The labels, users and weights have the shapes {shapes}. Give one of each for every example.")
-    _check_outputs(task, labels, ours, "ours")
-    _check_outputs(task, labels, theirs, "theirs")
-    return compare(task, labels.astype(float), as_columns(ours), [as_columns(theirs)], users, weights)[0]
+    ours = _checked_scores(kind, labels, ours, "ours")
+    theirs = _checked_scores(kind, labels, theirs, "theirs")
+    (paired,) = compare_scores(kind.main_metric, labels, ours, [theirs], users, weights)
+    return dataclasses.asdict(paired)
 
 
-def compare(
-    task: TaskName,
+def compare_scores(
+    metric: Metric,
     labels: np.ndarray,
     ours: np.ndarray,
     rivals: Sequence[np.ndarray],
     users: np.ndarray,
     weights: np.ndarray,
-    name: str | None = None,
-) -> list[dict[str, Any]]:
-    """The result of `paired_interval` against each rival, all from the same draws.
+) -> list[Paired]:
+    """Sets our scores against each rival's, all in the same draws of users.
 
-    Outputs are [N, K], or [S, N, K] for several seeds of a model, whose metrics are averaged.
+    Scores are [N, O], or [S, N, O] for several seeds of a model, whose metrics are averaged.
     """
-    name = name or main_name(task)
+    weights = np.asarray(weights, float)
+    models = [scores.reshape(-1, *scores.shape[-2:]) for scores in (ours, *rivals)]
 
     def measure(weights: np.ndarray) -> np.ndarray:
-        seeds = (outputs.reshape(-1, *outputs.shape[-2:]) for outputs in (ours, *rivals))
-        first, *others = (
-            np.mean([METRICS[task][name](labels, each, weights) for each in own], axis=0) for own in seeds
-        )
-        return np.array([np.stack([first, other, first - other], -1) for other in others])
+        """[models, ...] for weights of [..., N]."""
+        return np.array([np.mean([metric(labels, seed, weights) for seed in seeds], axis=0) for seeds in models])
 
-    draws = np.concatenate([measure(weights * counts) for counts in _draw_users(users)], axis=1)
-    has_users = len(np.unique(users[weights > 0])) >= MIN_USERS
-    return [_summary(name, *each, has_users) for each in zip(measure(weights), draws, strict=True)]
+    our_value, *their_values = measure(weights).tolist()
+    pairs = [Paired(metric.name, our_value, value, our_value - value) for value in their_values]
+    if len(np.unique(users[weights > 0])) < MIN_USERS:
+        return pairs
+    our_draws, *their_draws = np.hstack([measure(weights * counts) for counts in _draw_users(users)])
+    return [_with_intervals(pair, our_draws, draws) for pair, draws in zip(pairs, their_draws, strict=True)]
 
 
-def _summary(name: str, measured: np.ndarray, draws: np.ndarray, has_users: bool) -> dict[str, Any]:
-    result: dict[str, Any] = dict(zip(("ours", "theirs", "difference"), measured.tolist(), strict=True))
-    result |= dict.fromkeys(("ours_interval", "theirs_interval", "interval", "standard_error")) | {"metric": name}
-    draws = draws[np.isfinite(draws).all(1)]
-    if has_users and len(draws) >= 0.95 * NUM_DRAWS:
-        intervals = np.quantile(draws, [0.025, 0.975], axis=0).T.tolist()
-        result |= zip(("ours_interval", "theirs_interval", "interval"), intervals, strict=True)
-        result["standard_error"] = float(draws[:, 2].std())
-    return result
+def _with_intervals(pair: Paired, ours: np.ndarray, theirs: np.ndarray) -> Paired:
+    """Adds the intervals from each model's metric in the draws, unless that was undefined in many."""
+    is_defined = np.isfinite(ours) & np.isfinite(theirs)
+    if is_defined.mean() < 0.95:
+        return pair
+    ours, theirs = ours[is_defined], theirs[is_defined]
+
+    def interval(draws: np.ndarray) -> list[float]:
+        return np.quantile(draws, [0.025, 0.975]).tolist()
+
+    return dataclasses.replace(
+        pair,
+        interval=interval(ours - theirs),
+        standard_error=float(np.std(ours - theirs)),
+        ours_interval=interval(ours),
+        theirs_interval=interval(theirs),
+    )
 
 
 def _draw_users(users: np.ndarray) -> Iterator[np.ndarray]:
     """How often each example is in each draw, in blocks of [draws, N] that stay small."""
     distinct, user = np.unique(users, return_inverse=True)
-    rng, block = np.random.default_rng(0), max(1, 500_000 // len(users))
+    rng = np.random.default_rng(0)
+    block = max(1, _BLOCK_CELLS // len(users))
     for start in range(0, NUM_DRAWS, block):
         picks = rng.integers(len(distinct), size=(min(block, NUM_DRAWS - start), len(distinct)))
-        picks += len(distinct) * np.arange(len(picks))[:, None]
-        yield np.bincount(picks.ravel(), minlength=picks.size).reshape(picks.shape)[:, user]
+        picks += len(distinct) * np.arange(len(picks))[:, None]  # so that one count serves all draws
+        times_picked = np.bincount(picks.ravel(), minlength=picks.size).reshape(picks.shape)
+        yield times_picked[:, user]
 
 
-def _check_outputs(task: TaskName, labels: np.ndarray, outputs: np.ndarray, name: str) -> None:
-    """Refuses what would be read as something else, and so give a figure that is wrong."""
-    if len(outputs) != len(labels) or (as_columns(outputs).shape[1] > 1) != (task == "multiclass"):
-        columns = "a column for each class" if task == "multiclass" else "one column (of two, that of the label 1)"
-        raise InputError(f"`{name}` has the shape {outputs.shape}. Give it {len(labels):,} rows and {columns}.")
-    if not np.isfinite(outputs).all():
+def _checked_scores(task: Task, labels: np.ndarray, given: ArrayLike, name: str) -> np.ndarray:
+    """A caller's scores as [N, O]. Refuses what would be read as something else, and so give a figure that is wrong."""
+    scores = np.asarray(given, float)
+    if scores.shape[:1] != labels.shape:
+        raise InputError(f"`{name}` has the shape {scores.shape}. Give it {len(labels):,} rows.")
+    if not np.isfinite(scores).all():
         raise InputError(f"Some of `{name}` are not finite. Leave out the examples that either model has no score for.")
-    classes = np.arange(max(2, as_columns(outputs).shape[1]))
-    if task != "regression" and len(unknown := labels[~np.isin(labels, classes)]):
-        raise InputError(f"The label {unknown[0]} is no class number. Number the classes from 0 to {classes[-1]}.")
+    scores = scores.reshape(len(labels), -1)
+    task.check_scores(labels, scores, name)
+    return scores

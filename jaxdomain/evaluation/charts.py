@@ -7,6 +7,7 @@ glyph, wraps long names and reads no markup into them.
 import base64
 import contextlib
 import io
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -16,8 +17,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from jaxdomain.evaluation.metrics import TITLES, main_name
 from jaxdomain.evaluation.wording import rival
+from jaxdomain.tasks import Metric, Task
 
 BLUE, ORANGE, GREY = "#1f5fbf", "#c9690c", "#8a93a0"
 STAGES = {"pretrain": "Pre-training", "head": "Head alone", "finetune": "Fine-tuning"}
@@ -41,6 +42,7 @@ STYLE: dict[Any, Any] = {
 
 
 Lines = dict[str, dict[str, Any]]
+"""The style of the line of the model, and of the baseline."""
 
 
 class Chart(NamedTuple):
@@ -48,10 +50,11 @@ class Chart(NamedTuple):
     url: str
 
 
-def draw(metrics: dict[str, Any]) -> dict[str, list[Chart]]:
+def draw(metrics: dict[str, Any], task: Task) -> dict[str, list[Chart]]:
     """The charts of each section that has something to show."""
     charts: dict[str, list[Chart]] = {name: [] for name in ("calibration", "lift", "by_period", "by_history", "curves")}
-    title, lines = TITLES[metrics["metric"]], _lines(rival(metrics))
+    title = task.metrics[metrics["metric"]].title
+    lines = _lines(rival(metrics))
     with matplotlib.style.context(["default", STYLE]):  # whatever the user's own settings are
         with _chart(charts["calibration"], "Observed against predicted", "predicted", "observed") as axes:
             _calibration(axes, metrics["calibration"], lines)
@@ -62,12 +65,12 @@ def draw(metrics: dict[str, Any]) -> dict[str, list[Chart]]:
             if metrics[section]:
                 with _chart(charts[section], f"{title} by {along}", along, title) as axes:
                     _groups(axes, metrics[section], lines)
-        charts["curves"] = _curves(metrics)
+        charts["curves"] = _curves(metrics, task.main_metric)
     return charts
 
 
 def draw_forecasts(metrics: dict[str, Any]) -> dict[str, list[Chart]]:
-    """Those of a run without labels."""
+    """The charts of each section in the report of a run without labels."""
     charts: list[Chart] = []
     with matplotlib.style.context(["default", STYLE]):
         for name, caption in (("p_any", "Chance of any event"), ("count", "Events"), ("amount", "Amount")):
@@ -84,7 +87,8 @@ def _lines(baseline: str) -> Lines:
     }
 
 
-def _curves(metrics: dict[str, Any]) -> list[Chart]:
+def _curves(metrics: dict[str, Any], main: Metric | None = None) -> list[Chart]:
+    """For each stage: its loss, the loss of each objective, and the `main` metric beside that of the trees."""
     charts: list[Chart] = []
     for stage, curves in metrics["curves"].items():
         heading = STAGES.get(stage, stage)
@@ -96,11 +100,12 @@ def _curves(metrics: dict[str, Any]) -> list[Chart]:
             with _chart(charts, f"{heading}: {name} objective", "step", "loss") as axes:
                 _curve(axes, curves.get(f"objective/{name}"), "train", GREY)
                 _curve(axes, curves.get(f"eval_objective/{name}"), "held out", BLUE)
-        if "task" in metrics and (points := curves.get(f"eval_{(name := main_name(metrics['task']))}")):
-            with _chart(charts, f"{heading}: valid {TITLES[name]}", "step", TITLES[name]) as axes:
-                _curve(axes, points, "model", BLUE)
-                if (level := metrics["valid"]["baseline"][name]) is not None:
-                    axes.axhline(level, color=ORANGE, linestyle="--", label="trees")
+        if main is not None and f"eval_{main.name}" in curves:
+            with _chart(charts, f"{heading}: valid {main.title}", "step", main.title) as axes:
+                _curve(axes, curves[f"eval_{main.name}"], "model", BLUE)
+                of_trees = metrics["valid"]["baseline"][main.name]
+                if of_trees is not None:
+                    axes.axhline(of_trees, color=ORANGE, linestyle="--", label="trees")
     return charts
 
 
@@ -120,7 +125,8 @@ def _chart(charts: list[Chart], caption: str, xlabel: str, ylabel: str) -> Itera
 def _calibration(axes: Axes, models: dict[str, list[dict[str, Any]]], lines: Lines) -> None:
     for model, rows in models.items():
         axes.plot(_column(rows, "predicted"), _column(rows, "observed"), **lines[model])
-    ends = [end(row["predicted"] for rows in models.values() for row in rows) for end in (min, max)]
+    predicted = [row["predicted"] for rows in models.values() for row in rows]
+    ends = [min(predicted), max(predicted)]
     axes.plot(ends, ends, color=GREY, linewidth=1, linestyle=":", label="ideal")
 
 
@@ -133,7 +139,7 @@ def _lift(axes: Axes, rows: list[dict[str, Any]], lines: Lines) -> None:
 def _groups(axes: Axes, rows: list[dict[str, Any]], lines: Lines) -> None:
     for model, line in lines.items():
         axes.plot(_column(rows, model), **line)
-    shown = range(0, len(rows), -(-len(rows) // 6))
+    shown = range(0, len(rows), math.ceil(len(rows) / 6))
     axes.set_xticks(shown, [rows[number]["name"] for number in shown], rotation=25, ha="right", rotation_mode="anchor")
 
 

@@ -2,24 +2,32 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+
+from jaxdomain.tasks import Metric
 
 MAX_CURVE_POINTS = 400
 FIELD_LOSS = "eval_loss/"
 OBJECTIVE_LOSSES = ("objective/", "eval_objective/")
 
 
-def learning(history: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    return {"curves": _curves(history), "field_loss": _field_loss(history)}
+class Point(NamedTuple):
+    step: int
+    value: float
 
 
-def _curves(history: Sequence[Mapping[str, Any]]) -> dict[str, dict[str, list[tuple[int, float]]]]:
+def learning(history: Sequence[Mapping[str, Any]], *metrics: Metric) -> dict[str, Any]:
+    """The keys of metrics.json that show how training went: the losses, and these metrics on the valid examples."""
+    return {"curves": _curves(history, metrics), "field_loss": _field_loss(history)}
+
+
+def _curves(history: Sequence[Mapping[str, Any]], metrics: Sequence[Metric]) -> dict[str, dict[str, list[Point]]]:
     """The points of each loss and metric, by stage."""
-    names = ["loss", "eval_loss", "eval_auc", "eval_accuracy", "eval_rmse"]
+    names = ["loss", "eval_loss", *(f"eval_{metric.name}" for metric in metrics)]
     names += dict.fromkeys(key for record in history for key in record if key.startswith(OBJECTIVE_LOSSES))
-    curves: dict[str, dict[str, list[tuple[int, float]]]] = {}
+    curves: dict[str, dict[str, list[Point]]] = {}
     for stage in dict.fromkeys(record["stage"] for record in history):
         for name in names:
             if points := _points(history, stage, name):
@@ -32,10 +40,12 @@ def _field_loss(history: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
     """Each field's held-out loss at the first and the last evaluation of pre-training."""
     keys = dict.fromkeys(key for record in history for key in record if key.startswith(FIELD_LOSS))
     curves = {key.removeprefix(FIELD_LOSS): _points(history, "pretrain", key) for key in keys}
-    return [{"name": name, "first": points[0][1], "last": points[-1][1]} for name, points in curves.items() if points]
+    return [
+        {"name": name, "first": points[0].value, "last": points[-1].value} for name, points in curves.items() if points
+    ]
 
 
-def _points(history: Sequence[Mapping[str, Any]], stage: str, name: str) -> list[tuple[int, float]]:
-    """(step, value) in order; where a resumed run logged a step twice, the later value."""
+def _points(history: Sequence[Mapping[str, Any]], stage: str, name: str) -> list[Point]:
+    """A curve in order of step. Where a resumed run logged a step twice, it has the later value."""
     values = {record["step"]: record[name] for record in history if record["stage"] == stage and name in record}
-    return sorted((step, value) for step, value in values.items() if value is not None and math.isfinite(value))
+    return sorted(Point(step, value) for step, value in values.items() if value is not None and math.isfinite(value))

@@ -1,81 +1,95 @@
 """How good a pre-trained model's forecasts are, beside "the same as this user's last period"."""
 
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import polars as pl
 
 from jaxdomain.evaluation import breakdown, wording
-from jaxdomain.evaluation.bootstrap import compare
+from jaxdomain.evaluation.bootstrap import compare_scores
+from jaxdomain.evaluation.breakdown import Comparison
 from jaxdomain.evaluation.curves import learning
-from jaxdomain.evaluation.metrics import all_metrics, auc
+from jaxdomain.evaluation.evidence import RunDescription
 from jaxdomain.evaluation.report import plain
+from jaxdomain.tasks import Task
+from jaxdomain.tasks.metrics import auc, rmse
+
+_TASKS = {"p_any": Task.named("binary"), "count": Task.named("regression"), "amount": Task.named("regression")}
+"""How each column of a forecast is measured."""
 
 
-def assess_forecasts(
-    table: pl.DataFrame | str, history: Sequence[Mapping[str, Any]], **described: Any
-) -> dict[str, Any]:
+def assess_forecasts(table: pl.DataFrame, run: RunDescription) -> dict[str, Any]:
     """The content of metrics.json for a run without labels.
 
     Args:
         table: A row for each forecast, shortest horizon first: `user`, `horizon` in words, `p_any`, and `count` and any
-            `amount`, each also as `true_` and `last_`. Or the reason why there are none.
-        history: The records of log.jsonl.
-        described: The `title`, `facts` and `warnings`.
+            `amount`, each also as `true_` and `last_`.
+        run: What else the report shows.
     """
-    result: dict[str, Any] = {"verdict": table, "outcome": "unknown", "horizons": [], "calibration": {}}
-    if isinstance(table, pl.DataFrame):
-        horizons = table.partition_by("horizon", maintain_order=True)
-        main = horizons[(len(horizons) - 1) // 2]
-        result = _verdict(main) | {
-            "horizon": main["horizon"][0],
-            "users": table["user"].n_unique(),
-            "horizons": [_measure(each) for each in horizons],
-            "calibration": {name: breakdown.calibration(each) for name, each in _comparisons(main).items()},
-        }
-    return plain(result | learning(history) | described)
+    horizons = table.partition_by("horizon", maintain_order=True)
+    middle = horizons[(len(horizons) - 1) // 2]
+    outcome, verdict = _verdict(middle)
+    measured = {
+        "outcome": outcome,
+        "verdict": verdict,
+        "horizon": middle["horizon"][0],
+        "users": table["user"].n_unique(),
+        "horizons": [_measure(rows) for rows in horizons],
+        "calibration": {name: breakdown.calibration(each) for name, each in _comparisons(middle).items()},
+    }
+    return plain(measured | _described(run))
 
 
-def _comparisons(rows: pl.DataFrame) -> dict[str, breakdown.Comparison]:
-    rows, weights = (
-        rows.with_columns(true_p_any=pl.col("true_count") > 0, last_p_any=pl.col("last_count") > 0),
-        np.ones(len(rows)),
-    )
-    result = {}
-    for name in filter(rows.columns.__contains__, ("p_any", "count", "amount")):
-        true, ours, last = (rows[prefix + name].to_numpy().astype(float) for prefix in ("true_", "", "last_"))
-        arrays = true, ours[:, None], last[:, None], weights
-        is_chance = name == "p_any"
-        result[name] = breakdown.Comparison(
-            "binary" if is_chance else "regression", *arrays, "auc" if is_chance else "rmse"
+def without_forecasts(reason: str, run: RunDescription) -> dict[str, Any]:
+    """The content of metrics.json for a run without labels whose forecasts cannot be judged, for this reason."""
+    return plain({"verdict": reason, "outcome": "unknown", "horizons": [], "calibration": {}} | _described(run))
+
+
+def _described(run: RunDescription) -> dict[str, Any]:
+    return learning(run.history) | {"title": run.title, "facts": run.facts, "warnings": run.warnings}
+
+
+def _comparisons(rows: pl.DataFrame) -> dict[str, Comparison]:
+    rows = rows.with_columns(true_p_any=pl.col("true_count") > 0, last_p_any=pl.col("last_count") > 0)
+    return {
+        name: Comparison(
+            task,
+            labels=rows[f"true_{name}"].to_numpy().astype(float),
+            model=rows.select(name).to_numpy().astype(float),
+            baseline=rows.select(f"last_{name}").to_numpy().astype(float),
+            weights=np.ones(len(rows)),
         )
-    return result
+        for name, task in _TASKS.items()
+        if name in rows
+    }
 
 
 def _measure(rows: pl.DataFrame) -> dict[str, Any]:
     result: dict[str, Any] = {"horizon": rows["horizon"][0], "examples": len(rows)}
-    for name, (task, true, ours, last, weights, _) in _comparisons(rows).items():
-        result[name] = all_metrics(task, true, ours, weights) | {
-            "observed": true.mean(),
-            "predicted": ours.mean(),
-            "baseline": all_metrics(task, true, last, weights),
+    comparisons = _comparisons(rows)
+    for name, each in comparisons.items():
+        result[name] = {
+            **each.task.measure(each.labels, each.model, each.weights),
+            "observed": each.labels.mean(),
+            "predicted": each.model.mean(),
+            "baseline": each.task.measure(each.labels, each.baseline, each.weights),
         }
-        if task == "binary":  # the last period ranks users better by its count than by yes or no
-            result[name]["baseline"]["auc"] = auc(true, rows.select("last_count").to_numpy().astype(float), weights)
+    # The last period ranks users better by its count than by yes or no.
+    any_event = comparisons["p_any"]
+    result["p_any"]["baseline"]["auc"] = auc(any_event.labels, comparisons["count"].baseline, any_event.weights)
     return result
 
 
-def _verdict(rows: pl.DataFrame) -> dict[str, Any]:
-    task, true, ours, last, weights, _ = _comparisons(rows)["count"]
-    (paired,) = compare(task, true, ours, [last], rows["user"].to_numpy(), weights)
-    errors = wording.figure(paired["ours"]), wording.figure(paired["theirs"])
+def _verdict(rows: pl.DataFrame) -> tuple[wording.Outcome, str]:
+    counts = _comparisons(rows)["count"]
+    users = rows["user"].to_numpy()
+    (paired,) = compare_scores(rmse, counts.labels, counts.model, [counts.baseline], users, counts.weights)
     figures = (
-        f"for the events in the next {rows['horizon'][0]}, RMSE on held-out users is {errors[0]} against {errors[1]}"
+        f"for the events in the next {rows['horizon'][0]}, RMSE on held-out users is "
+        f"{wording.figure(paired.ours)} against {wording.figure(paired.theirs)}"
     )
-    if paired["interval"] is None:
-        return {"outcome": "unknown", "verdict": f"There are too few users to judge the forecasts: {figures}."}
-    outcome, detail = wording.judge("rmse", paired)
-    relation = {"win": "better than", "loss": "worse than", "tie": "about as good as"}[outcome]
-    verdict = f"The forecasts are {relation} repeating each user's last period: {figures} ({detail})."
-    return {"outcome": outcome, "verdict": verdict}
+    if paired.interval is None:
+        return "unknown", f"There are too few users to judge the forecasts: {figures}."
+    outcome, detail = wording.judge(rmse, paired.difference, paired.interval)
+    relations = {"win": "better than", "loss": "worse than", "tie": "about as good as"}
+    return outcome, f"The forecasts are {relations[outcome]} repeating each user's last period: {figures} ({detail})."

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxdomain.evaluation.metrics import LOWER_IS_BETTER, METRICS, TITLES
 from jaxdomain.evaluation.wording import figure, rival
+from jaxdomain.tasks import Task
 
 
 def render_report(metrics: dict[str, Any]) -> str:
@@ -26,19 +26,25 @@ def render_report(metrics: dict[str, Any]) -> str:
     environment.filters |= {"figure": figure, "fact": _fact}
     if "horizons" in metrics:
         return environment.get_template("forecasts.html").render(metrics, charts=charts.draw_forecasts(metrics))
+    task = task_of(metrics)
     return environment.get_template("report.html").render(
         metrics,
-        charts=charts.draw(metrics),
-        names=METRICS[metrics["task"]],
-        titles=TITLES,
+        charts=charts.draw(metrics, task),
+        positive=task.positive,
+        task_metrics=task.metrics,
+        titles={name: metric.title for name, metric in task.metrics.items()},
         rival=rival(metrics),
-        lower=LOWER_IS_BETTER,
         results={split: metrics[split] for split in ("test", "valid") if split in metrics},
     )
 
 
+def task_of(metrics: dict[str, Any]) -> Task:
+    """The task that the content of a metrics.json is about."""
+    return Task.named(metrics["task"]).replace(classes=metrics["classes"])
+
+
 def plain(value: Any) -> Any:
-    """As JSON can hold it, with None for NaN and infinity."""
+    """The value as JSON can hold it, with None for NaN and infinity."""
     if isinstance(value, np.ndarray | np.number | np.bool_):
         value = value.tolist()
     if isinstance(value, Mapping):

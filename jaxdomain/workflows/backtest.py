@@ -7,9 +7,9 @@ import polars as pl
 
 from jaxdomain import storage
 from jaxdomain.config.tables import Parsing
-from jaxdomain.drift.monitoring import as_times, histories_of
+from jaxdomain.drift.monitoring import histories_of
 from jaxdomain.errors import InputError
-from jaxdomain.evaluation import Evidence, assess_backtest
+from jaxdomain.evaluation import RunDescription, ScoredExamples, assess_backtest
 from jaxdomain.evaluation.report import plain
 from jaxdomain.judging.reports import cases_of, facts_of, overlap_warnings, write_report
 from jaxdomain.labels import NO_CUTOFF, read_examples
@@ -74,17 +74,8 @@ def backtest(
     facts["On valid, in training"] = {
         name.removeprefix("eval_"): value for name, value in saved.statistics.get("metrics", {}).items()
     }
-    evidence = Evidence(
-        task=target.task,
-        classes=target.classes,
-        labels=target.truths(examples.labels),
-        outputs=answer.scores,
-        splits=examples.splits,
-        groups=examples.groups,
-        weights=examples.weights,
-        cutoffs=as_times(examples.cutoffs),
-        history_lengths=histories_of(log, examples)[0],
-        features=pl.DataFrame(),
+    scored = ScoredExamples.of(target, examples, answer.scores, histories_of(log, examples)[0])
+    run = RunDescription(
         facts=facts,
         cases=cases_of(scorer, log, examples, answer.scores),
         warnings=[*overlap_warnings(saved, log, examples), *drift["warnings"]],
@@ -93,7 +84,7 @@ def backtest(
     predictions = answer.table.insert_column(examples.keys.width, examples.labels.alias("label"))
     if config.weight is not None:
         predictions = predictions.with_columns(weight=examples.weights)
-    return assess_backtest(evidence) | {"drift": plain(drift)}, predictions
+    return assess_backtest(scored, run) | {"drift": plain(drift)}, predictions
 
 
 def backtest_files(

@@ -8,7 +8,7 @@ import scipy.special
 
 from jaxdomain.config.labels import TaskName
 from jaxdomain.config.presets import EXPERTS, MAX_DEVIATION
-from jaxdomain.evaluation.metrics import log_loss, rmse
+from jaxdomain.tasks.metrics import log_loss, rmse
 
 _RIDGE = 3.0
 _NOISE = 0.2  # the variance of a class's indicator, which puts a regression's ridge on the same scale

@@ -7,7 +7,8 @@ import polars as pl
 
 from jaxdomain import training
 from jaxdomain.errors import InputError
-from jaxdomain.evaluation.forecasts import assess_forecasts
+from jaxdomain.evaluation import RunDescription
+from jaxdomain.evaluation.forecasts import assess_forecasts, without_forecasts
 from jaxdomain.features.plan import duration
 from jaxdomain.judging.reports import facts_of, write_report
 from jaxdomain.labels import Examples
@@ -26,47 +27,69 @@ _ACTIVE_PERIODS = 3
 
 def evaluate_forecasts(prepared: Prepared, users: np.ndarray, saved: SavedModel, fingerprint: str) -> dict[str, Any]:
     """Writes the report and metrics.json. `users` are those whom pre-training held out."""
-    folder, unseen = prepared.results.folder, unseen_shares(prepared.log, saved.tokenizer)
-    described = dict(title=folder.name, facts=facts_of(prepared.log, saved, unseen), warnings=unseen_warnings(unseen))
-    table = _forecasts(prepared.corpus.log, users, saved)
-    metrics = assess_forecasts(table, training.read_log(folder), **described, fingerprint=fingerprint)
+    folder = prepared.results.folder
+    unseen = unseen_shares(prepared.log, saved.tokenizer)
+    run = RunDescription(
+        title=folder.name,
+        facts=facts_of(prepared.log, saved, unseen),
+        warnings=unseen_warnings(unseen),
+        history=training.read_log(folder),
+    )
+    metrics = _assess(prepared.corpus.log, users, saved, run) | {"fingerprint": fingerprint}
     write_report(metrics, folder)
     return metrics
 
 
-def _forecasts(log: EventLog, users: np.ndarray, saved: SavedModel) -> pl.DataFrame | str:
-    """What `assess_forecasts` takes."""
+def _assess(log: EventLog, users: np.ndarray, saved: SavedModel, run: RunDescription) -> dict[str, Any]:
     try:
         answers.check(saved, "forecast")
     except InputError as error:
-        return f"There are no forecasts to judge. {error}"
+        return without_forecasts(f"There are no forecasts to judge. {error}", run)
     if not len(users):
-        return "No user was held out to judge the forecasts on. Set pretrain.eval_share above 0."
+        reason = "No user was held out to judge the forecasts on. Set pretrain.eval_share above 0."
+        return without_forecasts(reason, run)
     assert saved.config.transformer.anchoring is not None
-    log, ahead = log.only(users), horizons(saved.config.transformer.anchoring)
-    if (examples := _cutoffs(log, int(ahead[(len(ahead) - 1) // 2]))) is None:
-        return "The held-out users have too little history to judge the forecasts on. Raise pretrain.eval_share."
-    (shard,), amount = log.shards(), log.schema.main_amount
-    owners, cutoffs = np.repeat(examples.users, len(ahead)), np.repeat(examples.cutoffs, len(ahead))
-    lengths = np.tile(ahead, len(examples))
-    edges = np.stack([shard.locate(owners, cutoffs + periods * lengths)[1] for periods in (-1, 0, 1)])
-    columns = {"user": owners, "horizon": list(map(duration, lengths))}
-    columns["last_count"], columns["true_count"] = np.diff(edges, axis=0)
-    if amount is not None:
-        sums = np.append(0, shard.fields[amount].fill_null(0).cum_sum())
-        columns["last_amount"], columns["true_amount"] = np.diff(sums[edges], axis=0)
-    table = answers.forecast(saved, log, examples)[:, 3:].hstack(pl.DataFrame(columns))
-    known = np.flatnonzero((cutoffs - lengths >= log.start) & (cutoffs + lengths <= log.end))
-    return table[known[np.argsort(lengths[known], kind="stable")]]
+    ahead = horizons(saved.config.transformer.anchoring)
+    log = log.only(users)
+    examples = _examples(log, period=int(ahead[(len(ahead) - 1) // 2]))
+    if examples is None:
+        reason = "The held-out users have too little history to judge the forecasts on. Raise pretrain.eval_share."
+        return without_forecasts(reason, run)
+    forecasts = answers.forecast(saved, log, examples).select("^(p_any|count|amount)$")
+    return assess_forecasts(_beside_outcomes(forecasts, log, examples, ahead), run)
 
 
-def _cutoffs(log: EventLog, period: int) -> Examples | None:
+def _examples(log: EventLog, period: int) -> Examples | None:
     """The starts of the few periods after each in which a user was active: a choice that the future has no part in."""
     (shard,) = log.shards()
-    active = np.unique(np.column_stack([shard.owners, shard.times // period]), axis=0)
-    following = [np.add(active, (0, later + 1)) for later in range(_ACTIVE_PERIODS)]
-    pairs = np.unique(np.concatenate(following), axis=0) * (1, period)
-    pairs = pairs[(log.start + period <= pairs[:, 1]) & (pairs[:, 1] + period <= log.end)]
-    users, cutoffs = np.random.default_rng(0).permutation(pairs)[:_MAX_CUTOFFS].T
-    keyed = Keyed(log.name, log.ids.alias("")[users], cutoffs)
-    return match_log(keyed, log, None, labelled=False) if len(users) else None
+    active = pl.DataFrame({"user": shard.owners, "period": shard.times // period}).unique()
+    following = active.join(pl.DataFrame({"later": np.arange(1, _ACTIVE_PERIODS + 1)}), how="cross")
+    pairs = following.select("user", cutoff=(pl.col("period") + pl.col("later")) * period).unique()
+    pairs = pairs.filter(pl.col("cutoff").is_between(log.start + period, log.end - period)).sort("user", "cutoff")
+    if pairs.is_empty():
+        return None
+    pairs = pairs[np.random.default_rng(0).permutation(len(pairs))[:_MAX_CUTOFFS]]
+    keyed = Keyed(log.name, log.ids.alias("")[pairs["user"]], pairs["cutoff"].to_numpy())
+    return match_log(keyed, log, None, labelled=False)
+
+
+def _beside_outcomes(forecasts: pl.DataFrame, log: EventLog, examples: Examples, ahead: np.ndarray) -> pl.DataFrame:
+    """Adds what each user did in the horizon after the cutoff and before it, and keeps the rows where both are known.
+
+    `forecasts` has a row for each example and each horizon in `ahead`. The result has the shortest horizon first.
+    """
+    (shard,) = log.shards()
+    users = np.repeat(examples.users, len(ahead))
+    cutoffs = np.repeat(examples.cutoffs, len(ahead))
+    lengths = np.tile(ahead, len(examples))
+    _, before = shard.locate(users, cutoffs - lengths)
+    _, now = shard.locate(users, cutoffs)
+    _, after = shard.locate(users, cutoffs + lengths)
+
+    outcomes = {"last_count": now - before, "true_count": after - now}
+    if log.schema.main_amount is not None:
+        sums = np.append(0, shard.fields[log.schema.main_amount].fill_null(0).cum_sum())
+        outcomes |= {"last_amount": sums[now] - sums[before], "true_amount": sums[after] - sums[now]}
+    table = forecasts.hstack(pl.DataFrame({"user": users, "horizon": list(map(duration, lengths)), **outcomes}))
+    known = np.flatnonzero((cutoffs - lengths >= log.start) & (cutoffs + lengths <= log.end))
+    return table[known[np.argsort(lengths[known], kind="stable")]]

@@ -2,29 +2,46 @@ import dataclasses
 import functools
 import html.parser
 import json
+import types
 
 import numpy as np
 import polars as pl
 import pytest
 
 from jaxdomain.errors import InputError, RunError
-from jaxdomain.evaluation import Evidence, assess, baseline, paired_interval, render_report
+from jaxdomain.evaluation import Rivals, RunDescription, ScoredExamples, assess, paired_interval, render_report
+from jaxdomain.evaluation.baseline import plan_boosting
 from jaxdomain.evaluation.binning import bin_features
 from jaxdomain.evaluation.breakdown import Comparison, by_history, by_period, calibration, lift
 from jaxdomain.evaluation.importance import MAX_SHUFFLES
+from jaxdomain.tasks import Task
+from jaxdomain.tasks.metrics import auc
 
 TASKS = ["binary", "multiclass", "regression"]
 ODD = "_$\\frac{$ <script>alert(1)</script> {{ 7 * 7 }} 店舗 🛒"
 METRIC = {"binary": "auc", "multiclass": "accuracy", "regression": "rmse"}
 
 
-@pytest.fixture(autouse=True)
-def quick_trees(monkeypatch):
-    monkeypatch.setattr(baseline, "LEARNING_RATE", 0.4)
-    monkeypatch.setattr(baseline, "MAX_ROUNDS", 12)
+@dataclasses.dataclass
+class Run:
+    """All that `assess` takes."""
+
+    examples: ScoredExamples
+    rivals: Rivals
+    description: RunDescription
+    shuffled: types.SimpleNamespace
+
+    def assess(self, **changes):
+        """With some fields of the examples, the rivals or the description changed."""
+        parts = [
+            dataclasses.replace(part, **{key: changes.pop(key) for key in vars(part).keys() & changes.keys()})
+            for part in (self.examples, self.rivals, self.description)
+        ]
+        assert not changes
+        return assess(*parts, self.shuffled)
 
 
-def make(task, size=900, *, sees=("signal", "hidden"), extra=None, **changes):
+def make(task, size=900, *, sees=("signal", "hidden"), extra=None):
     """The label follows the feature `signal` and a field `hidden`; the model is ideal for those that it `sees`."""
     rng = np.random.default_rng(0)
     causes = {"signal": 1.5 * rng.normal(size=size), "hidden": 1.5 * rng.normal(size=size)}
@@ -59,28 +76,29 @@ def make(task, size=900, *, sees=("signal", "hidden"), extra=None, **changes):
     history += [{"stage": "pretrain", "step": step, "eval_loss": 3, f"eval_loss/{ODD}": 6 / step} for step in (2, 3)]
     history += [{"stage": "pretrain", "step": 3, "objective/forecast": 2, "eval_objective/forecast": 2.5}]
     history += [{"stage": "finetune", "step": 1, "loss": float("nan"), f"eval_{METRIC[task]}": 0.7}]
-    evidence = Evidence(
-        task=task,
-        classes={"binary": ["no", ODD], "multiclass": ["low", ODD, "high"], "regression": []}[task],
+    classes = {"binary": ["no", ODD], "multiclass": ["low", ODD, "high"], "regression": []}[task]
+    examples = ScoredExamples(
+        task=Task.named(task).replace(classes=classes),
         labels=labels,
-        outputs=np.where(splits[:, None] == "train", np.nan, outputs(causes)),
-        outputs_without_transformer=outputs(causes | {"hidden": np.zeros(size)}),
+        scores=np.where(splits[:, None] == "train", np.nan, outputs(causes)),
         splits=splits,
-        groups=groups,
+        users=groups,
         weights=np.ones(size),
         cutoffs=np.datetime64("2024-01-01", "us") + np.arange(size) % 3 * np.timedelta64(31, "D"),
         history_lengths=rng.integers(0, 30, size),
+    )
+    rivals = Rivals(
         features=pl.DataFrame(features | (extra(labels) if extra else {})),
-        history=history,
-        facts={ODD: {ODD: ODD, "items": np.int64(12345), "when": np.datetime64("2024-01-01", "ns")}},
-        warnings=[ODD],
-        title=ODD,
+        without_transformer=outputs(causes | {"hidden": np.zeros(size)}),
+    )
+    facts = {ODD: {ODD: ODD, "items": np.int64(12345), "when": np.datetime64("2024-01-01", "ns")}}
+    shuffles = types.SimpleNamespace(
         sample=sample,
         fields=[ODD, "hidden"],
-        outputs_with_field_shuffled=lambda field: shuffled([field]),
-        outputs_with_features_shuffled=shuffled,
+        with_field_shuffled=lambda field: shuffled([field]),
+        with_features_shuffled=shuffled,
     )
-    return dataclasses.replace(evidence, **changes)
+    return Run(examples, rivals, RunDescription(title=ODD, facts=facts, warnings=[ODD], history=history), shuffles)
 
 
 class Page(html.parser.HTMLParser):
@@ -99,7 +117,7 @@ class Page(html.parser.HTMLParser):
 
 @functools.cache
 def winner(task):
-    return assess(make(task))
+    return make(task).assess()
 
 
 @pytest.mark.parametrize("task", TASKS)
@@ -118,10 +136,10 @@ def test_a_model_that_knows_more_wins(task):
 
 @pytest.mark.parametrize("task", TASKS)
 def test_the_head_alone_is_compared_on_the_same_users(task):
-    evidence, metrics = make(task), winner(task)
+    run, metrics = make(task), winner(task)
     for split in ("valid", "test"):
-        arrays = (evidence.labels, evidence.outputs, evidence.outputs_without_transformer, evidence.groups)
-        expected = paired_interval(task, *(array[evidence.splits == split] for array in arrays))
+        arrays = (run.examples.labels, run.examples.scores, run.rivals.without_transformer, run.examples.users)
+        expected = paired_interval(task, *(array[run.examples.splits == split] for array in arrays))
         alone = metrics[split]["without_transformer"]
         found = [alone[METRIC[task]], alone["difference"], *alone["interval"]]
         assert found == pytest.approx([expected["theirs"], expected["difference"], *expected["interval"]])
@@ -129,9 +147,9 @@ def test_the_head_alone_is_compared_on_the_same_users(task):
 
 
 def test_a_transformer_that_adds_nothing_or_harms_is_called_so():
-    tie = assess(make("regression", sees=["signal"]))
+    tie = make("regression", sees=["signal"]).assess()
     assert tie["transformer_verdict"].startswith("The Transformer makes no clear difference")
-    loss = assess(make("regression", sees=(), outputs_without_transformer=make("regression").outputs))
+    loss = make("regression", sees=()).assess(without_transformer=make("regression").examples.scores)
     assert loss["transformer_verdict"].startswith("The Transformer makes the model worse")
 
 
@@ -148,14 +166,13 @@ def test_the_page_needs_no_network_and_keeps_the_users_text_as_text(task):
 
 @pytest.mark.parametrize("task", TASKS)
 def test_when_the_trees_win_the_verdict_says_so_first(task):
-    metrics = assess(make(task, sees=()))
+    metrics = make(task, sees=()).assess()
     assert metrics["outcome"] == "loss" and metrics["verdict"].startswith("The boosted trees beat the model")
 
 
 def test_an_equal_model_is_too_close_to_call():
-    evidence = make("binary", sees=["signal"])
-    evidence = dataclasses.replace(evidence, features=pl.DataFrame([evidence.features["signal"]]))
-    assert assess(evidence)["verdict"].startswith("Too close to call")
+    run = make("binary", sees=["signal"])
+    assert run.assess(features=pl.DataFrame([run.rivals.features["signal"]]))["verdict"].startswith("Too close to call")
 
 
 @pytest.mark.parametrize("task", TASKS)
@@ -163,7 +180,7 @@ def test_a_feature_that_gives_the_label_away_is_named(task):
     def leaks(labels):
         return {"outcome": np.exp(3.0 * labels), "status": [f"code {round(2 * label)}" for label in labels]}
 
-    metrics = assess(make(task, extra=leaks))
+    metrics = make(task, extra=leaks).assess()
     assert {leak["feature"] for leak in metrics["leaks"]} == {"outcome", "status"}
     assert "'outcome'" in metrics["warnings"][1]
 
@@ -172,72 +189,75 @@ def test_the_trees_learn_from_more_categories_than_they_have_codes():
     def shops(labels):
         return {"shop": [f"{label} {number % 101}" for number, label in enumerate(labels)]}
 
-    assert assess(make("binary", 3000, extra=shops))["test"]["baseline"]["auc"] > 0.97
+    assert make("binary", 3000, extra=shops).assess()["test"]["baseline"]["auc"] > 0.97
 
 
 def test_columns_for_the_trees_alone_reach_them_and_nothing_else():
-    evidence = make("binary", 3000)
-    items = [f"{label} {number % 101}" for number, label in enumerate(evidence.labels)]
-    metrics = assess(dataclasses.replace(evidence, tree_features=pl.DataFrame({"item": items})))
+    run = make("binary", 3000)
+    items = [f"{label} {number % 101}" for number, label in enumerate(run.examples.labels)]
+    metrics = run.assess(tree_features=pl.DataFrame({"item": items}))
     assert metrics["test"]["baseline"]["auc"] > 0.97 and metrics["baseline"]["tree_features"] == 1
     assert not metrics["leaks"] and "item" not in [row["name"] for row in metrics["importance"]["features"]]
 
 
 def test_a_large_category_tells_its_frequency_but_nothing_of_the_users_own_examples():
-    evidence = make("binary")
-    train, is_shared = evidence.splits == "train", evidence.groups % 3 == 0
-    column = pl.DataFrame({"item": np.where(is_shared, "shared", evidence.groups.astype(str))})
-    frequency, mean = bin_features(column, evidence, train).codes.T
+    run = make("binary")
+    is_shared = run.examples.users % 3 == 0
+    column = pl.DataFrame({"item": np.where(is_shared, "shared", run.examples.users.astype(str))})
+    frequency, mean = bin_features(column, run.examples).codes.T
     assert frequency[is_shared].min() > frequency[~is_shared].max()
     assert np.ptp(frequency[~is_shared]) == np.ptp(mean[~is_shared]) == 0
 
 
-def test_a_large_table_gets_one_model(monkeypatch):
-    monkeypatch.setattr(baseline, "LARGE_TABLE", 100)
-    (model,) = assess(make("binary"))["baseline"]["models"]
-    assert model["leaves"] == 16 and model["rounds"] <= 8
+def test_a_large_table_gets_one_model_with_longer_steps():
+    assert plan_boosting(20_000, 100, 1) == [(6, 100, 1.0), (16, 30, 1.0)]
+    assert plan_boosting(100_000, 400, 1) == [(32, 30, 1.5)]
 
 
 def test_the_trees_follow_the_weights_and_never_see_test_labels():
-    evidence = make("binary")
-    flipped = (evidence.groups % 2 == 0) & (evidence.splits == "train")
-    labels = np.where(flipped | (evidence.splits == "test"), 1 - evidence.labels, evidence.labels)
+    run = make("binary")
+    flipped = (run.examples.users % 2 == 0) & (run.examples.splits == "train")
+    labels = np.where(flipped | (run.examples.splits == "test"), 1 - run.examples.labels, run.examples.labels)
     weights = np.where(flipped, 1e-9, 1e-3)
-    metrics = assess(dataclasses.replace(evidence, labels=labels, weights=weights))
+    metrics = run.assess(labels=labels, weights=weights)
     assert metrics["valid"]["baseline"]["auc"] > 0.68 and metrics["test"]["baseline"]["auc"] < 0.32
 
 
 def test_many_features_cost_few_shuffles_and_copies_do_not_crowd_others_out():
-    evidence, calls = make("regression"), []
-    rng, signal = np.random.default_rng(1), evidence.features["signal"].to_numpy()
-    columns = {f"copy {number}": signal for number in range(60)} | {"weak": evidence.labels + rng.normal(0, 6, 900)}
+    run, calls = make("regression"), []
+    rng, signal = np.random.default_rng(1), run.rivals.features["signal"].to_numpy()
+    columns = {f"copy {number}": signal for number in range(60)} | {"weak": run.examples.labels + rng.normal(0, 6, 900)}
 
     def shuffle(names):
         calls.append(names)
-        return evidence.outputs[evidence.sample]
+        return run.examples.scores[run.shuffled.sample]
 
-    metrics = assess(
-        dataclasses.replace(evidence, features=pl.DataFrame(columns), outputs_with_features_shuffled=shuffle)
-    )
+    run.shuffled.with_features_shuffled = shuffle
+    metrics = run.assess(features=pl.DataFrame(columns))
     assert len(calls) == MAX_SHUFFLES and calls[1] == ["weak"]
     assert len(metrics["importance"]["features"]) + metrics["importance"]["other_features"]["count"] == 61
 
 
+def test_without_test_examples_nobody_is_said_to_win():
+    run = make("binary")
+    metrics = run.assess(splits=np.where(run.examples.splits == "test", "valid", run.examples.splits))
+    assert metrics["valid"]["interval"][0] > 0
+    assert metrics["outcome"] == "unknown" and metrics["verdict"].startswith("No verdict without test examples")
+    assert metrics["transformer_verdict"].startswith("It takes test examples")
+
+
 @pytest.mark.slow
 def test_a_bare_run_reports_on_valid_and_says_what_is_lacking():
-    evidence = make("binary")
-    metrics = assess(
-        dataclasses.replace(
-            evidence,
-            splits=np.where(evidence.splits == "test", "valid", evidence.splits),
-            cutoffs=np.full_like(evidence.cutoffs, "NaT"),
-            history_lengths=0 * evidence.history_lengths,
-            features=pl.DataFrame(),
-            outputs_without_transformer=None,
-            history=[],
-            facts={},
-            synthetic=True,
-        )
+    run = make("binary")
+    metrics = run.assess(
+        splits=np.where(run.examples.splits == "test", "valid", run.examples.splits),
+        cutoffs=np.full_like(run.examples.cutoffs, "NaT"),
+        history_lengths=0 * run.examples.history_lengths,
+        features=pl.DataFrame(),
+        without_transformer=None,
+        history=[],
+        facts={},
+        synthetic=True,
     )
     assert "test" not in metrics and metrics["valid"]["baseline"]["auc"] == 0.5
     assert "a constant guess" in metrics["verdict"] and "also chose" in metrics["verdict"]
@@ -248,30 +268,30 @@ def test_a_bare_run_reports_on_valid_and_says_what_is_lacking():
 @pytest.mark.slow
 @pytest.mark.parametrize("task", TASKS)
 def test_a_handful_of_examples_gets_no_verdict(task):
-    evidence = make(task, 15)
-    labels = np.where(evidence.splits == "test", 0, evidence.labels)
-    labels = np.where(evidence.splits == "train", np.arange(15) % 2, labels)  # a class is absent from training
-    metrics = assess(dataclasses.replace(evidence, labels=labels, history=[], cutoffs=evidence.cutoffs[[0] * 15]))
+    run = make(task, 15)
+    labels = np.where(run.examples.splits == "test", 0, run.examples.labels)
+    labels = np.where(run.examples.splits == "train", np.arange(15) % 2, labels)  # a class is absent from training
+    metrics = run.assess(labels=labels, history=[], cutoffs=run.examples.cutoffs[[0] * 15])
     assert metrics["outcome"] == "unknown" and metrics["verdict"] in Page(metrics).text
 
 
 def test_evidence_that_cannot_be_judged_is_refused():
     with pytest.raises(InputError, match="valid examples"):
-        assess(make("binary", splits=np.full(900, "train")))
+        make("binary").assess(splits=np.full(900, "train"))
     with pytest.raises(RunError, match="not finite"):
-        assess(make("binary", outputs=np.full((900, 1), np.nan)))
+        make("binary").assess(scores=np.full((900, 1), np.nan))
 
 
 def test_breakdowns_of_a_perfect_and_a_constant_model():
     labels = (np.arange(200) % 5 == 0).astype(float)
-    split = Comparison("binary", labels, labels[:, None], np.full((200, 1), 0.2), np.ones(200), "auc")
+    split = Comparison(Task.named("binary"), labels, labels[:, None], np.full((200, 1), 0.2), np.ones(200))
     rows = {row["top"]: (row["model"], row["baseline"]) for row in lift(split)}
     assert rows[0.1] == pytest.approx((5, 1)) and rows[0.5] == pytest.approx((2, 1))
     assert calibration(split)["baseline"] == [pytest.approx({"examples": 200, "predicted": 0.2, "observed": 0.2})]
 
-    periods = by_period(split, np.datetime64("2023-01-01") + 3 * np.arange(200))
+    periods = by_period(split, auc, np.datetime64("2023-01-01") + 3 * np.arange(200))
     assert [row["name"] for row in periods[:2]] == ["2023 Q1", "2023 Q2"]
-    lengths = by_history(split, np.arange(200) // 10)
+    lengths = by_history(split, auc, np.arange(200) // 10)
     assert [row["name"] for row in lengths[:2]] == ["0", "1 to 4"]
     for rows in (periods, lengths):
         assert sum(row["examples"] for row in rows) == 200
@@ -279,8 +299,8 @@ def test_breakdowns_of_a_perfect_and_a_constant_model():
 
 
 def test_rare_positives_are_judged_by_precision_and_by_the_recall_of_alerts():
-    evidence = make("binary", 6000)
-    result = assess(dataclasses.replace(evidence, weights=np.where(evidence.labels == 1, 0.005, 1)))
+    run = make("binary", 6000)
+    result = run.assess(weights=np.where(run.examples.labels == 1, 0.005, 1))
     assert result["metric"] == "pr_auc" and "recall" in result["verdict"] and "PR-AUC" in render_report(result)
     low, high = result["test"]["pr_auc_interval"]
     assert 0.005 < low < result["test"]["pr_auc"] < high < 0.5

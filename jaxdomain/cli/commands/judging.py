@@ -48,7 +48,7 @@ def compare(runs: tuple[str, ...], /) -> None:
     Args:
         runs: The folders of finished runs. The others are compared with the first.
     """
-    from jaxdomain.workflows.compare import as_text, compare
+    from jaxdomain.evaluation.compare import as_text, compare
 
     print(as_text(compare(*runs)))
 

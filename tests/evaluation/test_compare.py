@@ -7,11 +7,12 @@ import yaml
 from sklearn.metrics import roc_auc_score
 
 import jaxdomain as jd
+from jaxdomain import storage
 
 LABELS = np.arange(400) % 2
 
 
-def write(folder, seed, noise, rows=slice(None), labels=LABELS, events=5000):
+def write(folder, seed, noise, rows=slice(None), labels=LABELS, log="a"):
     scores = labels + np.random.default_rng(seed).normal(0, noise, 400)
     table = pl.DataFrame(
         {"user": np.arange(400) // 2, "cutoff": np.arange(400) % 2, "split": "test", "label": labels, "score": scores}
@@ -19,7 +20,8 @@ def write(folder, seed, noise, rows=slice(None), labels=LABELS, events=5000):
     folder.mkdir()
     table.with_columns(pl.col("cutoff").cast(pl.Date))[rows].write_parquet(folder / "predictions.parquet")
     metrics = {"task": "binary", "classes": [0, 1], "split": "test", "metric": "auc"}
-    metrics |= {"facts": {"Model": {}, "Data": {"Events": events}}, "splits": {"test": {"examples": 400}}}
+    metrics |= {"facts": {"Model": {}, "Data": {"Events": 5000}}, "splits": {"train": {"examples": 900}}}
+    metrics["inputs"] = {"log": log, "examples": "e"}
     (folder / "metrics.json").write_text(json.dumps(metrics))
     keys = {"output": str(folder), "finetune": {"seed": seed, "mode": "full", "head": {"dropout": noise}}}
     (folder / "resolved.finetune.yaml").write_text(yaml.safe_dump(keys))
@@ -36,11 +38,40 @@ def test_seeds_are_pooled_and_only_the_settings_that_differ_are_shown(tmp_path, 
 
 
 def test_runs_on_other_data_are_not_pooled(tmp_path):
-    for name, seed, events in (("a", 0, 5000), ("b", 1, 6000), ("c", 2, 6000), ("d", 1, 6000)):
-        write(tmp_path / name, seed, 0.5, events=events)
+    for name, seed, log in (("a", 0, "old"), ("b", 1, "new"), ("c", 2, "new"), ("d", 1, "new")):
+        write(tmp_path / name, seed, 0.5, log=log)
     table = jd.compare(*(tmp_path / name for name in "abcd"))
-    assert table["data.events"].to_list() == ["5000", "6000", "6000"]
+    assert table["data.fingerprint.log"].to_list() == ["old", "new", "new"]
     assert table["seed_sd"].is_null().to_list() == [True, False, True]  # a seed that repeats is no further draw
+
+
+def rewrite_metrics(folder, **changes):
+    file = folder / "metrics.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+def test_where_metrics_lack_the_fingerprints_the_prepared_data_has_them_or_nothing_is_pooled(tmp_path):
+    runs = [tmp_path / name for name in "abcde"]
+    for seed, (run, log) in enumerate(zip(runs, ["old", "old", "new", None, None], strict=True)):
+        write(run, seed, 0.5)
+        rewrite_metrics(run, inputs=None)
+        if log is not None:
+            with storage.write_folder(run / "prepared/events-0", "folder of events", log={"digest": log}):
+                pass
+            with storage.write_folder(run / "prepared/examples-0", "folder of examples", fingerprint="e"):
+                pass
+    table = jd.compare(*runs)
+    assert table["data.fingerprint.log"].to_list() == ["old", "new", None, None]
+    assert table["seed_sd"].is_null().to_list() == [False, True, True, True]
+
+
+def test_a_backtest_is_not_said_to_differ_in_settings_that_it_lacks(tmp_path):
+    run, backtest = tmp_path / "run", tmp_path / "backtest"
+    for folder in (run, backtest):
+        write(folder, 0, 0.5)
+    (backtest / "resolved.finetune.yaml").unlink()
+    rewrite_metrics(backtest, inputs=None, splits={"test": {"examples": 400}})
+    assert jd.compare(run, backtest).columns[6:] == ["data.train"]
 
 
 def test_runs_are_matched_by_their_examples(tmp_path, caplog):

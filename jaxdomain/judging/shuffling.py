@@ -1,0 +1,74 @@
+"""Scores some valid examples again with an input shuffled, to show what the model relies on."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+import polars as pl
+
+from jaxdomain.batch import Features
+from jaxdomain.data import FinetuneDataset
+from jaxdomain.scoring.scorer import Scorer
+from jaxdomain.tables import Shard
+from jaxdomain.tasks.metrics import pr_auc
+
+_SAMPLE = 1000
+_SAMPLE_OF_EVENTS = 4000  # more, since events share their rows
+_RARE_POSITIVES = 100
+
+
+class ShuffledSample:
+    """A sample of a dataset's valid examples, which gives the `ShuffledScores` of a report."""
+
+    def __init__(self, dataset: FinetuneDataset, scorer: Scorer, scored: np.ndarray, embeddings: np.ndarray) -> None:
+        """Takes the `embeddings` of the examples with the sorted indices `scored`, among which the valid ones are."""
+        self.dataset = dataset
+        self.scorer = scorer
+        self.sample = _draw_sample(dataset)
+        self.fields: Sequence[str] = list(dataset.corpus.log.schema.fields)
+        self._embeddings = embeddings[scored.searchsorted(self.sample)]
+        self._shards = _events_seen(dataset, self.sample)
+
+    def with_field_shuffled(self, name: str) -> np.ndarray:
+        """The sample's scores when both the tokens and the history summaries see this field shuffled."""
+        rng = np.random.default_rng(0)
+
+        def shuffled(shard: Shard) -> Shard:
+            column = shard.fields.get_column(name).alias("").gather(rng.permutation(len(shard.times)))
+            return dataclasses.replace(shard, fields=pl.DataFrame(shard.fields.to_dict() | {name: column}))
+
+        log = self.dataset.corpus.log.with_shards(map(shuffled, self._shards))
+        examples = self.dataset.examples.take(self.sample)
+        features = self.dataset.featurizer.features(log, examples)
+        return self._scores(self.scorer.embed_examples(log, examples), features)
+
+    def with_features_shuffled(self, names: Sequence[str]) -> np.ndarray:
+        """The sample's scores when its examples swap these features."""
+        featurizer = self.dataset.featurizer
+        features = self.dataset.features.take(self.sample)
+        order = np.random.default_rng(0).permutation(len(self.sample))
+        for values, known in zip(features, (featurizer.numeric_names, featurizer.categorical_names), strict=True):
+            columns = [place for place, name in enumerate(known) if name in names]
+            values[:, columns] = values[:, columns][order]
+        return self._scores(self._embeddings, features)
+
+    def _scores(self, embeddings: np.ndarray, features: Features) -> np.ndarray:
+        return self.dataset.target.rescale(self.scorer.outputs(embeddings, features))
+
+
+def _draw_sample(dataset: FinetuneDataset) -> np.ndarray:
+    examples = dataset.examples
+    valid = dataset.indices("valid")
+    sample = examples.sample(valid, _SAMPLE_OF_EVENTS if examples.are_events else _SAMPLE)
+    if dataset.target.leading_metric(dataset.labels, examples.weights) is pr_auc:  # the sample might hold no positive
+        positives = valid[dataset.labels[valid] == 1]
+        sample = np.union1d(sample, examples.sample(positives, _RARE_POSITIVES))
+    return sample
+
+
+def _events_seen(dataset: FinetuneDataset, sample: np.ndarray) -> list[Shard]:
+    """The log's shards with only the events that these examples see."""
+    log, examples = dataset.corpus.log, dataset.examples
+    limits = np.full(len(log.users) + 1, np.iinfo(np.int64).min)  # the last stands for users with no events
+    np.maximum.at(limits, examples.users[sample], examples.limits[sample])
+    return [shard.filter(shard.times < limits[shard.first_user + shard.owners]) for shard in log.shards()]
