@@ -58,7 +58,8 @@ def examples(folder: pathlib.Path, _: argparse.Namespace) -> Figures:
         labels = write_labels(own / "labels.parquet", users)
         tuning = {"num_epochs": 1, "eval_steps": 10**6, "head_first_steps": count * 7 // 10 // 128}
         stages = {"pretrain": {"max_steps": 100}, "finetune": tuning}
-        config = jd.RunConfig(output="", events=events, labels={"path": labels}, model=NARROW, **stages)
+        table = {"path": labels, "use_features": ["age"]}
+        config = jd.RunConfig(output="", events=events, labels=table, model=NARROW, **stages)
         costs = {"prepare": command("prepare", file := save_config(config, own / "run"))}
         (own / "log").rename(own / "away")
         costs["run"] = command("run", file)

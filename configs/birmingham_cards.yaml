@@ -14,4 +14,5 @@ events:
     Directorate: category
 labels:
   path: data/birmingham_cards/labels.parquet
+  use_features: all
   # features: data/birmingham_cards/features.parquet

@@ -15,4 +15,5 @@ events:
     product_category: category
 labels:
   path: data/complete_journey/labels.parquet
+  use_features: all
   # features: data/complete_journey/features.parquet

@@ -10,6 +10,7 @@ events:
     kind: category
 labels:
   path: "runs/demo/data/labels.parquet"
+  use_features: [utilisation]
 tokenizer: {text_vocab_size: 384, text_slots: 4}
 model: {preset: tiny, context: 32}
 pretrain: {max_steps: 150}

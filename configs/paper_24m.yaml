@@ -11,6 +11,7 @@ events:
     description: text
 labels:
   path: data/labels.parquet
+  use_features: all
 tokenizer:
   gap: false
   calendar: [month, day, weekday]

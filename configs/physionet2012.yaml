@@ -9,4 +9,5 @@ events:
     Value: {type: number, per: Parameter}
 labels:
   path: data/physionet2012/labels.parquet
+  use_features: all
   # features: data/physionet2012/features.parquet

@@ -97,7 +97,7 @@ def write_run(folder, **changes):
     config = {
         "output": str(folder / "run"),
         "events": {"path": str(folder / "events.parquet"), **SCHEMA.model_dump(exclude_none=True)},
-        "labels": {"path": str(folder / "labels.parquet")},
+        "labels": {"path": str(folder / "labels.parquet"), "use_features": "all"},
         "tokenizer": TOKENS.model_dump(mode="json"),
         "model": {**SHAPE, "context": 16, "dropout": 0.1},
         "pretrain": {**steps, "max_steps": 14},

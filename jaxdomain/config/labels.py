@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 from pydantic import BeforeValidator
 
-from jaxdomain.config.durations import Duration, Period, Span
+from jaxdomain.config.durations import Duration, Period, Span, microseconds
 from jaxdomain.config.tables import Parsing, Spelling
 from jaxdomain.record import Before, Record
 
@@ -16,6 +16,13 @@ def _as_text(value: Any) -> Any:
     if isinstance(value, bool):
         return str(value).lower()
     return value.isoformat() if isinstance(value, datetime.date) else value
+
+
+def _list_or_all(value: Any) -> Any:
+    """Says what is expected once, where pydantic would say it for each of the two types."""
+    if not isinstance(value, list | tuple | None) and value != "all":
+        raise ValueError("must be a list, such as [a, b], or the word all")
+    return value
 
 
 TaskName = Literal["binary", "multiclass", "regression"]
@@ -44,6 +51,10 @@ class LabelRule(Record):
     """With `every`: no cutoff is later than this. By default as late as the log allows."""
     active_within: Span | None = None
     """A user counts at a cutoff if they had an event this recently, such as 90d. By default, at any time before."""
+    active_in: tuple[str, ...] = ()
+    """Of several tables, those whose events make a user active. With `active_within`, by default `table` alone."""
+    max_silence: Span | None = None
+    """The longest that the whole log may be silent, as over a holiday. A longer silence is a gap in the data."""
     max_examples: Annotated[pydantic.PositiveInt | None, Before(None)] = 20_000_000
     """A rule that would make more examples than this is refused at once."""
 
@@ -60,7 +71,7 @@ class LabelRule(Record):
 
 class _Labels(Record):
     path: str | None = None
-    """The label table: the user column, cutoff, label and split. Its other columns are features."""
+    """The label table: the user column, cutoff, label and split. Other columns count only in `use_features`."""
     rule: LabelRule | None = None
     """In place of `path`: how to make labels from the log."""
     column: str | None = None
@@ -73,6 +84,8 @@ class _Labels(Record):
     """By default it is inferred from the labels."""
     positive: Text | None = None
     """In a binary task, the label whose chance is scored. By default the greater: 1, true, the later in sort order."""
+    classes: tuple[Text, ...] = ()
+    """Names of classes that would otherwise stand for a missing label, such as NA."""
     user: str | None = None
     """The user column, if its name is not the same as in the log."""
     cutoff: str = "cutoff"
@@ -83,8 +96,8 @@ class _Labels(Record):
     """The column that says train, valid or test."""
     weight: str | None = None
     """A column of example weights."""
-    use_features: tuple[str, ...] | None = None
-    """The only columns of the two tables to use as features. By default, all."""
+    use_features: Annotated[tuple[str, ...] | Literal["all"] | None, BeforeValidator(_list_or_all)] = None
+    """The columns of the two tables to use as features, or `all`. By default, those of `features` alone."""
     ignore_features: tuple[str, ...] = ()
     """Columns not to use as features, such as another outcome."""
     categorical_features: tuple[str, ...] = ()
@@ -101,8 +114,8 @@ class _Labels(Record):
     """The same for test."""
     purge: Annotated[bool, Before(False)] = True
     """Leave out valid examples whose horizon reaches into test, and held-out ones that copy an earlier split's."""
-    horizon: Span | None = None
-    """How far a label looks ahead of its cutoff, such as 28d."""
+    horizon: Duration | None = None
+    """How far a label looks ahead of its cutoff, such as 28d, or 0. A rule and a split by time need it."""
     delay: Duration | None = None
     """How long events take to be booked, such as 2d. Those this close before a cutoff are hidden."""
     negatives_per_positive: pydantic.PositiveInt | None = 50
@@ -118,13 +131,33 @@ class LabelsConfig(Spelling, _Labels):
             raise ValueError("give either `path` or `rule`, not both")
         if self.rule is not None and self.column is not None:
             raise ValueError("give either `column` or `rule`, not both")
-        if self.rule is not None and self.horizon is None:
+        if self.rule is not None and not microseconds(self.horizon):
             raise ValueError("a `rule` needs a `horizon` beside it, such as 28d")
         if self.split_by == "user" and (self.valid_from or self.test_from):
             raise ValueError("valid_from and test_from split by time; remove them or `split_by: user`")
         if self.valid_share + self.test_share >= 1:
             raise ValueError("valid_share and test_share leave nothing to train on")
         return self
+
+    @property
+    def label_column(self) -> str:
+        """The name of the column of labels, for cutoffs or for events."""
+        return self.column or self.label
+
+    @property
+    def named_columns(self) -> list[str]:
+        """The columns that the lists of features name."""
+        used = self.use_features if isinstance(self.use_features, tuple) else ()
+        return [*used, *self.ignore_features, *self.categorical_features]
+
+    @property
+    def split_key(self) -> str | None:
+        """The key that asks for a split of our own making, if any does."""
+        return next((key for key in ("valid_from", "test_from", "split_by") if getattr(self, key)), None)
+
+    @property
+    def splits_by_time(self) -> bool:
+        return self.split_key is not None and self.split_by != "user"
 
     def to_parsing(self) -> Parsing:
         return Parsing(**{key: getattr(self, key) for key in Spelling.model_fields})

@@ -111,6 +111,8 @@ class _TableParsing(Spelling):
     """Append a row whose first cell is empty to the row above, as where a description runs on."""
     time_of_day: str | None = None
     """Where the time column holds only dates: the column of times of day, such as 18:30, that go with them."""
+    dates_alone: Annotated[bool | None, Before(False)] = None
+    """Whether times are dates, so that an event is known only once its day ends. By default, if all are midnights."""
     id: str | None = None
     """A column that names each event. Outputs with a row for each event carry it, and tables may be keyed by it."""
     static_rows: bool = False

@@ -24,7 +24,7 @@ from jaxdomain.features.derived import (
 from jaxdomain.features.plan import SummaryPlan
 from jaxdomain.features.scaling import MAX_CATEGORIES, MAX_ITEMS, Scaler, Vocabulary
 from jaxdomain.features.summaries import MAX_SUMMARIES
-from jaxdomain.labels import NO_CUTOFF, Examples, Holdout, Kind
+from jaxdomain.labels import NO_CUTOFF, Examples, FeatureKind, Holdout
 from jaxdomain.record import Record
 from jaxdomain.tables import EventLog
 from jaxdomain.tables.coded import Coded
@@ -35,7 +35,7 @@ logger = logging.getLogger(__name__)
 class Featurizer(Record):
     """Computes raw features, and encodes them for the head."""
 
-    given: dict[str, Kind]
+    given: dict[str, FeatureKind]
     """The user's own features."""
     sources: dict[str, str]
     """The derived features, each with the field that it summarises, or the time column."""
@@ -166,7 +166,7 @@ class Featurizer(Record):
         return given, derive_arrays(self.plan, log, examples, self._derived)[0], derived_categories(self.plan)
 
 
-def kinds_of(examples: Examples) -> dict[str, Kind]:
+def kinds_of(examples: Examples) -> dict[str, FeatureKind]:
     return {
         name: "categorical" if dtype == pl.String else "numeric" for name, dtype in examples.features.schema.items()
     }
@@ -192,9 +192,9 @@ def _informative(derived: dict[str, pl.Series], train: np.ndarray) -> list[str]:
     return list(names.values()) or list(derived)[:1]  # a frame without columns would lose its number of rows
 
 
-def _given(features: pl.DataFrame, name: str, kind: Kind) -> pl.Series:
+def _given(features: pl.DataFrame, name: str, kind: FeatureKind) -> pl.Series:
     if name not in features.columns:
-        raise InputError(f"The model needs the feature '{name}'. Add that column to the examples or the features.")
+        raise InputError(f"The model needs the feature '{name}'. Add that column, and list it in labels.use_features.")
     column, dtype = features.get_column(name), pl.String if kind == "categorical" else pl.Float64
     if (column.dtype == pl.String) != (kind == "categorical") and column.count():
         raise InputError(

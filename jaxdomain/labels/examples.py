@@ -26,7 +26,7 @@ class Examples:
     cutoffs: np.ndarray
     """int64 microseconds, or `NO_CUTOFF`. For an event, its time."""
     limits: np.ndarray
-    """The cutoffs less the delay: an example sees the events strictly before its limit."""
+    """An example sees the events strictly before its limit: its cutoff, less any delay or unfinished day."""
     labels: pl.Series | None
     """Numeric, Boolean or String."""
     splits: np.ndarray
@@ -50,13 +50,29 @@ class Examples:
     def __repr__(self) -> str:
         return f"Examples({len(self):,} examples, {self.features.width} features)"
 
+    @classmethod
+    def of_one(cls, cutoff: int, limit: int, count: int | None = None) -> Self:
+        """One example of a log's first user, with no label and no features."""
+        return cls(
+            keys=pl.DataFrame({"user": [0]}),
+            users=np.zeros(1, np.int64),
+            groups=np.zeros(1, np.int64),
+            cutoffs=np.array([cutoff], np.int64),
+            limits=np.array([limit], np.int64),
+            labels=None,
+            splits=np.array(["test"]),
+            weights=np.ones(1, np.float32),
+            features=pl.DataFrame(height=1),
+            counts=None if count is None else np.array([count], np.int64),
+        )
+
     @property
     def are_events(self) -> bool:
         return self.counts is not None
 
     @property
     def ids(self) -> pl.Series:
-        """Of each example's user, as given."""
+        """The id of each example's user, as given."""
         return self.keys.to_series(-2).alias("")
 
     @property
@@ -82,14 +98,27 @@ class Examples:
         which = which if isinstance(which, slice) or len(which) else slice(0)
         is_indices = isinstance(which, np.ndarray) and which.dtype.kind == "i"
         rows = which if is_indices else np.arange(len(self))[which]
-        arrays = ("keys", "users", "groups", "cutoffs", "limits", "splits", "weights")
         return dataclasses.replace(
             self,
+            keys=self.keys[rows],
+            users=self.users[rows],
+            groups=self.groups[rows],
+            cutoffs=self.cutoffs[rows],
+            limits=self.limits[rows],
             labels=None if self.labels is None else self.labels[rows],
-            counts=None if self.counts is None else self.counts[rows],
+            splits=self.splits[rows],
+            weights=self.weights[rows],
             features=self.features[rows] if self.features.width else pl.DataFrame(height=len(rows)),
-            **{name: getattr(self, name)[rows] for name in arrays},
+            counts=None if self.counts is None else self.counts[rows],
         )
+
+    def noting(self, note: str) -> Self:
+        """The same examples with one more note."""
+        return dataclasses.replace(self, notes=(*self.notes, note))
+
+    def without(self, dropped: np.ndarray, note: str) -> Self:
+        """The examples where this mask is false. If any is left out, the note says why."""
+        return self.take(~dropped).noting(note) if dropped.any() else self
 
     def sample(self, indices: np.ndarray, count: int) -> np.ndarray:
         """At most so many of these examples, in order: those of random users, since a user's examples share rows."""

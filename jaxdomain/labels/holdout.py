@@ -7,7 +7,8 @@ import numpy as np
 import polars as pl
 
 from jaxdomain.labels.examples import NO_CUTOFF, Examples
-from jaxdomain.labels.reading import read_examples
+from jaxdomain.labels.reading import read_splits
+from jaxdomain.tables.dates import known_before
 from jaxdomain.tables.log import EventLog, Shard, checksum
 
 
@@ -18,20 +19,20 @@ class Holdout:
     limits: np.ndarray
     """int64, for each of the log's users: only events strictly before it may be fitted on."""
     examples: Examples | None = None
-    """Those that it was made for."""
+    """The examples that it was made for."""
 
     @classmethod
     def of(cls, log: EventLog, examples: Any = None) -> Self:
-        """From `Examples`, a label table, or None to hide nothing."""
+        """Makes the holdout of `Examples` or of a label table. With None it hides nothing."""
         if isinstance(examples, cls):
             return examples
         limits = np.full(len(log.users), NO_CUTOFF)
         if examples is not None:
-            examples = read_examples(examples, log, feature_names={})
+            examples = examples if isinstance(examples, Examples) else read_splits(examples, log)
             held = (examples.splits != "train") & (examples.users >= 0)
             np.minimum.at(limits, examples.users[held], examples.asked_from[held])
             if examples.split_time is not None:
-                limits = np.minimum(limits, examples.split_time)
+                limits = np.minimum(limits, known_before(np.array([examples.split_time]), log.parsing))
         return cls(limits, examples)
 
     def apply(self, shard: Shard) -> Shard:

@@ -1,10 +1,9 @@
 """Reading examples: labels and features, matched with each other and with the log."""
 
 import dataclasses
-import datetime
 import logging
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
 import polars as pl
@@ -12,27 +11,31 @@ import polars as pl
 from jaxdomain.config.labels import LabelsConfig
 from jaxdomain.errors import InputError
 from jaxdomain.ingest.frames import in_memory
+from jaxdomain.ingest.names import listing
 from jaxdomain.ingest.opening import is_table, open_table
 from jaxdomain.ingest.reader import Table
-from jaxdomain.labels.events import Listed, check_event_labels, sample_negatives
+from jaxdomain.labels.cutoffs import Moment
 from jaxdomain.labels.examples import Examples
 from jaxdomain.labels.feature_columns import (
     append_features,
     choose_features,
-    features_in,
     join_features,
+    other_columns,
     require_features,
 )
-from jaxdomain.labels.keyed import Keyed, Kind, read_keyed
-from jaxdomain.labels.matching import match_log
-from jaxdomain.labels.repeats import check_repeats
-from jaxdomain.labels.rule import apply_rule, check_dated_tables, parse_cutoffs
-from jaxdomain.labels.splits import with_given_splits, with_splits
+from jaxdomain.labels.splits import assign_splits, with_given_splits
+from jaxdomain.labels.subjects import Found, Subject, subject_of
+from jaxdomain.labels.table import FeatureKind, Roles, WantedFeatures, read_table
 from jaxdomain.tables.log import EventLog
 
 logger = logging.getLogger(__name__)
 
+FeatureKinds = Mapping[str, FeatureKind]
+"""A trained model's given features, in its order."""
+
 DEFAULT_LABELS = LabelsConfig()
+DEFAULT_SUBJECT = subject_of(DEFAULT_LABELS)
+NO_FEATURES: FeatureKinds = {}
 
 
 def read_examples(
@@ -41,102 +44,90 @@ def read_examples(
     config: LabelsConfig = DEFAULT_LABELS,
     *,
     features: Any = None,
-    labelled: bool = True,
-    feature_names: Mapping[str, Kind] | None = None,
-    since: str | datetime.date | None = None,
-    only_test: bool = False,
+    feature_kinds: FeatureKinds | None = None,
 ) -> Examples:
-    """Reads a table of examples and finds their users in the log.
+    """Reads labelled examples to train on, finds them in the log and splits them.
 
     Args:
-        source: A path or data frame; one label for each list of a log that was given as lists; or None for the
-            config's `path`, `rule` or `column`.
-        features: A path or data frame keyed by user and cutoff or by event id, or a 2-D array with a row for each
-            example. With labels, the config's `features` by default.
-        labelled: False for scoring, which ignores labels, splits and weights.
-        feature_names: The features to read from either table, and their kinds. By default all other columns.
-        since: Where the examples are events, to be scored with no `source`: only those from this date or time on.
-        only_test: To judge a finished model: take the test examples of a table that has splits, or else all.
+        source: A path or data frame, whose other columns are features unless the config chooses some; one label for
+            each list of a log that was given as lists; or None for the config's `path`, `rule` or `column`.
+        log: What `read_events` returns.
+        config: The names of the columns, how to split, and the like.
+        features: A path or data frame keyed as the labels are, or a 2-D array with a row for each example. By default
+            the config's `features`.
+        feature_kinds: In place of the config's choice, the features of a model that is trained already.
     """
     if isinstance(source, Examples):
         return source
-    source = config.path if source is None else source
-    features = config.features if features is None and labelled else features
-    has_table = source is not None or (config.rule is None and config.column is None)
-    table = open_labels(source, log, config) if has_table else None
-    extra = None if features is None else _open_features(features, log, config)
-    tables = [each for each in (table, extra) if each is not None]
-    if labelled and table is not None and log.parsing.id and table.has(log.parsing.id) and not table.has(config.cutoff):
-        config = config.replace(column=config.column or config.label)
-    require_features(tables, list(feature_names or {}), "The model needs them")
-    kinds = choose_features(tables, log, config) if feature_names is None else feature_names
-    events = None
-    if config.column is not None:
-        check_event_labels(log, config, table is not None or is_table(features))
-        events, keyed = _read_events(
-            table, Listed.of(log, since, log.table_number(config.table, "labels.table")), config, kinds, labelled
-        )
-    elif table is None:
-        keyed = apply_rule(log, config)
+    if source is not None and config.use_features is None:
+        config = config.replace(use_features="all")
+    tables = _Tables.labelled(source, features, log, config)
+    subject = tables.subject
+    if feature_kinds is None:
+        wanted = choose_features(tables.examples, tables.features, subject.reserved_columns(log), subject.config)
+        examples, found = tables.read(subject.labelled, wanted)
+        if tables.examples is not None:
+            subject.check_labels(tables.examples, found, log)
+            examples = tables.noting_unused_columns(examples)
     else:
-        keyed = read_keyed(table, log, config, features_in(table, kinds), labelled=labelled)
-    if extra is not None and not is_table(features):
-        keyed = append_features(
-            keyed, read_keyed(extra, log, config.replace(column=None), features_in(extra, kinds), labelled=False)
-        )
-    elif extra is not None and (wanted := features_in(extra, kinds)):
-        keyed = join_features(keyed, read_keyed(extra, log, config, wanted, labelled=False))
-    if feature_names is not None:
-        keyed = dataclasses.replace(keyed, features={name: keyed.features[name] for name in feature_names})
-    examples = match_log(keyed, log, config.delay, labelled=labelled) if events is None else events.examples(keyed)
-    if only_test:
-        examples = with_given_splits(examples, keyed.splits, keyed.name)
-    elif labelled:
-        valid, test = (
-            None if date is None else int(parse_cutoffs([date], log, f"labels.{key}")[0])
-            for key, date in (("valid_from", config.valid_from), ("test_from", config.test_from))
-        )
-        examples = with_splits(examples, keyed.splits, config, keyed.name, (valid, test))
-    if labelled and keyed.has_cutoffs | examples.are_events:
-        check_dated_tables(log, examples.cutoffs)
-    for note in (said := examples.notes):
-        logger.info(note)
-    if (
-        labelled and (table is not None or examples.are_events) and feature_names != {}
-    ):  # without their features, different examples would look alike
-        said = (examples := check_repeats(examples, log, config, keyed.name)).notes
-    if only_test:
-        examples = examples.take(examples.splits == "test")
-    elif labelled and examples.are_events:
-        examples = sample_negatives(examples, config)
-        for note in examples.notes[len(said) :]:
-            logger.info(note)
-    return dataclasses.replace(examples, time_format=None if table is None else table.parsing.time_format)
+        examples, found = tables.read_for_model(subject.labelled, feature_kinds)
+    return _announced(subject.split(examples, found, log))
 
 
-def _read_events(
-    table: Table | None, events: Listed, config: LabelsConfig, kinds: Mapping[str, Kind | None], labelled: bool
-) -> tuple[Listed, Keyed]:
-    """The events that are examples, and what is said of them: in a table, in the log itself, or nowhere."""
-    log = events.log
-    if table is not None:
-        return events.match(read_keyed(table, log, config, features_in(table, kinds), labelled=labelled), by_row=False)
-    if not labelled:
-        return events, events.keyed()
-    source = log.sources[log.table_number(config.table, "labels.table")].table
-    own = Table(source.name, source.parts, source.parsing, source.section)
-    return events.match(read_keyed(own, log, config, {}, labelled=True), by_row=True)
+def read_test_examples(
+    source: Any,
+    log: EventLog,
+    config: LabelsConfig,
+    *,
+    features: Any = None,
+    feature_kinds: FeatureKinds,
+    since: Moment | None = None,
+) -> Examples:
+    """Reads labelled examples to judge a finished model on: the test rows of a table that has splits, or else all.
+
+    The arguments are those of `read_examples`. Of events that the log labels, `since` takes those from a time on.
+    """
+    if isinstance(source, Examples):
+        return source
+    tables = _Tables.labelled(source, features, log, config, since)
+    examples, found = tables.read_for_model(tables.subject.labelled, feature_kinds)
+    examples = with_given_splits(examples, found.splits, found.name)
+    examples = tables.subject.without_repeats(examples, found.name, log)
+    return _announced(examples.take(examples.splits == "test"))
 
 
-def _open(source: Any, log: EventLog, config: LabelsConfig, role: str) -> Table:
-    parsing = config.to_parsing().replace(time_zone=config.time_zone or log.parsing.time_zone)
-    keys = [config.user or log.schema.user, config.cutoff, config.column or config.label, log.parsing.id]
-    return open_table(source, parsing, "labels", [key for key in keys if key is not None], role)
+def read_unlabelled(
+    source: Any,
+    log: EventLog,
+    subject: Subject = DEFAULT_SUBJECT,
+    *,
+    features: Any = None,
+    feature_kinds: FeatureKinds = NO_FEATURES,
+) -> Examples:
+    """Reads examples to score: those of a table, whose labels, splits and weights are ignored, or with None all.
+
+    `subject` is the model's, with any cutoff at which to score everyone: see `subject_of`.
+    """
+    if isinstance(source, Examples):
+        return source
+    if source is None and features is None and feature_kinds:
+        raise InputError(f"The model needs the features {listing(feature_kinds, 5)}. Give examples that have them.")
+    table = None if source is None else open_labels(source, log, subject.config)
+    examples, _ = _Tables.open(subject, log, table, features).read_for_model(subject.unlabelled, feature_kinds)
+    return _announced(examples)
+
+
+def read_splits(source: Any, log: EventLog) -> Examples:
+    """Reads only as much of a label table as tells which users are held out, and from when on."""
+    tables = _Tables.labelled(source, None, log, DEFAULT_LABELS)
+    assert tables.examples is not None
+    examples, found = tables.read(tables.subject.labelled, {})
+    tables.subject.check_labels(tables.examples, found, log)
+    return assign_splits(examples, found.splits, log, DEFAULT_LABELS, found.name)
 
 
 def open_labels(source: Any, log: EventLog, config: LabelsConfig) -> Table:
-    if source is None:
-        raise InputError("There are no labels. Set labels.path to a table, labels.column or labels.rule.")
+    """Opens a table of examples, or makes one of a flat list of labels."""
     if is_table(source):
         return _open(source, log, config, "labels")
     labels = np.asarray(source, dtype=object)
@@ -149,17 +140,99 @@ def open_labels(source: Any, log: EventLog, config: LabelsConfig) -> Table:
         raise InputError(
             f"The lengths differ: {len(labels):,} labels for {len(log.listed):,} lists of events. Give one for each."
         )
-    name, columns = "the list of labels", [log.ids.alias("")[log.listed], labels]
-    return Table(name, [in_memory(name, [log.schema.user, config.label], columns)], config.to_parsing(), "labels")
+    users = log.ids.alias("")[log.listed]
+    part = in_memory("the list of labels", [log.schema.user, config.label], [users, labels])
+    return Table(part.name, [part], config.to_parsing(), "labels")
 
 
-def _open_features(source: Any, log: EventLog, config: LabelsConfig) -> Table:
-    if is_table(source):
-        return _open(source, log, config, "features")
+_Find = Callable[[Table | None, WantedFeatures, EventLog], Found]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Tables:
+    """The opened tables that examples are read from. Either may be absent."""
+
+    subject: Subject
+    log: EventLog
+    examples: Table | None
+    features: Table | None
+    features_are_keyed: bool
+    """False for an array, whose rows are in the order of the examples."""
+
+    @classmethod
+    def open(cls, subject: Subject, log: EventLog, examples: Table | None, features: Any) -> Self:
+        if features is None:
+            return cls(subject, log, examples, None, features_are_keyed=False)
+        if is_table(features):
+            table = _open(features, log, subject.config, "features")
+            return cls(subject, log, examples, table, features_are_keyed=True)
+        return cls(subject, log, examples, _array_as_table(features, subject.config), features_are_keyed=False)
+
+    @classmethod
+    def labelled(
+        cls, source: Any, features: Any, log: EventLog, config: LabelsConfig, since: Moment | None = None
+    ) -> Self:
+        """The given tables, or else the config's. A label table that has event ids and no cutoffs labels events."""
+        source = config.path if source is None else source
+        features = config.features if features is None else features
+        table = None if source is None else open_labels(source, log, config)
+        if table is not None and log.parsing.id and table.has(log.parsing.id) and not table.has(config.cutoff):
+            config = config.replace(column=config.label_column)
+        return cls.open(subject_of(config, since=since), log, table, features)
+
+    def read(self, find: _Find, wanted: WantedFeatures) -> Found:
+        """The examples that `find` gives, with the wanted features from either table."""
+        examples, found = find(self.examples, wanted, self.log)
+        if self.features is not None and not self.features_are_keyed:
+            found = append_features(found, read_table(self.features, Roles(), wanted, self.log, self.subject.config))
+        elif self.features is not None and any(map(self.features.has, wanted)):
+            roles = self.subject.key_roles(self.features, self.log)
+            extra = read_table(self.features, roles, wanted, self.log, self.subject.config)
+            found = join_features(found, extra)
+            examples = dataclasses.replace(examples, notes=(*examples.notes, *extra.notes))
+        return dataclasses.replace(
+            examples,
+            features=pl.DataFrame(found.features or None, height=len(examples)),
+            time_format=None if self.examples is None else self.examples.parsing.time_format,
+        ), found
+
+    def read_for_model(self, find: _Find, kinds: FeatureKinds) -> Found:
+        """Reads as `read` does, with exactly a trained model's features, in its order."""
+        tables = [table for table in (self.examples, self.features) if table is not None]
+        require_features(tables, kinds, "The model needs them")
+        examples, found = self.read(find, kinds)
+        features = pl.DataFrame({name: found.features[name] for name in kinds} or None, height=len(examples))
+        return dataclasses.replace(examples, features=features), found
+
+    def noting_unused_columns(self, examples: Examples) -> Examples:
+        """Says which columns of the label table are no features, if the config has chosen none."""
+        config = self.subject.config
+        used = [*self.subject.reserved_columns(self.log), *config.named_columns, *examples.features.columns]
+        unused = other_columns(self.examples, used)
+        if config.use_features is not None or self.examples is None or not unused:
+            return examples
+        return examples.noting(
+            f"These columns of {self.examples.name} are not features: {listing(unused)}. List those that are known at "
+            "the cutoff in labels.use_features."
+        )
+
+
+def _announced(examples: Examples) -> Examples:
+    for note in examples.notes:
+        logger.info(note)
+    return examples
+
+
+def _open(source: Any, log: EventLog, config: LabelsConfig, role: str) -> Table:
+    parsing = config.to_parsing().replace(time_zone=config.time_zone or log.parsing.time_zone)
+    keys = [config.user or log.schema.user, config.cutoff, config.label_column, log.parsing.id]
+    return open_table(source, parsing, "labels", [key for key in keys if key is not None], role)
+
+
+def _array_as_table(source: Any, config: LabelsConfig) -> Table:
     array = np.asarray(source, dtype=object) if isinstance(source, Sequence) else np.asarray(source)
     if array.ndim != 2:
         raise InputError(f"The features have the shape {array.shape}. Give rows of equal length, one for each example.")
-    columns = list(array.T)
-    names = [log.schema.user, *(f"feature_{number}" for number in range(len(columns)))]
-    part = in_memory("the array of features", names, [pl.Series(np.arange(len(array))), *columns])
+    names = [f"feature_{number}" for number in range(array.shape[1])]
+    part = in_memory("the array of features", ["", *names], [pl.Series(np.arange(len(array))), *array.T])
     return Table(part.name, [part], config.to_parsing().replace(skip_unreadable=False), "labels")

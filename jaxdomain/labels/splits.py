@@ -1,7 +1,9 @@
 """Which examples are train, valid and test."""
 
 import dataclasses
-import logging
+import os
+import re
+from collections.abc import Sequence
 
 import numpy as np
 import polars as pl
@@ -11,116 +13,106 @@ from jaxdomain.config.labels import LabelsConfig
 from jaxdomain.errors import InputError
 from jaxdomain.ingest.times import show
 from jaxdomain.ingest.values import as_text, index_in
+from jaxdomain.labels.cutoffs import parse_cutoff
 from jaxdomain.labels.examples import NO_CUTOFF, Examples
 from jaxdomain.tables.ids import hash_texts, without_zeros
-
-logger = logging.getLogger(__name__)
-
-Dates = tuple[int | None, int | None]
-"""From when on the examples are valid, and test."""
+from jaxdomain.tables.log import EventLog
 
 SPLITS = np.array(["train", "valid", "test"])
-SPELLINGS = {name: name for name in SPLITS.tolist()} | {
-    "training": "train",
-    "val": "valid",
-    "validation": "valid",
-    "dev": "valid",
-    "eval": "valid",
-    "tuning": "valid",
-    "tune": "valid",
-    **dict.fromkeys(
-        ["testing", "held_out", "held-out", "held out", "heldout", "holdout", "hold_out", "hold-out"], "test"
-    ),
+SPELLINGS = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["valid", "val", "validation", "dev", "eval", "tuning", "tune"], "valid"),
+    **dict.fromkeys(["test", "testing"], "test"),
+    **dict.fromkeys(["held_out", "held-out", "held out", "heldout", "holdout", "hold_out", "hold-out"], "test"),
 }
+_SPLIT_WORD = re.compile(rf"(?<![a-z])({'|'.join(SPELLINGS)})(?:set|data)?(?![a-z])")
 _FEW_CLASSES = 20
 
 
-def with_splits(
-    examples: Examples, given: np.ndarray | None, config: LabelsConfig, name: str, dates: Dates = (None, None)
+def split_numbers(splits: np.ndarray) -> np.ndarray:
+    """Numbers the splits in their order: 0 for train, 1 for valid and 2 for test."""
+    return (splits != "train").astype(np.int8) + (splits == "test")
+
+
+def splits_of_files(paths: Sequence[str]) -> dict[str, str]:
+    """The split of each file of a table, from names such as `train.csv` or `val/part-0.parquet`; or none of them."""
+    shared_folder = os.path.dirname(os.path.commonprefix(paths))  # noqa: RUF071 (commonpath would respell a URL)
+    named = {}
+    for path in paths:
+        words = _SPLIT_WORD.findall(path.removeprefix(shared_folder).lower())
+        if words:
+            named[path] = SPELLINGS[words[-1]]
+    if len(set(named.values())) < 2:
+        return {}
+    if unnamed := [path for path in paths if path not in named]:
+        raise InputError(
+            f"The names of the other files say which split they hold, and that of {unnamed[0]} does not. Rename or "
+            "remove it, or set labels.split_by to pool the files and split them anew."
+        )
+    return named
+
+
+def assign_splits(
+    examples: Examples, given: np.ndarray | None, log: EventLog, config: LabelsConfig, name: str
 ) -> Examples:
-    """Completes the given splits or makes them, and leaves out examples whose labels cross a split by time."""
-    _, firsts, groups = np.unique(examples.groups, return_index=True, return_inverse=True)
-    ids, notes = as_text(examples.ids)[firsts[groups]], []  # one spelling for each user
-    key = "valid_from" if config.valid_from else "test_from" if config.test_from else config.split_by and "split_by"
+    """Completes the given splits, or makes them by time or by user."""
     if given is not None:
-        if key:
-            raise InputError(f"{name} has the column '{config.split}'. Remove it, or remove labels.{key}.")
-        splits, train = given.astype(SPLITS.dtype), given == "train"
+        if config.split_key:
+            raise InputError(f"{name} has the column '{config.split}'. Remove it, or remove labels.{config.split_key}.")
+        splits = given.astype(SPLITS.dtype)
+        train = splits == "train"
         if train.any() and "valid" not in splits and config.valid_share:
-            splits[train] = _by_user(ids.filter(train), config.valid_share, 0)
-            notes.append(
-                f"There are no valid examples in {name}, so {(splits == 'valid').sum():,} of train, by user, are valid."
+            splits[train] = _by_user(_user_names(examples).filter(train), config.valid_share, 0)
+            count = (splits == "valid").sum()
+            examples = examples.noting(
+                f"There are no valid examples in {name}, so {count:,} of train, by user, are valid."
             )
-    elif key and config.split_by != "user":
-        splits = _by_time(examples.cutoffs, config, name, dates)
-        notes.append(f"The examples are split by time: {_sizes(splits)}.")
+    elif config.splits_by_time:
+        splits = _by_time(examples.cutoffs, log, config, name)
+        examples = examples.noting(f"The examples are split by time: {_sizes(splits)}.")
     else:
-        splits = _by_user(ids, config.valid_share, config.test_share)
+        splits = _by_user(_user_names(examples), config.valid_share, config.test_share)
         _train_on_every_class(splits, examples)
-        notes.append(f"With no split column, the examples are split by a hash of the user: {_sizes(splits)}.")
+        examples = examples.noting(
+            f"With no split column, the examples are split by a hash of the user: {_sizes(splits)}."
+        )
+
     split_time = _split_time(examples.cutoffs, splits)
-    examples = dataclasses.replace(examples, splits=splits, split_time=split_time)
     if split_time is not None:
-        notes.append(f"The split is by time, so nothing is fitted on events from {show(split_time)} on.")
-        crossing = (examples.cutoffs < split_time) & (examples.cutoffs > split_time - microseconds(config.horizon))
-        examples = examples.take(~crossing)
-        if "train" not in examples.splits:
-            raise InputError(
-                f"Every train label of {name} looks past the split at {show(split_time)}. "
-                f"Add earlier cutoffs, or check labels.horizon (now {config.horizon})."
-            )
-        if crossing.any():
-            notes.append(f"Left out {crossing.sum():,} examples whose {config.horizon} horizon crosses that split.")
-        elif config.horizon is None:
-            notes.append("Set labels.horizon to leave out the train examples whose labels look past that split.")
-    examples = dataclasses.replace(examples, notes=(*examples.notes, *notes))
-    return _purge_valid(examples, config) if config.purge else examples
+        examples = examples.noting(f"The split is by time, so nothing is fitted on events from {show(split_time)} on.")
+    return dataclasses.replace(examples, splits=splits, split_time=split_time)
 
 
 def with_given_splits(examples: Examples, given: np.ndarray | None, name: str) -> Examples:
-    """To judge a finished model on the test examples. If none is marked so, all are."""
+    """Marks the examples on which to judge a finished model as test. If the table marks none, all are."""
     if given is None or "test" not in given:
-        note = (
-            f"No row of {name} has the split 'test', so all count. Give only rows that the model has not learned from."
-        )
-        return dataclasses.replace(examples, notes=(*examples.notes, note))
+        return examples.noting(f"No row of {name} has the split 'test', so all count.")
     note = f"Only the {np.sum(given == 'test'):,} test rows of the {len(given):,} in {name} are used."
-    return dataclasses.replace(examples, splits=given, notes=(*examples.notes, note))
-
-
-def _purge_valid(examples: Examples, config: LabelsConfig) -> Examples:
-    """Where test follows valid, no label that chooses the model may look into it."""
-    valid, test = (examples.splits == name for name in SPLITS[1:])
-    if not (valid.any() and test.any()) or examples.cutoffs[valid].max() >= (start := examples.cutoffs[test].min()):
-        return examples
-    crossing = valid & (examples.cutoffs > start - microseconds(config.horizon))
-    if (crossing == valid).all():
-        problem = f"Every valid label's {config.horizon} horizon reaches into test, which starts at {show(start)}"
-        if config.valid_from:
-            raise InputError(f"{problem}. Set labels.valid_from earlier, or labels.test_from later.")
-        logger.warning("%s, so the test figures may flatter. Let valid start earlier.", problem)
-    elif crossing.any():
-        note = f"Left out {crossing.sum():,} valid examples whose {config.horizon} horizon reaches into test."
-        return dataclasses.replace(examples, notes=(*examples.notes, note)).take(~crossing)
-    return examples
+    return dataclasses.replace(examples, splits=given).noting(note)
 
 
 def _sizes(splits: np.ndarray) -> str:
     return ", ".join(f"{(splits == name).sum():,} {name}" for name in SPLITS)
 
 
-def _by_user(ids: pl.Series, valid: float, test: float) -> np.ndarray:
+def _user_names(examples: Examples) -> pl.Series:
+    """Each example's user, always in the spelling of their first example."""
+    _, firsts, groups = np.unique(examples.groups, return_index=True, return_inverse=True)
+    return as_text(examples.ids)[firsts[groups]]
+
+
+def _by_user(ids: pl.Series, valid_share: float, test_share: float) -> np.ndarray:
     """A user's split depends on their id alone, unless there are so few that a split would be empty."""
     ids = without_zeros(ids)
     distinct = ids.unique()
     draws = hash_texts(distinct) / 2.0**64
-    parts = (draws < test + valid).astype(int) + (draws < test)
-    if len(set(parts)) < 1 + bool(valid) + bool(test):
+    numbers = (draws < test_share + valid_share).astype(int) + (draws < test_share)
+    if len(set(numbers)) < 1 + bool(valid_share) + bool(test_share):
         ranks = np.argsort(np.argsort(draws))
-        num_valid = min(int(np.ceil(valid * len(draws))), len(draws) - 1)
-        num_test = min(int(np.ceil(test * len(draws))), len(draws) - 1 - num_valid)
-        parts = (ranks < num_test + num_valid).astype(int) + (ranks < num_test)
-    return SPLITS[parts[index_in(ids, distinct)]]
+        num_valid = min(int(np.ceil(valid_share * len(draws))), len(draws) - 1)
+        num_test = min(int(np.ceil(test_share * len(draws))), len(draws) - 1 - num_valid)
+        numbers = (ranks < num_test + num_valid).astype(int) + (ranks < num_test)
+    return SPLITS[numbers[index_in(ids, distinct)]]
 
 
 def _train_on_every_class(splits: np.ndarray, examples: Examples) -> None:
@@ -133,37 +125,58 @@ def _train_on_every_class(splits: np.ndarray, examples: Examples) -> None:
                 splits[examples.groups == examples.groups[np.argmax(classes == each)]] = "train"
 
 
-def _by_time(cutoffs: np.ndarray, config: LabelsConfig, name: str, dates: Dates) -> np.ndarray:
-    distinct, ranks, counts = np.unique(cutoffs, return_inverse=True, return_counts=True)
-    needed = 1 + bool(config.valid_share) + bool(config.test_share)
-    if len(distinct) < needed or NO_CUTOFF in distinct:
-        raise InputError(f"A split by time needs {needed} different cutoffs in {name}. Set labels.split_by: user.")
-    later = 1 - (np.cumsum(counts) - counts) / len(cutoffs)  # the share of examples from each cutoff on
-    test = max(int(np.abs(later - config.test_share).argmin()), needed - 1) if config.test_share else len(distinct)
-    test = test if dates[1] is None else int(np.searchsorted(distinct, dates[1]))
-    clear = test  # the first cutoff whose label looks into test
-    if config.purge and 0 < test < len(distinct):
-        clear = min(test, int(np.searchsorted(distinct, distinct[test] - microseconds(config.horizon), "right")))
-        has_train = distinct[0] + microseconds(config.horizon) <= distinct[max(clear - 1, 0)]
-        clear = clear if has_train and clear > 1 else test
-    held = config.test_share if clear == test and dates[1] is None else np.append(later, 0)[clear]
-    valid = int(np.abs(later - held - config.valid_share).argmin())
-    if clear < test:  # but not so early that no train label is clear of it
-        valid = max(valid, int(np.searchsorted(distinct, distinct[0] + microseconds(config.horizon))))
-    valid = min(max(valid, 1), clear - 1) if config.valid_share else test
-    valid = valid if dates[0] is None else int(np.searchsorted(distinct, dates[0]))
-    is_ordered = 0 < valid <= test - bool(config.valid_share or config.valid_from)
-    if not is_ordered or (config.test_from and test == len(distinct)):
+def _by_time(cutoffs: np.ndarray, log: EventLog, config: LabelsConfig, name: str) -> np.ndarray:
+    """The last cutoffs are test and those before them valid, from the config's dates on or by its shares."""
+    distinct, places, counts = np.unique(cutoffs, return_inverse=True, return_counts=True)
+    num_splits = 1 + bool(config.valid_share) + bool(config.test_share)
+    if len(distinct) < num_splits or NO_CUTOFF in distinct:
+        raise InputError(f"A split by time needs {num_splits} different cutoffs in {name}. Set labels.split_by: user.")
+    shares_from = 1 - (np.cumsum(counts) - counts) / len(cutoffs)
+
+    if config.test_from:
+        first_test = int(distinct.searchsorted(parse_cutoff(config.test_from, log, "labels.test_from")))
+    elif config.test_share:
+        first_test = max(int(np.abs(shares_from - config.test_share).argmin()), num_splits - 1)
+    else:
+        first_test = len(distinct)
+
+    if config.valid_from:
+        first_valid = int(distinct.searchsorted(parse_cutoff(config.valid_from, log, "labels.valid_from")))
+    elif config.valid_share:
+        first_valid = _first_valid(distinct, shares_from, first_test, config)
+    else:
+        first_valid = first_test
+
+    wants_valid = bool(config.valid_share or config.valid_from)
+    is_ordered = 0 < first_valid <= first_test - wants_valid
+    if not is_ordered or (config.test_from and first_test == len(distinct)):
         raise InputError(
             f"The cutoffs of {name} run from {show(distinct[0])} to {show(distinct[-1])}. Set labels.valid_from and "
             "labels.test_from so that train, valid and test each get some, in that order."
         )
-    return SPLITS[(ranks >= valid).astype(int) + (ranks >= test)]
+    return SPLITS[(places >= first_valid).astype(int) + (places >= first_test)]
+
+
+def _first_valid(cutoffs: np.ndarray, shares_from: np.ndarray, first_test: int, config: LabelsConfig) -> int:
+    """Where valid starts among the distinct cutoffs, so that it keeps its share once those that look into test go."""
+    horizon = microseconds(config.horizon)
+    end = first_test
+    if 0 < first_test < len(cutoffs):
+        first_crossing = min(first_test, int(cutoffs.searchsorted(cutoffs[first_test] - horizon, "right")))
+        if first_crossing > 1 and cutoffs[0] + horizon <= cutoffs[first_crossing - 1]:
+            end = first_crossing
+
+    later_share = config.test_share if end == first_test and not config.test_from else np.append(shares_from, 0)[end]
+    start = int(np.abs(shares_from - later_share - config.valid_share).argmin())
+    if end < first_test:  # but not so early that every train label looks into it
+        start = max(start, int(cutoffs.searchsorted(cutoffs[0] + horizon)))
+    return min(max(start, 1), end - 1)
 
 
 def _split_time(cutoffs: np.ndarray, splits: np.ndarray) -> int | None:
     """The first cutoff of the first held-out part that lies wholly after train."""
     if "train" not in splits:
         return None
+    last_train = cutoffs[splits == "train"].max()
     starts = [int(cutoffs[splits == name].min()) for name in SPLITS[1:] if name in splits]
-    return min((start for start in starts if cutoffs[splits == "train"].max() < start < NO_CUTOFF), default=None)
+    return min((start for start in starts if last_train < start < NO_CUTOFF), default=None)

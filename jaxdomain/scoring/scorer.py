@@ -14,8 +14,8 @@ from jaxdomain.batch import Features
 from jaxdomain.config.labels import LabelsConfig
 from jaxdomain.config.tables import Parsing, Spelling
 from jaxdomain.errors import InputError
-from jaxdomain.labels import Examples, examples_at, read_examples
-from jaxdomain.labels.events import Listed
+from jaxdomain.labels import Examples, read_unlabelled, subject_of
+from jaxdomain.labels.events import EventList
 from jaxdomain.saved import SavedConfig, SavedModel
 from jaxdomain.scoring.blocks import Backend, by_partition, rows_of
 from jaxdomain.scoring.reasons import explain, reason_columns
@@ -58,11 +58,6 @@ class Scorer:
     @property
     def tokenizer(self) -> DomainTokenizer:
         return self.saved.tokenizer
-
-    @property
-    def scores_events(self) -> bool:
-        """Whether the model was fine-tuned on a label for each event."""
-        return self.saved.config.labels.column is not None
 
     def predict(
         self,
@@ -123,8 +118,8 @@ class Scorer:
         from jaxdomain.scoring import answers
 
         answers.check(self.saved, "surprise")
-        log = self.read_log(events, parsing, by_event=True)
-        return answers.surprise(self.saved, log, Listed.of(log, since).examples())
+        log = self.read_log(events, parsing, with_ids=True)
+        return answers.surprise(self.saved, log, EventList.of(log, since).examples())
 
     def forecast(
         self, events: Any, examples: Any = None, *, cutoff: Cutoff = None, parsing: Parsing | None = None
@@ -171,7 +166,8 @@ class Scorer:
         featurizer = None if embed else self.saved.featurizer
         if not embed and featurizer is None:
             raise InputError("This model is only pre-trained, so it has no scores. Use `embed`, or the run's `model`.")
-        everyone, needed = examples is None and not self.scores_events, featurizer.given if featurizer else {}
+        everyone = examples is None and subject_of(self.saved.config.labels).lists_idle_users
+        needed = featurizer.given if featurizer else {}
         log, examples = self._read(events, examples, features, cutoff, needed, parsing, since)
         return log, examples, watch(self.saved, log, examples, everyone)
 
@@ -223,9 +219,9 @@ class Scorer:
         keys = parsing.model_dump(include=set(Spelling.model_fields), exclude_unset=True) if parsing else {}
         return self.saved.config.labels.replace(**keys)
 
-    def read_log(self, events: Any, parsing: Parsing | None, by_event: bool) -> EventLog:
-        """As in training, but for the keys that are set in `parsing`. Only with `by_event` are event ids needed."""
-        changes = (parsing.model_dump(exclude_unset=True) if parsing else {}) | ({} if by_event else {"id": None})
+    def read_log(self, events: Any, parsing: Parsing | None, with_ids: bool) -> EventLog:
+        """As in training, but for the keys that are set in `parsing`. Event ids are read only `with_ids`."""
+        changes = (parsing.model_dump(exclude_unset=True) if parsing else {}) | ({} if with_ids else {"id": None})
         reading = respelled(self.saved.config.parsing, changes)
         return read_events(events, self.tokenizer.schema, reading, dimensions=self.saved.dimensions)
 
@@ -243,25 +239,9 @@ class Scorer:
         parsing: Parsing | None,
         since: Cutoff = None,
     ) -> tuple[EventLog, Examples]:
-        labels, by_event = self.labels_config(parsing), self.scores_events
-        if by_event and cutoff is not None:
-            raise InputError("This model scores events, not users at a cutoff. For those from a time on, give `since`.")
-        if not by_event and since is not None:
-            raise InputError("`since` is for a model that scores events. Give this one a `cutoff`.")
-        if examples is not None and (cutoff or since) is not None:
-            raise InputError(f"Give either examples or {'`since`' if by_event else 'a cutoff'}, not both.")
-        if examples is None and needed and features is None:
-            raise InputError(
-                f"The model needs the features {', '.join(list(needed)[:5])}. Give examples that have them."
-            )
-        log = self.read_log(events, parsing, by_event)
-        if examples is None and not by_event:
-            everyone = examples_at(log, cutoff, labels.delay)
-            if not needed:
-                return log, everyone
-            examples = everyone.keys.drop("cutoff") if cutoff is None else everyone.keys
-        options = dict(features=features, labelled=False, feature_names=needed, since=since)
-        return log, read_examples(examples, log, labels, **options)
+        subject = subject_of(self.labels_config(parsing), cutoff=cutoff, since=since)
+        log = self.read_log(events, parsing, subject.needs_event_ids)
+        return log, read_unlabelled(examples, log, subject, features=features, feature_kinds=needed)
 
 
 def average_members(outputs: np.ndarray, config: SavedConfig) -> np.ndarray:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from jaxdomain.config.durations import SECOND, microseconds
+from jaxdomain.config.durations import SECOND
 from jaxdomain.config.tables import ROW_ORDER, Join, Parsing
 from jaxdomain.errors import InputError
 from jaxdomain.ingest.frames import in_memory
@@ -19,13 +19,13 @@ from jaxdomain.ingest.joins import Dimension
 from jaxdomain.ingest.names import fold, listing
 from jaxdomain.ingest.reader import Table
 from jaxdomain.ingest.values import from_objects
-from jaxdomain.labels import NO_CUTOFF, Examples
-from jaxdomain.labels.rule import parse_cutoffs
+from jaxdomain.labels import Examples, subject_of
 from jaxdomain.saved import SavedModel
 from jaxdomain.schema import TABLE, Schema
 from jaxdomain.scoring.blocks import Backend
 from jaxdomain.scoring.watching import needs_cutoffs
 from jaxdomain.tables import EventLog, Shard
+from jaxdomain.tables.dates import place_dated_events
 from jaxdomain.tables.events import one_clock, place_static_rows
 from jaxdomain.tables.log import Partition
 from jaxdomain.tables.sources import UNTIMED, Source, dtype_of, tables_of
@@ -47,35 +47,11 @@ class Single:
     def read(self, events: Any, cutoff: str | datetime.date | None, features: Event) -> tuple[EventLog, Examples]:
         if self.saved.featurizer is None:
             raise InputError("This model is only pre-trained, so it has no scores. Load the run's `model`.")
-        log, labels = self._log(self._by_table(events)), self.saved.config.labels
-        (shard,), counts = log.shards(), None
-        if labels.column is None:
-            if cutoff is None and needs_cutoffs(self.saved):
-                logger.warning(
-                    "The model was trained with cutoffs. Without one, a user is scored as of their last event."
-                )
-            time = NO_CUTOFF if cutoff is None else int(parse_cutoffs([str(cutoff)], log, "the cutoff")[0])
-            limit = time if cutoff is None else time - microseconds(labels.delay)
-        else:
-            if cutoff is not None:
-                raise InputError("This model scores the newest event, not a user at a cutoff. Leave the cutoff out.")
-            own = np.flatnonzero(shard.fields[TABLE] == labels.table if labels.table else np.ones(len(shard.times)))
-            if not len(own):
-                raise InputError(f"This model scores the newest event of {labels.table or 'a user'}. Give one.")
-            time, limit, counts = shard.times[own[-1]], shard.times[own[-1]] + 1, own[-1:] + 1
-        zero = np.zeros(1, np.int64)
-        return log, Examples(
-            keys=pl.DataFrame({"user": [0]}),
-            users=zero,
-            groups=zero,
-            cutoffs=zero + time,
-            limits=zero + limit,
-            labels=None,
-            splits=np.array(["test"]),
-            weights=np.ones(1, np.float32),
-            features=self._features(features),
-            counts=counts,
-        )
+        log = self._log(self._by_table(events))
+        example = subject_of(self.saved.config.labels, cutoff=cutoff).example_of_one(log)
+        if cutoff is None and needs_cutoffs(self.saved):
+            logger.warning("The model was trained with cutoffs. Without one, a user is scored as of their last event.")
+        return log, dataclasses.replace(example, features=self._features(features))
 
     def outputs(self, log: EventLog, examples: Examples) -> np.ndarray:
         """float [1, M, O]."""
@@ -129,7 +105,7 @@ class Single:
         shard = Shard.of(
             0, np.array([0, len(times)]), frame[order] if (np.diff(times) < 0).any() else frame, list(whole.fields)
         )
-        shard = dataclasses.replace(shard, times=times[order])
+        shard = place_dated_events(dataclasses.replace(shard, times=times[order]), config.parsing)
         if len(times) and shard.times[0] == UNTIMED:
             shard = dataclasses.replace(shard, times=place_static_rows(shard, 0))
         clock = one_clock(tables) if tables else "epoch"

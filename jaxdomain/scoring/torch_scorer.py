@@ -11,7 +11,7 @@ from jaxdomain.config.labels import LabelsConfig
 from jaxdomain.errors import InputError
 from jaxdomain.export import ExampleDataset, write_export
 from jaxdomain.ingest.opening import is_table
-from jaxdomain.labels import read_examples
+from jaxdomain.labels import read_examples, subject_of
 from jaxdomain.labels.reading import open_labels
 from jaxdomain.scoring.blocks import rows_of
 from jaxdomain.scoring.scorer import Scorer
@@ -62,9 +62,9 @@ class TorchScorer(Scorer):
         elif target is None:
             raise InputError("This model is only pre-trained, so it has no head to train on labels. Leave `split` out.")
         else:
-            log = self.read_log(events, None, self.scores_events)
+            log = self.read_log(events, None, subject_of(self.saved.config.labels).needs_event_ids)
             labels = self._labels(examples, log, config.model_dump(exclude_unset=True) if config else {})
-            examples = read_examples(examples, log, labels, features=features, feature_names=needed)
+            examples = read_examples(examples, log, labels, features=features, feature_kinds=needed)
             if split not in examples.splits:
                 raise InputError(f"No example has the split {split!r}. Use: {', '.join(np.unique(examples.splits))}.")
             examples = examples.take(examples.splits == split)
@@ -84,7 +84,7 @@ class TorchScorer(Scorer):
         if config.split_by or config.valid_from or config.test_from:
             names.pop("split", None)
         source = config.path if examples is None else examples
-        if source is None and config.column is not None:
+        if source is None:
             return config.replace(**names)
         if not names or not is_table(source):
             return config

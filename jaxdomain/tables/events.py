@@ -22,6 +22,7 @@ from jaxdomain.ingest.times import Clock
 from jaxdomain.ingest.values import as_text, index_in
 from jaxdomain.schema import Schema
 from jaxdomain.storage import Scratch
+from jaxdomain.tables.dates import settle_dates
 from jaxdomain.tables.lists import from_lists
 from jaxdomain.tables.log import EventLog, Shard
 from jaxdomain.tables.parsing import Parsed, parse_source
@@ -115,6 +116,7 @@ def scatter_events(
             raise InputError("Several tables are merged by time, so each needs a time column, not `row-order`.")
         log = dataclasses.replace(log, end=int(log.counts.max() - 1) * SECOND)
         return _retimed(log, lambda shard: (np.arange(len(shard.times)) - shard.offsets[shard.owners]) * SECOND)
+    log = settle_dates(log)
     has_static_rows = any(each.table.parsing.static_rows for each in sources)
     return _retimed(log, functools.partial(place_static_rows, start=log.start)) if has_static_rows else log
 

@@ -12,7 +12,7 @@ from jaxdomain.errors import InputError
 from jaxdomain.evaluation import RunDescription, ScoredExamples, assess_backtest
 from jaxdomain.evaluation.report import plain
 from jaxdomain.judging.reports import cases_of, facts_of, overlap_warnings, write_report
-from jaxdomain.labels import NO_CUTOFF, read_examples
+from jaxdomain.labels import NO_CUTOFF, read_test_examples, subject_of
 from jaxdomain.scoring.scorer import Cutoff, Scorer
 from jaxdomain.scoring.watching import check_drift, needs_cutoffs, watch
 from jaxdomain.storage.runs import METRICS, PREDICTIONS, REPORT
@@ -44,20 +44,18 @@ def backtest(
     saved, target = scorer.saved, scorer.saved.config.target
     if saved.featurizer is None or target is None:
         raise InputError("This model is only pre-trained, so it has no scores to judge. Give the run's `model`.")
-    if labels is None and not scorer.scores_events:
-        raise InputError("A backtest needs --labels: a table with the user column, the cutoff and the label.")
-    if since is not None and (not scorer.scores_events or labels is not None):
-        raise InputError(
-            "`since` is for a model of events whose labels are in the log. Remove rows from the table instead."
-        )
     if unknown := columns.keys() - {"label", "cutoff", "split", "weight"}:
         raise InputError(
             f"There is no argument '{unknown.pop()}'. The columns to name are label, cutoff, split and weight."
         )
-    columns |= {"column": columns["label"]} if scorer.scores_events and "label" in columns else {}
-    config = scorer.labels_config(parsing).replace(**saved.columns | columns)
-    log, needed = scorer.read_log(events, parsing, scorer.scores_events), saved.featurizer.given
-    examples = read_examples(labels, log, config, features=features, feature_names=needed, since=since, only_test=True)
+    subject = subject_of(scorer.labels_config(parsing))
+    if "label" in columns:
+        columns[subject.label_key] = columns["label"]
+    config = subject.config.replace(**saved.columns | columns).replace(rule=None)
+    log = scorer.read_log(events, parsing, subject.needs_event_ids)
+    examples = read_test_examples(
+        labels, log, config, features=features, feature_kinds=saved.featurizer.given, since=since
+    )
     assert examples.labels is not None
     if needs_cutoffs(saved) and examples.cutoffs[0] == NO_CUTOFF:
         raise InputError(

@@ -12,8 +12,8 @@ from jaxdomain.evaluation.forecasts import assess_forecasts, without_forecasts
 from jaxdomain.features.plan import duration
 from jaxdomain.judging.reports import facts_of, write_report
 from jaxdomain.labels import Examples
-from jaxdomain.labels.keyed import Keyed
-from jaxdomain.labels.matching import match_log
+from jaxdomain.labels.matching import match_users
+from jaxdomain.labels.table import ExampleTable
 from jaxdomain.objectives.forecast import horizons
 from jaxdomain.saved import SavedModel
 from jaxdomain.scoring import answers
@@ -69,8 +69,8 @@ def _examples(log: EventLog, period: int) -> Examples | None:
     if pairs.is_empty():
         return None
     pairs = pairs[np.random.default_rng(0).permutation(len(pairs))[:_MAX_CUTOFFS]]
-    keyed = Keyed(log.name, log.ids.alias("")[pairs["user"]], pairs["cutoff"].to_numpy())
-    return match_log(keyed, log, None, labelled=False)
+    table = ExampleTable(log.name, log.ids.alias("")[pairs["user"]], pairs["cutoff"].to_numpy())
+    return match_users(table, log)
 
 
 def _beside_outcomes(forecasts: pl.DataFrame, log: EventLog, examples: Examples, ahead: np.ndarray) -> pl.DataFrame:

@@ -11,7 +11,7 @@ from jaxdomain.config.tables import EventsConfig
 from jaxdomain.errors import InputError
 from jaxdomain.features import Featurizer, plan
 from jaxdomain.features.plan import SummaryPlan
-from jaxdomain.labels import NO_CUTOFF, Holdout, read_examples
+from jaxdomain.labels import NO_CUTOFF, Holdout, read_examples, read_unlabelled
 from jaxdomain.schema import Schema
 from jaxdomain.tables import read_events
 
@@ -50,7 +50,7 @@ def test_an_example_alone_with_only_its_past_gets_exactly_the_same(fitted, schem
     featurizer, raw = fitted
     past = events.filter(pl.col("user") == labels["user"][row], pl.col("time") < labels["cutoff"][row])
     log = read_events(past, schema)
-    examples = read_examples(labels[row], log, labelled=False, feature_names=featurizer.given)
+    examples = read_unlabelled(labels[row], log, feature_kinds=featurizer.given)
     assert_frame_equal(featurizer.compute(log, examples), raw[row], check_exact=True)
 
 

@@ -15,7 +15,7 @@ from jaxdomain.features.derived import derive
 from jaxdomain.features.plan import what_recurs
 from jaxdomain.features.popularity import Popularity
 from jaxdomain.features.scaling import Vocabulary
-from jaxdomain.labels import Holdout, read_examples
+from jaxdomain.labels import Holdout, read_examples, read_unlabelled
 from jaxdomain.schema import Schema
 from jaxdomain.tables import read_events
 from tests.synthetic import make_events, make_labels
@@ -147,7 +147,7 @@ def test_later_events_and_other_users_change_nothing(fitted, inputs, schema, eve
     featurizer, raw = fitted
     own = events.filter(pl.col("user") == labels["user"][row], pl.col("time") < labels["cutoff"][row])
     log = read_events(own if len(own) else events.filter(user=1), schema)
-    examples = read_examples(labels[row], log, labelled=False, feature_names=featurizer.given)
+    examples = read_unlabelled(labels, log, feature_kinds=featurizer.given).take([row])
     assert_frame_equal(featurizer.compute(log, examples), raw[row], check_exact=True)
     assert_frame_equal(featurizer.for_trees(log, examples), featurizer.for_trees(*inputs)[row], check_exact=True)
 

@@ -7,7 +7,7 @@ import polars as pl
 import pytest
 
 import jaxdomain as jd
-from jaxdomain.labels import Holdout, events, read_examples
+from jaxdomain.labels import Holdout, read_examples, read_unlabelled, subject_of
 
 SCHEMA = jd.Schema(user="card", time="date", fields={"amount": "amount"})
 DAYS = [datetime.date(2024, 1, day) for day in (2, 1, 2, 2, 3, 1)]
@@ -28,6 +28,10 @@ def read(log=LOG, labels=None, config=COLUMN, schema=SCHEMA, key="tx", **options
     return read_examples(
         labels, jd.read_events(log, schema, jd.Parsing(id=key), shard_events=len(log) - 2), config, **options
     )
+
+
+def unlabelled(since=None):
+    return read_unlabelled(None, jd.read_events(LOG, SCHEMA, jd.Parsing(id="tx")), subject_of(COLUMN, since=since))
 
 
 @pytest.mark.parametrize("key", ["tx", None])
@@ -69,20 +73,31 @@ def test_labels_and_features_may_come_in_tables_keyed_by_the_id(config):
 
 
 def test_events_to_score_are_all_or_those_since_a_time():
-    assert read(labelled=False).keys["tx"].to_list() == LOG["tx"].to_list()
-    later = read(labelled=False, since="2024-01-02")
+    assert unlabelled().keys["tx"].to_list() == LOG["tx"].to_list()
+    later = unlabelled(since="2024-01-02")
     assert later.keys["tx"].to_list() == [60, 40, 30, 20] and later.counts.tolist() == [2, 2, 3, 4]
+    with pytest.raises(jd.InputError, match="no event since"):
+        unlabelled(since="2025-01-01")
 
 
-def test_sampled_negatives_keep_the_rate_of_positives(monkeypatch):
-    monkeypatch.setattr(events, "MIN_NEGATIVES", 10)
-    rows = np.arange(3000)
+def test_a_held_out_copy_of_an_event_is_left_out_but_an_equal_events_other_label_is_not():
+    copies = [LOG[0].with_columns(tx=pl.col("tx") + 1, split=pl.lit("held_out")), LOG[3].with_columns(tx=31, fraud=0)]
+    assert read(pl.concat([LOG, *copies], how="vertical_relaxed")).keys["tx"].to_list() == [60, 40, 30, 20, 31]
+
+
+def test_a_word_for_no_label_leaves_its_event_unlabelled():
+    examples = read(LOG.with_columns(fraud=pl.Series(["no", "NA", "yes", "yes", "no", "?"])))
+    assert examples.keys["tx"].to_list() == [60, 40, 30, 20] and examples.labels.to_list() == ["no", "yes", "yes", "no"]
+
+
+def test_sampled_negatives_keep_the_rate_of_positives():
+    rows = np.arange(90_000)
     log = pl.DataFrame({"card": rows % 30, "date": rows + 1_700_000_000, "amount": rows, "fraud": rows % 301 == 0})
     log = log.with_columns(split=pl.when(pl.col("card") < 20).then(pl.lit("train")).otherwise(pl.lit("valid")))
     examples = read(log, key=None)
     train = examples.take(examples.splits == "train")
-    assert len(train) == 510 and (examples.splits == "valid").sum() == 1000
-    assert np.average(train.labels, weights=train.weights) == pytest.approx(10 / 2000)
+    assert len(train) == 50_200 and (examples.splits == "valid").sum() == 30_000
+    assert np.average(train.labels, weights=train.weights) == pytest.approx(200 / 60_000)
 
 
 @pytest.mark.parametrize(
@@ -100,7 +115,6 @@ def test_sampled_negatives_keep_the_rate_of_positives(monkeypatch):
         (dict(labels=LOG.with_columns(pl.col("tx") + 1).drop("date")), "4 of the 4 ids .* name no event"),
         (dict(features=LOG.select("tx", km="amount")[1:]), "no row for 1 of the 4 .* event '60'"),
         (dict(config=COLUMN.replace(delay="1d")), "an event sees itself"),
-        (dict(labelled=False, since="2025-01-01"), "no event since"),
     ],
 )
 def test_bad_input_gets_its_remedy(options, message):

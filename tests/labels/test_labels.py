@@ -6,9 +6,10 @@ import pytest
 
 from jaxdomain.config.durations import DAY
 from jaxdomain.config.labels import LabelsConfig
+from jaxdomain.config.tables import Parsing
 from jaxdomain.errors import InputError
-from jaxdomain.labels import NO_CUTOFF, Holdout, examples_at, read_examples
-from jaxdomain.tables import hash_ids, read_events
+from jaxdomain.labels import NO_CUTOFF, Holdout, examples_at, read_examples, read_unlabelled
+from jaxdomain.tables import read_events
 
 
 def day(number):
@@ -58,10 +59,10 @@ def test_features_are_joined_by_key_and_chosen_by_name(labels, log):
 
     kinds = {"store": "numeric", "age": "categorical"}
     unlabelled = labels.with_columns(label=None, split=[1])[[0, 0]]
-    scoring = read_examples(unlabelled, log, features=features, labelled=False, feature_names=kinds)
+    scoring = read_unlabelled(unlabelled, log, features=features, feature_kinds=kinds)
     assert scoring.features.rows() == [(0.0, "30.5")] * 2 and scoring.labels is None
     with pytest.raises(InputError, match="not in the labels frame: store"):
-        read_examples(labels, log, labelled=False, feature_names=kinds)
+        read_unlabelled(labels, log, feature_kinds=kinds)
 
 
 def test_columns_can_be_renamed_and_weights_must_be_asked_for(labels, log):
@@ -76,8 +77,9 @@ def test_columns_can_be_renamed_and_weights_must_be_asked_for(labels, log):
 
 def test_ids_match_as_integers_and_as_text(schema):
     def users(in_log, in_labels):
-        log = read_events(pl.DataFrame({"user": in_log, "time": date(2024, 1, 1), "amount": 1, "shop": "a"}), schema)
-        return read_examples(pl.DataFrame({"user": in_labels}), log, labelled=False).users.tolist()
+        events = pl.DataFrame({"user": in_log, "time": date(2024, 1, 1), "amount": 1, "shop": "a"})
+        log = read_events(events, schema, Parsing(id_spelling="exact"))
+        return read_unlabelled(pl.DataFrame({"user": in_labels}), log).users.tolist()
 
     assert users(["007", "010"], [10, 7, 8]) == users([7, 10], ["010", "007", "x"]) == [1, 0, -1]
     assert users([7, 10], [10.0]) == users(["7", "007"], ["007"]) == [1]
@@ -111,6 +113,9 @@ def test_arrays_go_with_lists_of_users(schema):
         (lambda table: (table.with_columns(cutoff=date(2020, 1, 1)), None), "sees any event"),
         (lambda table: (table.with_columns(cutoff=datetime(2024, 1, 9, tzinfo=UTC)), None), r"events\.time_zone"),
         (lambda table: (table.rename({"cutoff": "date"}), None), r"'date'.*labels\.cutoff"),
+        (lambda table: (pl.concat([table, table[0].with_columns(pl.col("label") - 1)]), None), "different labels"),
+        (lambda table: (table.with_columns(label_90d=1), None), "named like a label.*label_90d"),
+        (lambda table: (table.with_columns(seen=pl.lit("2024-01-03")), None), "'seen'.*holds dates"),
         (lambda table: (table, table[[0, 0]]), "more than one row for user '3' at cutoff 2024-01-20"),
         (lambda table: (table, table[:4]), "no row for 1 of the 5 examples.*user '2'"),
         (lambda table: (table, table.with_columns(age=1)), "disagree on 'age'"),
@@ -129,50 +134,82 @@ def test_a_column_that_only_a_later_file_has_is_not_passed_over(labels, log, tmp
         read_examples(tmp_path, log)
 
 
-def test_dates_as_text_are_pointed_out_among_the_features(labels, log, tmp_path):
-    labels.rename({"cutoff": "as of"}).write_csv(tmp_path / "labels.csv")
-    (note,) = (note for note in read_examples(tmp_path / "labels.csv", log).notes if "holds dates" in note)
-    assert "'as of'" in note and "labels.cutoff" in note
+def test_a_configs_label_table_gives_only_the_features_that_are_named(labels, log, tmp_path):
+    config = LabelsConfig(path=str(tmp_path / "labels.csv"))
+    labels.with_columns(left_later="label").write_csv(config.path)
+
+    def features(**keys):
+        return read_examples(None, log, config.replace(**keys)).features.columns
+
+    assert features() == []
+    assert "not features: age, city, left_later" in read_examples(None, log, config).notes[-1]
+    assert features(use_features=["age"]) == ["age"]
+    assert features(categorical_features=["city"]) == ["city"]
+    assert features(use_features="all", ignore_features=["left_later"]) == ["age", "city"]
+    labels.select("user", "cutoff", store=1).write_csv(tmp_path / "features.csv")
+    assert features(features=str(tmp_path / "features.csv")) == ["store"]
 
 
-def test_hashes_and_splits_are_those_of_every_release(log):
-    assert hash_ids(["7", "007", "a"]).tolist() == [9407870976149377255, 9407870976149377255, 3405396810240292928]
-    table = pl.DataFrame({"user": [*map(str, range(12)), "0a", "0b", "0c"], "label": 1})
-    splits = read_examples(table, log).splits
-    assert table["user"].filter(splits == "valid").to_list() == ["6"]
-    assert table["user"].filter(splits == "test").to_list() == ["3", "9"]
+@pytest.mark.parametrize("spelling", ["%Y-%m-%d", "%d.%m.%Y", "%Y%m%d", "%s", "%Y-%m"])
+@pytest.mark.parametrize("use_features", [None, ["age"]])
+def test_cutoffs_under_another_name_are_refused(labels, log, tmp_path, spelling, use_features):
+    config = LabelsConfig(path=str(tmp_path / "labels.csv"), use_features=use_features)
+    table = labels[[0, 1, 4]].with_columns(as_of=pl.col("cutoff").cast(pl.Datetime).dt.strftime(spelling))
+    table.drop("cutoff").write_csv(config.path)
+    with pytest.raises(InputError, match=r"labels\.cutoff: as_of"):
+        read_examples(None, log, config)
+    with pytest.raises(InputError, match="has dates in as_of"):
+        Holdout.of(log, config.path)
+    assert (read_examples(None, log, config.replace(ignore_features=["as_of"])).cutoffs == NO_CUTOFF).all()
 
 
-def test_a_split_by_user_is_stable_and_keeps_users_whole(log):
-    table = pl.DataFrame({"user": [*range(1000)] * 2, "label": 1})
-    splits = read_examples(table, log).splits
-    assert (splits[:1000] == splits[1000:]).all()
-    assert abs((splits == "test").mean() - 0.15) < 0.04 and abs((splits == "valid").mean() - 0.15) < 0.04
-    assert (read_examples(table[:200].reverse().cast(pl.String), log).splits == splits[199::-1]).all()
-    assert sorted(read_examples(table[:3], log).splits) == ["test", "train", "valid"]
+def test_a_date_of_birth_is_not_taken_for_a_cutoff(log, tmp_path):
+    pl.DataFrame({"user": range(3), "label": 1, "birth_date": "1980-02-03"}).write_csv(tmp_path / "labels.csv")
+    assert len(read_examples(None, log, LabelsConfig(path=str(tmp_path / "labels.csv")))) == 3
 
 
-def test_valid_is_carved_from_train(log):
-    table = pl.DataFrame({"user": range(20), "label": 1, "split": ["train"] * 15 + ["test"] * 5})
-    examples = read_examples(table, log)
-    assert set(examples.splits[:15]) == {"train", "valid"} and set(examples.splits[15:]) == {"test"}
-    assert "no valid examples" in examples.notes[-1]
+def test_a_placeholder_among_the_cutoffs_is_refused(log):
+    table = pl.DataFrame({"user": range(20), "cutoff": [date(2024, 1, 9)] * 19 + [date(2999, 12, 31)], "label": 1})
+    with pytest.raises(InputError, match=r"row 20.*far from the other cutoffs"):
+        read_examples(table, log)
+    assert len(read_examples(table, log, LabelsConfig(skip_unreadable=True))) == 19
+
+
+def test_classes_have_one_spelling_and_words_for_no_label_are_none(log):
+    def read(*names, **keys):
+        table = pl.DataFrame({"user": range(3), "label": names})
+        return read_examples(table, log, LabelsConfig(**keys)).labels.to_list()
+
+    assert read("yes", "no", "Y") == [True, False, True]
+    assert read("1", "True", "no") == [True, True, False]
+    assert read("fraud", "Fraud", "legit") == ["Fraud", "Fraud", "legit"]
+    assert read("0", "1", "N") == ["0", "1", "N"]
+    assert read("card", "loan", "none") == ["card", "loan", "none"]
+    assert read("EU", "APAC", "NA", classes=["NA"]) == ["EU", "APAC", "NA"]
+    assert read("yes", "no", "?", skip_unreadable=True) == ["yes", "no"]
+    for names in (("yes", "no", "NA"), ("yes", "no", "None"), ("a", "b", "null"), ("1", "2", "n/a")):
+        with pytest.raises(InputError, match=r"row 3.*missing label"):
+            read(*names, task="multiclass")
+
+
+@pytest.mark.parametrize(
+    ("ids", "message"),
+    [(["17", "18"], "No user id"), (["C17", "18"], "'18' for 'C18'"), (["C17", "C-18"], "'C-18' for 'C18'")],
+)
+def test_ids_in_another_spelling_are_not_scored_as_new_users(schema, ids, message):
+    events = pl.DataFrame({"user": ["C17", "C18"], "time": date(2024, 1, 1), "amount": 1, "shop": "a"})
+    log = read_events(events, schema)
+    with pytest.raises(InputError, match=message):
+        read_unlabelled(pl.DataFrame({"user": ids}), log)
+    assert read_unlabelled(pl.DataFrame({"user": ["C17", "C19", "D18", "7"]}), log).users.tolist() == [0, -1, -1, -1]
+    exact = read_events(events, schema, Parsing(id_spelling="exact"))
+    assert read_unlabelled(pl.DataFrame({"user": ["C17", "18"]}), exact).users.tolist() == [0, -1]
 
 
 def test_held_out_users_are_hidden_from_their_first_cutoff(labels, log):
     (shard,) = log.shards()
     assert np.diff(Holdout.of(log, labels).apply(shard).offsets).tolist() == [30, 9, 4] + [30] * 17
     assert len(Holdout.of(log, None).apply(shard).times) == 600
-
-
-def test_a_split_by_time_hides_everything_after_it(log):
-    table = pl.DataFrame([{"user": n % 3, "cutoff": date(2024, 1, n), "label": 1} for n in range(2, 22)])
-    asked = read_examples(table, log, LabelsConfig(split_by="time"))
-    assert asked.splits.tolist() == ["train"] * 14 + ["valid"] * 3 + ["test"] * 3
-    evident = read_examples(table.with_columns(split=asked.splits), log, LabelsConfig(horizon="5d"))
-    assert evident.split_time == asked.split_time == day(16)
-    assert evident.cutoffs[evident.splits == "train"].max() == day(11)
-    assert (Holdout.of(log, evident).limits == day(16)).all()
 
 
 def test_examples_at_a_cutoff(log):

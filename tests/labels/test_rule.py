@@ -5,6 +5,7 @@ import polars as pl
 import pytest
 
 from jaxdomain.config.labels import LabelsConfig
+from jaxdomain.config.tables import EventsConfig
 from jaxdomain.errors import InputError
 from jaxdomain.labels import read_examples
 from jaxdomain.tables import read_events
@@ -58,6 +59,71 @@ def test_monthly_cutoffs_start_once_activity_can_be_judged(schema):
     log = read_events(pl.DataFrame({"user": 1, "time": days, "amount": 1, "shop": "a"}), schema)
     config = LabelsConfig(rule={"target": "count", "every": "1mo", "active_within": "30d"}, horizon="28d")
     assert read_examples(None, log, config).keys["cutoff"].to_list() == [datetime(2024, n, 1) for n in (3, 4, 5)]
+
+
+YEAR = pl.date_range(date(2023, 1, 1), date(2023, 12, 31), eager=True)
+MONTHLY = {"target": "no_event", "every": "1mo"}
+
+
+def daily_visits(schema, users_on):
+    """A year in which the first `users_on(day)` of 40 users come on each day."""
+    rows = [(user, day, 1, "a") for day in YEAR for user in range(users_on(day))]
+    return read_events(pl.DataFrame(rows, ["user", "time", "amount", "shop"], orient="row"), schema)
+
+
+def months_of(log, **keys):
+    examples = read_examples(None, log, LabelsConfig(rule=MONTHLY | keys, horizon="28d"))
+    return examples.keys["cutoff"].dt.month().unique().sort().to_list()
+
+
+@pytest.mark.parametrize(
+    ("start", "end", "users", "lost"),
+    [
+        (date(2023, 4, 25), date(2023, 6, 10), 0, [4, 5, 6]),
+        (date(2023, 4, 25), date(2023, 6, 10), 1, [4, 5, 6]),
+        (date(2023, 8, 10), date(2023, 8, 16), 0, [8]),
+        (date(2023, 11, 10), date(2023, 12, 31), 1, [11, 12]),
+        (date(2023, 4, 7), date(2023, 4, 10), 0, []),
+        (date(2023, 8, 1), date(2023, 8, 21), 8, []),
+    ],
+    ids=["gap", "trickle", "week", "early end", "long weekend", "holidays"],
+)
+def test_cutoffs_that_look_into_a_gap_are_left_out(schema, start, end, users, lost):
+    log = daily_visits(schema, lambda day: users if start <= day <= end else 40)
+    assert months_of(log) == [month for month in range(2, 13) if month not in lost]
+
+
+def test_a_silence_that_is_usual_or_declared_is_no_gap(schema):
+    assert months_of(daily_visits(schema, lambda day: 40 * (day.day < 3)))[:9] == list(range(2, 11))
+    closed = daily_visits(schema, lambda day: 40 * (day.month != 8))
+    with pytest.raises(InputError, match=r"from 2023-08-01 to 2023-09-01.*max_silence: 31d"):
+        months_of(closed, every=None, cutoffs=["2023-07-20"])
+    assert months_of(closed, every=None, cutoffs=["2023-07-20"], max_silence="31d") == [7]
+
+
+def test_only_the_rules_table_makes_a_user_active():
+    tables = {
+        "orders": pl.DataFrame({"user": [1, 2, 1, 1], "time": YEAR[[0, 0, 190, 360]]}),
+        "emails": pl.DataFrame({"user": [1, 2, 3], "time": YEAR[190]}),
+    }
+    events = EventsConfig(user="user", tables={name: {"path": name, "time": "time"} for name in tables})
+    log = read_events(tables, events.to_schema(), events.to_parsing())
+
+    def asked(**keys):
+        rule = {"target": "no_event", "table": "orders", "cutoffs": [YEAR[200]]} | keys
+        return read_examples(None, log, LabelsConfig(rule=rule, horizon="28d")).ids.to_list()
+
+    assert asked(active_within="30d") == [1]
+    assert asked(active_within="30d", active_in=["orders", "emails"]) == asked() == [1, 2, 3]
+    assert asked(active_in=["orders"]) == [1, 2]
+
+
+def test_examples_are_counted_before_they_are_made(schema):
+    log = daily_visits(schema, lambda day: day.day)
+    config = LabelsConfig(horizon="7d", delay="1d", rule={"target": "no_event", "every": "3d", "active_within": "5d"})
+    count = len(read_examples(None, log, config))
+    with pytest.raises(InputError, match=f"would make {count:,} examples"):
+        read_examples(None, log, config.replace(rule=config.rule.replace(max_examples=1)))
 
 
 @pytest.mark.parametrize(

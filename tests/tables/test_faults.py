@@ -13,10 +13,9 @@ from jaxdomain.drafting.label_columns import propose_columns
 from jaxdomain.drift import Profile, compare
 from jaxdomain.drift.monitoring import observe
 from jaxdomain.errors import InputError
-from jaxdomain.labels import examples_at, read_examples
+from jaxdomain.labels import examples_at, read_examples, read_unlabelled
 from jaxdomain.record import FIRST_DEFAULTS
 from jaxdomain.tables import read_events
-from jaxdomain.tasks import Task
 from tests.synthetic import SCHEMA, fit_tokenizer, make_events
 
 TIMES = [datetime(2023, 12, 1, 5, 7) + timedelta(hours=31 * row) for row in range(60)]
@@ -77,15 +76,6 @@ def test_a_stray_time_is_named_and_moves_no_cutoff(stray, schema, caplog):
     assert read_examples(None, log, config).fingerprint() == clean.fingerprint()
 
 
-def test_a_rule_warns_of_silence_and_counts_its_examples(schema, caplog):
-    log = read_events(pl.concat([LOG[:20], LOG[40:]]), schema)
-    rule = {"target": "no_event", "every": "3d", "active_within": "5d"}
-    count = len(read_examples(None, log, LabelsConfig(horizon="7d", delay="1d", rule=rule)))
-    assert "No user has any event" in caplog.text
-    with pytest.raises(InputError, match=f"would make {count} examples"):
-        read_examples(None, log, LabelsConfig(horizon="7d", delay="1d", rule=rule | {"max_examples": 1}))
-
-
 def test_only_the_live_rows_of_a_folder_are_read(schema, tmp_path):
     pytest.importorskip("deltalake")
     LOG.write_delta(tmp_path / "delta")
@@ -118,9 +108,7 @@ def test_files_that_spell_an_id_differently(one, two, schema, tmp_path):
     with pytest.raises(InputError, match=r"6 users.*id_spelling"):
         read_events(tmp_path, schema)
     log = read_events(tmp_path, schema, Parsing(id_spelling="loose"))
-    assert read_examples(
-        pl.DataFrame({"user": [one.format(2), two.format(5)]}), log, labelled=False
-    ).users.tolist() == [2, 5]
+    assert read_unlabelled(pl.DataFrame({"user": [one.format(2), two.format(5)]}), log).users.tolist() == [2, 5]
     with pytest.raises(InputError, match=r"event id.*id_spelling"):
         read_events(LOG[:2].with_columns(tx=pl.Series([one.format(1), two.format(1)])), schema, Parsing(id="tx"))
 
@@ -129,26 +117,6 @@ def test_decimals_lose_their_zeros_but_for_a_stored_run(schema, rows_of):
     frame = LOG[1].with_columns(pl.col("user").cast(pl.Decimal(9, 3)), shop=pl.lit(50).cast(pl.Decimal(9, 3)))
     assert rows_of(read_events(frame, schema))[0][::3] == ("1", "50")
     assert rows_of(read_events(frame, schema, Parsing().under(FIRST_DEFAULTS)))[0][::3] == ("1.000", "50.000")
-
-
-@pytest.mark.parametrize("config", [LabelsConfig(), LabelsConfig(column="label")])
-def test_classes_splits_and_repeats(config, schema, caplog):
-    def read(frame):
-        table = None if config.column else frame.select("user", "label", "split", cutoff="time")
-        return read_examples(table, read_events(frame, schema), config)
-
-    frame = LOG.with_columns(
-        label=pl.Series(["1", "True", "no", "0"] * 15), split=pl.Series(["train", "tuning", "held_out"] * 20)
-    )
-    examples = read(frame)
-    assert examples.labels[:4].to_list() == [True, True, False, False] and examples.splits[1:3].tolist() == [
-        "valid",
-        "test",
-    ]
-    labels = read(frame.with_columns(label=pl.Series(["fraud", "Fraud", "fraud", "legit"] * 15))).labels
-    assert Task.named("binary").fit(labels, labels).scoring("fraud").encode(labels[:4]).tolist() == [1, 1, 1, 0]
-    assert len(read(pl.concat([frame, frame[0].with_columns(label=pl.lit("0"), split=pl.lit("test"))]))) == 60
-    assert "different labels: user '0'" in caplog.text and "copy one of an earlier split" in caplog.text
 
 
 def test_the_label_tables_columns_are_found_or_asked_for(log, tmp_path):
@@ -171,22 +139,6 @@ def test_a_compact_cutoff_and_an_odd_split_do_not_become_features(log, tmp_path)
     table.drop("snapshot").with_columns(month=pl.lit("2024-01")).write_csv(config.path)
     with pytest.raises(InputError, match="has dates in month"):
         propose_columns(config, log)
-
-
-def test_a_letter_for_yes_and_a_word_for_no_label(schema, caplog):
-    def labels(*names):
-        return read_examples(pl.DataFrame({"user": range(3), "label": names}), read_events(LOG, schema)).labels
-
-    assert labels("yes", "no", "Y").to_list() == [True, False, True]
-    assert labels("0", "1", "N").to_list() == ["0", "1", "N"] and "read as a class" not in caplog.text
-    assert labels("yes", "no", "NA")[2] == "NA" and "like 'NA', which is read as a class" in caplog.text
-
-
-def test_a_split_by_dates_keeps_each_horizon_out_of_the_next_part(log):
-    table = pl.DataFrame({"user": 1, "cutoff": [date(2024, 1, day) for day in range(2, 22)], "label": 1})
-    config = LabelsConfig(valid_from="2024-01-10", test_from="2024-01-18", horizon="3d")
-    assert read_examples(table, log, config).splits.tolist() == ["train"] * 6 + ["valid"] * 6 + ["test"] * 4
-    assert (read_examples(table, log, config.under(FIRST_DEFAULTS)).splits == "valid").sum() == 8
 
 
 def test_a_doubled_export_and_one_of_dates_alone_warn():

@@ -69,7 +69,7 @@ def test_tables_that_do_not_go_together_are_refused(keys, tmp_path, name, text, 
 
 
 def test_a_rule_and_a_label_column_can_name_a_table(keys, tmp_path):
-    rule = {"target": "sum", "table": "purchases", "field": "amount", "cutoffs": ["2024-01-02T12:00", "2024-01-12"]}
+    rule = {"target": "sum", "table": "purchases", "field": "amount", "cutoffs": ["2024-01-03", "2024-01-12"]}
     config = jd.LabelsConfig(rule=rule, horizon="7d", valid_share=0, test_share=0)
     assert read_examples(None, read(keys), config).labels.to_list() == [5, 0, 0, 0]
     config = config.replace(rule=rule | {"target": "count", "table": "calls", "field": None})
@@ -83,8 +83,6 @@ def test_a_rule_and_a_label_column_can_name_a_table(keys, tmp_path):
 
 
 def test_what_may_mislead_is_pointed_out(keys, tmp_path, caplog):
-    read_examples(pl.DataFrame({"home": [1, 2], "cutoff": "2024-01-03T09:00", "label": [0, 1]}), read(keys))
-    assert "calls, purchases have dates alone" in caplog.text
     for rows, message in (("C1,2024-01-03,bill\n", "such as 'C1', is in another table"), ("", "holds no events")):
         (tmp_path / "calls.csv").write_text("caller,day,topic\n" + rows)
         read(keys)

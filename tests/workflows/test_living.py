@@ -62,7 +62,7 @@ def write(folder, purchases, calls, labels, products=PRODUCTS, **keys):
     config = {
         "output": str(folder / "run"),
         "events": {"user": "home", "tables": events},
-        "labels": {"path": paths["labels"]},
+        "labels": {"path": paths["labels"], "use_features": ["risk"]},
         "model": SHAPE | {"context": 16},
         "pretrain": {"max_steps": 5, "per_device_batch_size": 2},
         "finetune": {"max_steps": 2, "per_device_batch_size": 2, "head_first_steps": 200, "head": {"num_members": 2}},
