@@ -6,7 +6,7 @@ domain_tokenizer.json
 features.json           the feature transforms, for a fine-tuned model
 statistics.json         what the input looked like in training, and how well the model did on valid
 seen.safetensors        for each user's hashed id, the time of the last event that pre-training saw
-joined-N.parquet        the keys and the used columns of each joined table
+joined-N.parquet        the keys and the used columns of each joined table; of a personal one, only the columns' names
 weights.safetensors
 """
 
@@ -14,7 +14,7 @@ import dataclasses
 import hashlib
 import io
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -33,6 +33,8 @@ from jaxdomain.record import Record
 from jaxdomain.rows.windows import Windowing
 from jaxdomain.tables import hash_ids
 from jaxdomain.tables.partitioning import write_block
+from jaxdomain.tables.personal import names_users
+from jaxdomain.tables.sources import tables_of
 from jaxdomain.tables.stored import joined_file, read_dimensions
 from jaxdomain.tasks import Task
 from jaxdomain.tokenizer import TOKENIZER_FILE, DomainTokenizer
@@ -156,10 +158,23 @@ class SavedModel:
             files["features.json"] = self.featurizer.to_json().encode()
         if self.seen is not None:
             files[SEEN_FILE] = safetensors.numpy.save(self.seen._asdict())
-        for number, dimension in enumerate(self.dimensions):
-            write_block(dimension.frame.rechunk(), buffer := io.BytesIO())
+        for number, dimension in enumerate(self.stored_dimensions()):
+            buffer = io.BytesIO()
+            write_block(dimension.frame.rechunk(), buffer)
             files[joined_file(number)] = buffer.getvalue()
         return files
+
+    def stored_dimensions(self) -> Iterator[Dimension]:
+        """Each joined table as it may be stored: without its rows, if they tell of single users."""
+        dimensions = iter(self.dimensions)
+        num_users = self.statistics.get("profile", {}).get("num_users", 0)
+        for _, schema, parsing in tables_of(self.tokenizer.schema, self.config.parsing):
+            for join in parsing.join:
+                dimension = next(dimensions)
+                is_personal = join.personal
+                if is_personal is None:  # with no events to tell by, a row for every other user is sign enough
+                    is_personal = names_users(join, dimension, schema.user) or 2 * len(dimension.frame) >= num_users
+                yield Dimension(dimension.frame.clear(), dimension.title) if is_personal else dimension
 
     @classmethod
     def from_files(cls, files: Mapping[str, bytes], params: Params) -> Self:

@@ -141,7 +141,6 @@ def test_lists_that_name_no_user_are_not_taken_for_those_of_another_log():
 def test_a_tokenizer_records_the_events_that_it_was_fitted_on(tmp_path):
     examples = examples_on(35, SPLITS, OLD_LOG)
     jd.DomainTokenizer.fit(OLD_LOG, SCHEMA).save(tmp_path / "all")
-    np.testing.assert_array_equal(
-        jd.DomainTokenizer.load(tmp_path / "all").seen.covers(OLD_LOG, examples), USERS % 4 > 1
-    )
+    seen = jd.DomainTokenizer.load(tmp_path / "all").seen
+    np.testing.assert_array_equal(seen.covers(OLD_LOG, examples), SPLITS != "train")
     assert not jd.DomainTokenizer.fit(OLD_LOG, SCHEMA, holdout=examples).seen.covers(OLD_LOG, examples).any()

@@ -85,6 +85,8 @@ class Join(Spelling):
     """The events' column of the same keys, if that has another name."""
     name: str | None = None
     """What it is called when a newer one is given in scoring. By default, as its file is."""
+    personal: bool | None = None
+    """Whether its rows tell of single users, so that no model keeps them. By default it is settled from the data."""
 
     @property
     def title(self) -> str:

@@ -70,8 +70,11 @@ def export_to_torch(
     problem = torch_problem()
     compare = None if problem else functools.partial(check_agreement, saved)
     differences = write_export(output, saved, to_torch(saved.params), compare)
-    if joins := saved.config.parsing.joins:
-        logger.info("The export holds the keys and the used columns of %s.", ", ".join(join.title for join in joins))
+    for dimension in saved.stored_dimensions():
+        if dimension.frame.is_empty():
+            logger.info("The export lacks the personal table %s, so scoring will ask for it.", dimension.title)
+        else:
+            logger.info("The export holds the keys and the used columns of %s.", dimension.title)
     if saved.config.transformer.anchoring is not None:
         logger.info(
             "Stock transformers loads only this model's layers, whose own logits predict nothing. See the model card."

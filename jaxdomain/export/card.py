@@ -37,6 +37,10 @@ model, tokenizer = AutoModelForCausalLM.from_pretrained("DIR"), AutoTokenizer.fr
 
 """
 
+_JOINED = """The model looks values up in these. One with no rows is personal: give your own beside the events.
+
+"""
+
 _LAYOUTS = {
     "flat": "An event is a run of tokens and a separator, so it works as any causal language model does.",
     "event": (
@@ -52,7 +56,10 @@ _LAYOUTS = {
 
 
 def model_card(saved: SavedModel, tensors: Tensors, differences: Mapping[str, float]) -> str:
-    config, tokenizer, featurizer = saved.config, saved.tokenizer, saved.featurizer
+    """The text of the export's README.md."""
+    config = saved.config
+    tokenizer = saved.tokenizer
+    featurizer = saved.featurizer
     sizes = {"weights": sum(tensor.size for tensor in tensors.values()), "layout": saved.layout}
     sizes |= config.transformer.model_dump(exclude={"attention", "dropout", "field_slots", "anchoring"})
     sections = {
@@ -61,6 +68,11 @@ def model_card(saved: SavedModel, tensors: Tensors, differences: Mapping[str, fl
         "Schema": _block(tokenizer.schema.model_dump(exclude_none=True)),
         "Sizes": _block(sizes),
     }
+    if saved.dimensions:
+        tables = {
+            each.title: {"columns": each.frame.columns, "rows": each.frame.height} for each in saved.stored_dimensions()
+        }
+        sections["Joined tables"] = _JOINED + _block(tables)
     if featurizer and config.target and config.head:
         features = {"features": featurizer.given, "derived_features": len(featurizer.sources)}
         sections["Task"] = _block(config.target.model_dump(exclude_defaults=True) | features)

@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxdomain import storage
 from jaxdomain.errors import InputError, RunError
-from jaxdomain.export.folder import KIND
+from jaxdomain.export.folder import KIND, read_export
 
 logger = logging.getLogger(__name__)
 
@@ -48,6 +48,7 @@ def upload(path: storage.PathLike, model_id: str, *, private: bool = True) -> st
 
     check_model_id(model_id)
     folder = storage.as_path(path)
+    _check_holds_no_personal_table(folder)
     names = [*storage.verify(folder, KIND)["checksums"], storage.MANIFEST]
     names += [storage.README] if (folder / storage.README).exists() else []
     try:
@@ -63,6 +64,16 @@ def upload(path: storage.PathLike, model_id: str, *, private: bool = True) -> st
             f"{_TOKEN}, and run the command again."
         ) from error
     return str(repository)
+
+
+def _check_holds_no_personal_table(folder: storage.PathLike) -> None:
+    saved, _ = read_export(folder)
+    for held, allowed in zip(saved.dimensions, saved.stored_dimensions(), strict=True):
+        if len(held.frame) > len(allowed.frame):
+            raise InputError(
+                f"{folder} holds the table {held.title}, which may tell of single users, so nothing was uploaded. "
+                "Export the model again, which leaves that table out."
+            )
 
 
 def _open_repository(api: Any, model_id: str, private: bool) -> Any:

@@ -10,7 +10,7 @@ import polars as pl
 
 from jaxdomain.config.tables import Join
 from jaxdomain.errors import InputError
-from jaxdomain.ingest.names import find_column, quote
+from jaxdomain.ingest.names import find_column, listing, quote
 from jaxdomain.ingest.opening import open_table
 from jaxdomain.ingest.parts import Part, Rows, empty_error
 from jaxdomain.ingest.reader import Table
@@ -23,9 +23,11 @@ _SECTION = "events.join"
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Dimension:
-    """A frame whose first column holds the keys, as text."""
+    """A joined table in memory."""
 
     frame: pl.DataFrame
+    """Its first column holds the keys, as text. It has no rows if they were personal, and a model has left them out."""
+    title: str
 
     @classmethod
     def read(cls, source: Any, join: Join, events: Table, wanted: Mapping[str, Field | None] | None = None) -> Self:
@@ -55,7 +57,7 @@ class Dimension:
                 f"{table.name} has more than one row for {repeated.n_unique():,} keys of '{join.key}', such as "
                 f"{quote(repeated[0])}. Keep one row for each key."
             )
-        return cls(frame)
+        return cls(frame, join.title)
 
     def find(self, keys: pl.Series) -> np.ndarray:
         """Each key's row, or -1. A key that is spelled otherwise, such as 007 for 7, matches if only one does."""
@@ -67,8 +69,14 @@ class Dimension:
 
     def attach(self, table: Table, column: str) -> Table:
         """The table with those of these columns that it lacks, looked up by its own `column`."""
-        table.require(column, f"Set {_SECTION}.column to the events' column of keys.")
         names = [name for name in self.frame.columns[1:] if not table.has(name)]
+        if names and self.frame.is_empty():
+            raise InputError(
+                f"The model looks up {listing(map(quote, names))} in the table {self.title}, which is personal, so it "
+                f"keeps no copy. Give the table beside the log, as in --events FILE {self.title}=FILE or in Python as "
+                f"a dict by those names ('events', '{self.title}'); or give the events those columns."
+            )
+        table.require(column, f"Set {_SECTION}.column to the events' column of keys.")
         parts = [
             dataclasses.replace(
                 part,

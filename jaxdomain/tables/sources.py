@@ -1,6 +1,7 @@
 """The tables that a log is read from: each opened, joined, checked, and parsed into the log's own columns."""
 
 import dataclasses
+import itertools
 import pathlib
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,14 +16,17 @@ from jaxdomain.ingest.names import fold, listing, quote
 from jaxdomain.ingest.opening import open_table
 from jaxdomain.ingest.reader import Table, time_sources
 from jaxdomain.ingest.spelling import settle_decimal, settle_time_format
-from jaxdomain.ingest.values import NO_ID, loosely, per_distinct
+from jaxdomain.ingest.values import NO_ID, as_text, loosely, per_distinct
 from jaxdomain.schema import TABLE, Field, Schema, vector_fields
 from jaxdomain.tables.ids import as_given
+from jaxdomain.tables.personal import are_personal, names_users
 
 UNTIMED = -(2**62)
 """The time of a static row until its user's first is known."""
 ROWS_APART = 2**40
 """Each table's rows are numbered from a multiple of this."""
+_CHUNK_EVENTS = 100_000
+_SAMPLED_CHUNKS = 5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,6 +71,18 @@ class Source:
     def _not_joined(self) -> str:
         """The start of a message about a column that is missing."""
         return "".join(f"The joined table {join.title} lacks it too. " for join in self.table.parsing.join)
+
+    def is_personal(self, join: Join, dimension: Dimension) -> bool:
+        """Whether a joined table tells of single users. Unless its columns or the config say, the first events do."""
+        if names_users(join, dimension, self.schema.user):
+            return True
+        if join.personal is not None:
+            return join.personal
+        key = join.column or join.key
+        columns = [name for name in (key, self.schema.user) if self.table.has(name)]
+        chunks = itertools.islice(self.table.chunks(columns, _CHUNK_EVENTS, peek=True), _SAMPLED_CHUNKS)
+        pairs = [pl.DataFrame({"user": self.users(each)["user"], "key": as_text(each.raw[key])}) for each in chunks]
+        return bool(pairs) and are_personal(pl.concat(pairs))
 
     def users(self, chunk: Chunk) -> dict[str, pl.Series]:
         """As text, and as they were given."""
@@ -145,7 +161,11 @@ def settled(sources: Sequence[Source], parsing: Parsing) -> Parsing:
 
     def of(source: Source) -> Parsing:
         own = source.table.parsing
-        return own.replace(join=[join.replace(name=join.title, path=None) for join in own.join]) if own.join else own
+        joins = [
+            join.replace(name=join.title, path=None, personal=source.is_personal(join, dimension))
+            for join, dimension in source.joins
+        ]
+        return own.replace(join=joins) if joins else own
 
     if not parsing.tables:
         return of(sources[0])

@@ -61,7 +61,8 @@ def joined_file(number: int) -> str:
 
 
 def read_dimensions(parsing: Parsing, read: Read) -> list[Dimension]:
-    return [Dimension(pl.read_parquet(read(joined_file(number)))) for number in range(len(parsing.joins))]
+    joins = enumerate(parsing.joins)
+    return [Dimension(pl.read_parquet(read(joined_file(number))), join.title) for number, join in joins]
 
 
 def spill(log: EventLog) -> EventLog:
