@@ -39,8 +39,8 @@ class ModelKind(Protocol):
         """The model's unit of time, in microseconds."""
 
     @property
-    def num_values(self) -> int:
-        """How many of an event's `Histories.values` the model reads."""
+    def num_numbers(self) -> int:
+        """How many `Events.numbers` the model reads of each event."""
 
     @property
     def horizons(self) -> tuple[int, ...]:
@@ -64,7 +64,7 @@ class Plain:
     visit_length = 0
     visit_size = 1
     span = 1
-    num_values = 0
+    num_numbers = 0
     horizons = ()
     experts = ("joint",)
 
@@ -137,8 +137,8 @@ class Anchoring(Record):
         return self.visit
 
     @property
-    def num_values(self) -> int:
-        return len(self.numbers) + self.vector_size + 1  # the last is the volume
+    def num_numbers(self) -> int:
+        return len(self.numbers) + self.vector_size
 
     @property
     def horizons(self) -> tuple[int, ...]:

@@ -32,17 +32,20 @@ class Sample(NamedTuple):
 
 
 def _examples(rng: np.random.Generator, saved: SavedModel, history: np.ndarray) -> WindowRows:
-    """One after each event of a history, some of which share a visit, and one with no events."""
-    anchoring, count, values = saved.config.transformer.anchoring, len(history) - 1, None
-    mean_gap = anchoring.visit_length / 2 or anchoring.span / count if anchoring else 1
-    times = _SOME_TIME + np.cumsum(1 + rng.exponential(mean_gap, count).astype(np.int64))
-    if anchoring is not None:
-        values = np.column_stack(
-            [rng.standard_normal((count, len(anchoring.numbers) + anchoring.vector_size)), rng.random(count)]
-        )
-    histories = Histories(history, np.array([0, count + 1]), np.array([0, count]), times, np.arange(count) + 2, values)
+    """Makes an example after each event of a history, some of which share a visit, and one with no events."""
+    shape, num_events = saved.config.transformer, len(history) - 1
+    mean_gap = shape.kind.visit_length / 2 or shape.kind.span / num_events
+    times = _SOME_TIME + np.cumsum(1 + rng.exponential(mean_gap, num_events).astype(np.int64))
+    histories = Histories(
+        tokens=history,
+        starts=np.array([0, num_events + 1]),
+        offsets=np.array([0, num_events]),
+        times=times,
+        ends=np.arange(num_events) + 2,
+        values=np.column_stack([rng.standard_normal((num_events, shape.kind.num_numbers)), rng.random(num_events)]),
+    )
     limits = np.append(times, times[-1] + int(mean_gap) + 1)
-    return Windowing(max_length=len(history)).rows(histories, anchoring, np.zeros(len(limits), int), limits)
+    return Windowing(max_length=len(history)).rows(histories, shape.anchoring, np.zeros(len(limits), int), limits)
 
 
 def _tokens(rng: np.random.Generator, tokenizer: DomainTokenizer, length: int) -> Tokens:

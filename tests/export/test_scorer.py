@@ -14,7 +14,8 @@ import jaxdomain as jd
 from jaxdomain.converting import export_to_torch
 from jaxdomain.export import to_torch
 from jaxdomain.labels import read_examples
-from jaxdomain.scoring.jax_backend import JaxBackend, head_of
+from jaxdomain.models.fusion import head_of
+from jaxdomain.scoring.jax_backend import JaxBackend
 
 pytestmark = pytest.mark.slow
 every_task = pytest.mark.parametrize("task", ["binary", "multiclass", "regression", "visits", "events"])
@@ -124,8 +125,10 @@ def test_padding_on_either_side_changes_nothing(torch, exports, events, labels):
 def test_a_model_with_anchors_refuses_rows_that_it_would_misread(torch, exports, events, labels):
     scorer = jd.load(exports("events").path)
     batch = whole_batch(torch, scorer.dataset(events, labels["events"][:4]))
-    with pytest.raises(jd.InputError, match="padded on the right"):
-        scorer.module(**batch | {name: batch[name].roll(3, dims=1) for name in ("input_ids", "attention_mask")})
+    shifted = batch | {name: batch[name].roll(3, dims=1) for name in ("input_ids", "attention_mask")}
+    for call in (scorer.module, scorer.module.check_inputs):
+        with pytest.raises(jd.InputError, match="padded on the right"):
+            call(**shifted)
     with pytest.raises(jd.InputError, match="also needs values"):
         scorer.module(**batch | {"values": None})
 

@@ -1,0 +1,181 @@
+"""The default model: fields -> event -> visit -> Llama -> anchor."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers import PreTrainedModel
+
+from jaxdomain.batch import Anchors, Events
+from jaxdomain.config.anchoring import GAP_PART, Anchoring
+from jaxdomain.config.presets import NORM_EPSILON, NUM_OTHERS, SELF_NORMALISING
+from jaxdomain.errors import InputError
+from jaxdomain.export.twins.events import Encoded, EventVector, Measures, Measuring, PartsEmbedding, Totals
+from jaxdomain.export.twins.expectation import Judged, NextEvent
+from jaxdomain.export.twins.readout import Readout
+from jaxdomain.export.twins.transformer import Encoder, PaddedRows, gather, run_layers
+
+_NEEDS_MORE = "This model also needs values, places, elapsed, idle and calendar. See `scorer.dataset`."
+
+
+class Held(NamedTuple):
+    """What each position of a row holds, beside its vector."""
+
+    firsts: Int[Tensor, "B T"]
+    when: Float[Tensor, "B T D"]
+    totals: Totals
+    measures: Measures
+
+
+class AnchoredEncoder(Encoder):
+    """Turns events into vectors, pools them into visits if the log has those, and reads the state at any time."""
+
+    def __init__(self, anchoring: Anchoring, size: int) -> None:
+        super().__init__()
+        self.has_large_parts = anchoring.has_large_parts
+        self.gap_slot = anchoring.slot(GAP_PART)
+        self.content = PartsEmbedding(anchoring, anchoring.embedded_parts)
+        self.time = PartsEmbedding(anchoring, list(anchoring.time_parts))
+        self.measure = Measuring(anchoring)
+        self.event = EventVector(anchoring, size)
+        self.next_event = NextEvent(anchoring, size)
+        num_facts = 3 + 2 * len(anchoring.measures)  # those of `pool_visits`
+        self.visit = nn.Linear(num_facts, size, bias=False) if anchoring.visit else None
+        self.readout = Readout(anchoring, size)
+
+    def forward(self, stock: PreTrainedModel, events: Events, anchors: Anchors) -> Float[Tensor, "B E R"]:
+        encoded = self.encode(stock, events)
+        last = gather(events.places, anchors.newest)
+        state = self.readout(encoded, anchors)
+        newest_event = gather(encoded.vectors, anchors.newest)
+        parts = [
+            state.vectors.flatten(2),
+            gather(encoded.hidden, last),
+            functional.rms_norm(newest_event, newest_event.shape[-1:], eps=NORM_EPSILON),
+            state.tallies,
+            self.surprises(stock, encoded, anchors),
+        ]
+        return torch.cat(parts, dim=-1)
+
+    def encode(self, stock: PreTrainedModel, events: Events) -> Encoded:
+        table = stock.get_input_embeddings().weight
+        content = self.content(table, events.input_ids)
+        when = self.time(table, events.input_ids)
+        measures = self.measure(events)
+        vectors = self.event(content + when, events, measures)
+
+        x, held = vectors, _one_event_each(events, when, measures)
+        if self.visit is not None:
+            x, held = self.pool_visits(x, held, events)
+
+        hidden = run_layers(stock, x, events.positions)
+        return Encoded(events, content, vectors, hidden, *held)
+
+    def pool_visits(self, x: Float[Tensor, "B N D"], held: Held, events: Events) -> tuple[Float[Tensor, "B T D"], Held]:
+        """Averages the vectors of each visit's events, and adds up what they hold."""
+        assert self.visit is not None
+        num_rows, num_positions = events.positions.shape
+        num_entries = events.places.shape[1]
+        row_starts = num_positions * torch.arange(num_rows, device=x.device)
+        places = (row_starts[:, None] + events.places).flatten()
+
+        def add_up(values: Float[Tensor, "B N *rest"]) -> Float[Tensor, "B T *rest"]:
+            sums = values.new_zeros(num_rows * num_positions, *values.shape[2:])
+            return sums.index_add(0, places, values.flatten(0, 1)).unflatten(0, (num_rows, num_positions))
+
+        sizes = add_up(events.is_entry.long())
+        mean = add_up(x * events.is_entry[..., None]) / sizes.clamp(min=1)[..., None]
+        firsts = (sizes.cumsum(dim=1) - sizes).clamp(max=num_entries - 1)
+        when = gather(held.when, firsts)
+        num_events = add_up(held.totals.events)
+        totals = Totals(visits=num_events.clamp(max=1), events=num_events, volume=add_up(held.totals.volume))
+        measures = Measures(sums=add_up(held.measures.sums), counts=add_up(held.measures.counts))
+
+        facts = [
+            totals.events.log1p()[..., None],
+            totals.volume.log1p()[..., None],
+            gather(events.log_gaps, firsts)[..., None],
+            measures.sums / measures.counts.clamp(min=1),
+            measures.counts.clamp(max=1),
+        ]
+        x = mean + when + self.visit(torch.cat(facts, dim=-1))
+        return x, Held(firsts, when, totals, measures)
+
+    def surprises(self, stock: PreTrainedModel, encoded: Encoded, anchors: Anchors) -> Float[Tensor, "B E P"]:
+        """How little the position before expected each anchor's newest event: each small part, and then the whole."""
+        events = encoded.events
+        last = gather(events.places, anchors.newest)
+        newest_ids = gather(events.input_ids, anchors.newest)
+        newest_ids[..., self.gap_slot] = gather(events.input_ids[..., self.gap_slot], gather(encoded.firsts, last))
+
+        surprises, query = self.judge(stock, encoded, newest_ids, last)
+        if self.has_large_parts:
+            log_ratio = (query * gather(encoded.content, anchors.newest)).sum(dim=-1, keepdim=True)
+            surprises = torch.cat([surprises, -log_ratio], dim=-1)
+
+        has_past = gather(events.positions, last) > 0
+        return surprises * has_past[..., None]
+
+    def judge(
+        self, stock: PreTrainedModel, encoded: Encoded, input_ids: Int[Tensor, "B E S"], places: Int[Tensor, "B E"]
+    ) -> Judged:
+        """How well these events, which lie at these positions, were expected one position earlier."""
+        before = gather(encoded.hidden, (places - 1).clamp(min=0))
+        return self.next_event(before, gather(encoded.when, places), stock.get_input_embeddings().weight, input_ids)
+
+    def embed_examples(self, stock: PreTrainedModel, rows: PaddedRows) -> Float[Tensor, "B R"]:
+        if rows.idle is None or rows.calendar is None:
+            raise InputError(_NEEDS_MORE)
+        anchors = Anchors(rows.newest, rows.idle[:, None], rows.calendar[:, None])
+        return self(stock, _events(rows), anchors).squeeze(1)
+
+    def pretraining_loss(self, stock: PreTrainedModel, rows: PaddedRows, others: Tensor | None) -> Float[Tensor, ""]:
+        """The loss of `objectives.next_event`. By default the `others` to rank against are events of the batch."""
+        events = _events(rows)
+        encoded = self.encode(stock, events)
+        by_event, query = self.judge(stock, encoded, events.input_ids, events.places)
+
+        has_past = events.is_event & (gather(events.positions, events.places) > 0)
+        entries = torch.arange(has_past.shape[1], device=has_past.device)
+        opens_visit = gather(encoded.firsts, events.places) == entries
+        num_fields = by_event.shape[-1] - 1
+        counted = torch.stack([has_past & opens_visit] + [has_past] * num_fields, dim=-1)  # the gap comes first
+        losses = ((by_event * counted).sum(dim=1) / counted.sum(dim=1).clamp(min=1)).mean(dim=-1)
+
+        if self.has_large_parts:
+            others = _draw_events(events) if others is None else others
+            others_content = self.content(stock.get_input_embeddings().weight, others)
+            others_scores = (query @ others_content.mT).logsumexp(dim=-1)
+            ranking = functional.softplus(others_scores - (query * encoded.content).sum(dim=-1))
+            shift = (others_scores - math.log(others.shape[-2])) ** 2
+            by_event = (ranking + SELF_NORMALISING * shift) * has_past
+            losses = losses + by_event.sum(dim=1) / has_past.sum(dim=1).clamp(min=1)
+        return losses.mean()
+
+    def check(self, rows: PaddedRows) -> None:
+        if not rows.attention_mask[:, 0].all():
+            raise InputError("This model takes rows that are padded on the right, as those of `scorer.dataset` are.")
+
+
+def _one_event_each(events: Events, when: Float[Tensor, "B N D"], measures: Measures) -> Held:
+    """What the positions hold while every entry has one of its own."""
+    is_event = events.is_event.to(when.dtype)
+    totals = Totals(visits=is_event, events=is_event, volume=events.log_volumes.expm1())
+    firsts = torch.arange(is_event.shape[1], device=when.device).expand_as(is_event)
+    return Held(firsts, when, totals, measures)
+
+
+def _events(rows: PaddedRows) -> Events:
+    """The same rows, each as one history."""
+    if rows.values is None or rows.places is None or rows.elapsed is None:
+        raise InputError(_NEEDS_MORE)
+    positions = torch.arange(rows.elapsed.shape[1], device=rows.elapsed.device).expand_as(rows.elapsed)
+    return Events(rows.input_ids, torch.ones_like(positions), positions, rows.values, rows.places.long(), rows.elapsed)
+
+
+def _draw_events(events: Events) -> Int[Tensor, "K S"]:
+    chances = events.is_event.flatten() + 1e-9  # a batch may have no event at all
+    return events.input_ids.flatten(0, 1)[torch.multinomial(chances, NUM_OTHERS, replacement=True)]

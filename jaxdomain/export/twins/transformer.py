@@ -1,0 +1,111 @@
+"""What every model does around the stock Transformer, and the plain language model as the simplest case."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from jaxtyping import Float, Int, Shaped
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers import PreTrainedModel
+
+from jaxdomain.batch import PAD, UNSEEN, Part, Tokens
+
+
+class PaddedRows(NamedTuple):
+    """One example a row, as an `ExampleDataset` gives them. A plain language model needs only the first two."""
+
+    input_ids: Int[Tensor, "B N S"]
+    attention_mask: Int[Tensor, "B N"]
+    values: Float[Tensor, "B N V"] | None = None
+    places: Int[Tensor, "B N"] | None = None
+    elapsed: Float[Tensor, "B T"] | None = None
+    idle: Float[Tensor, " B"] | None = None
+    calendar: Float[Tensor, "B C"] | None = None
+
+    @property
+    def newest(self) -> Int[Tensor, "B 1"]:
+        """The last entry of each row that is not padding."""
+        return self.attention_mask.cumsum(dim=1).argmax(dim=1, keepdim=True)
+
+
+class Encoder(nn.Module):
+    """All of a model's Transformer but the embedding table and the layers, which it is lent as `stock`."""
+
+    def forward(self, stock: PreTrainedModel, rows: Any, anchors: Any, /) -> Float[Tensor, "B E R"]:
+        """The embedding at each anchor of packed rows, in which a history begins wherever `positions` restart."""
+        raise NotImplementedError
+
+    def embed_examples(self, stock: PreTrainedModel, rows: PaddedRows) -> Float[Tensor, "B R"]:
+        """The embedding of each row's one example."""
+        raise NotImplementedError
+
+    def pretraining_loss(self, stock: PreTrainedModel, rows: PaddedRows, others: Tensor | None) -> Float[Tensor, ""]:
+        """The loss of `next_event`."""
+        raise NotImplementedError
+
+    def check(self, rows: PaddedRows) -> None:
+        """Refuses rows that the model would misread. It may look at their values, which a traced graph cannot."""
+
+
+class PlainEncoder(Encoder):
+    """A plain language model has no weights beside the stock ones, and its embedding is a hidden state.
+
+    Args:
+        parts: The ranges of the vocabulary that each get a softmax.
+    """
+
+    def __init__(self, parts: Sequence[Part]) -> None:
+        super().__init__()
+        self.parts = parts
+
+    def forward(self, stock: PreTrainedModel, tokens: Tokens, anchors: Int[Tensor, "B E"]) -> Float[Tensor, "B E D"]:
+        x = stock.get_input_embeddings()(tokens.input_ids)
+        return gather(run_layers(stock, x, tokens.positions), anchors)
+
+    def embed_examples(self, stock: PreTrainedModel, rows: PaddedRows) -> Float[Tensor, "B D"]:
+        return gather(self._hidden(stock, rows), rows.newest).squeeze(1)
+
+    def pretraining_loss(self, stock: PreTrainedModel, rows: PaddedRows, others: Tensor | None) -> Float[Tensor, ""]:
+        table = stock.get_input_embeddings().weight
+        hidden = self._hidden(stock, rows)[:, :-1]
+        ids = rows.input_ids.reshape(*rows.input_ids.shape[:2], -1)
+        targets = ids[:, 1:] * rows.attention_mask[:, :-1, None]
+
+        total = count = hidden.new_zeros(())
+        for part, own in zip(self.parts, targets.split([part.slots for part in self.parts], dim=-1), strict=True):
+            losses = part_losses(hidden @ table[part.start : part.stop].T, own, part)
+            is_used = own != PAD
+            by_position = (losses * is_used).sum(dim=-1) / is_used.sum(dim=-1).clamp(min=1)
+            total = total + by_position.sum()
+            count = count + is_used.any(dim=-1).sum()
+        return total / count.clamp(min=1)
+
+    def _hidden(self, stock: PreTrainedModel, rows: PaddedRows) -> Float[Tensor, "B T D"]:
+        return stock(rows.input_ids, attention_mask=rows.attention_mask, use_cache=False).last_hidden_state
+
+
+def run_layers(
+    stock: PreTrainedModel, x: Float[Tensor, "B T D"], positions: Int[Tensor, "B T"]
+) -> Float[Tensor, "B T D"]:
+    """Runs packed rows, which transformers keeps apart only if it has neither a cache nor an attention mask."""
+    return stock(inputs_embeds=x, position_ids=positions, use_cache=False).last_hidden_state
+
+
+def add_up(table: Float[Tensor, "V D"], input_ids: Int[Tensor, "B T S"], slots: list[int]) -> Float[Tensor, "B T D"]:
+    """The sum over fields, which take so many slots each, of the mean embedding of each field's tokens."""
+    by_field = (input_ids != PAD).to(table.dtype).split(slots or [0], dim=-1)
+    shares = torch.cat([used / used.sum(dim=-1, keepdim=True).clamp(min=1) for used in by_field], dim=-1)
+    return (functional.embedding(input_ids, table) * shares[..., None]).sum(dim=-2)
+
+
+def gather(x: Shaped[Tensor, "B T *rest"], indices: Int[Tensor, "B E"]) -> Shaped[Tensor, "B E *rest"]:
+    """Picks each row's items at that row's indices."""
+    rows = torch.arange(x.shape[0], device=x.device)  # `len(x)` would fix the size of an exported graph's batch
+    return x[rows[:, None], indices]
+
+
+def part_losses(logits: Float[Tensor, "B T W"], ids: Int[Tensor, "B T S"], part: Part) -> Float[Tensor, "B T S"]:
+    """The cross-entropy of each of a part's slots. A value that was added after pre-training counts as unseen."""
+    ids_in_part = torch.where(ids < part.stop, (ids - part.start).clamp(min=0), UNSEEN)
+    return -logits.log_softmax(dim=-1).gather(-1, ids_in_part)

@@ -1,0 +1,32 @@
+"""The exported module can be traced into one graph, which takes a batch of any size."""
+
+import pytest
+
+import jaxdomain as jd
+from tests.export.test_scorer import every_task, whole_batch
+
+pytestmark = pytest.mark.slow
+
+
+def first_rows(batch, count):
+    return {name: values[:count] for name, values in batch.items()}
+
+
+@every_task
+def test_an_exported_program_scores_any_number_of_rows(torch, exports, events, labels, task):
+    """The whole batch has an empty history, and some beyond the context."""
+    scorer = jd.load(exports(task).path)
+    batch = whole_batch(torch, scorer.dataset(events, labels[task]))
+    rows = torch.export.Dim("rows")
+    shapes = {name: {0: rows} for name in batch}
+    program = torch.export.export(scorer.module, (), first_rows(batch, 3), dynamic_shapes=shapes).module()
+    for inputs in (first_rows(batch, 1), batch):
+        torch.testing.assert_close(program(**inputs), scorer.module(**inputs), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("task", ["regression", "visits"])
+def test_it_compiles_into_one_graph_with_its_loss(torch, exports, events, labels, task):
+    scorer = jd.load(exports(task).path)
+    batch = whole_batch(torch, scorer.dataset(events, labels[task], split="train"))
+    compiled = torch.compile(scorer.module, fullgraph=True, backend="eager")
+    torch.testing.assert_close(compiled(**batch), scorer.module(**batch), atol=1e-5, rtol=0)
