@@ -26,8 +26,8 @@ from common import shipped_config
 import jaxdomain as jd
 from jaxdomain.batch import PAD
 from jaxdomain.cli.process import keep_freed_memory
+from jaxdomain.data import pack
 from jaxdomain.hardware.costs import matmul_peak
-from jaxdomain.workflows.datasets import pack
 from jaxdomain.workflows.inputs import Inputs
 
 LENGTH = 512

@@ -49,9 +49,9 @@ def main() -> None:
                 accelerator_stages(Inputs.read(config.replace(model=config.model.replace(attention=kernel))))
                 for kernel in ("xla", "splash")
             )
-            for (stage, flops_per_row), (fused, _) in zip(on_cpu, on_tpu, strict=True):
+            for stage, fused in zip(on_cpu, on_tpu, strict=True):
                 kinds = costs.traffic(partitioned(stage.trace(jax.devices())), NUM_DEVICES)
-                flops, sent = flops_per_row * stage.config.rows_per_device, sum(kinds.values())
+                flops, sent = stage.flops_per_row * stage.config.rows_per_device, sum(kinds.values())
                 ceiling = mfu_ceiling(fused.trace(jax.devices()), flops, sent, NUM_DEVICES, TPUS["v5e"])
                 parts = ", ".join(f"{kind} {size / 1e9:.2f}" for kind, size in kinds.items())
                 print(f"{name} {stage.name}: {sent / 1e9:.2f} GB ({parts}); MFU at most {ceiling:.0%}", flush=True)

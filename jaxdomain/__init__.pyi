@@ -34,9 +34,9 @@ from .training import (
 )
 from .workflows.backtest import backtest
 from .workflows.datasets import prepare_clm_dataset, prepare_finetune_dataset
-from .workflows.finetune import finetune_domain_model
-from .workflows.pipeline import run
-from .workflows.pretrain import pretrain_domain_model
+from .workflows.pipeline import finetuning, pretraining, run
+from .workflows.stage import Stage
+from .workflows.stepwise import finetune_domain_model, pretrain_domain_model
 
 __all__ = [
     "PLR",
@@ -63,6 +63,7 @@ __all__ = [
     "RunError",
     "Schema",
     "Scorer",
+    "Stage",
     "TokenizerConfig",
     "Tokens",
     "TrainConfig",
@@ -78,6 +79,7 @@ __all__ = [
     "export_to_torch",
     "fine_tune",
     "finetune_domain_model",
+    "finetuning",
     "import_from_torch",
     "label_loss",
     "load",
@@ -87,6 +89,7 @@ __all__ = [
     "prepare_clm_dataset",
     "prepare_finetune_dataset",
     "pretrain_domain_model",
+    "pretraining",
     "read_events",
     "read_examples",
     "run",

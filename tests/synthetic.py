@@ -8,7 +8,7 @@ import polars as pl
 import yaml
 
 import jaxdomain as jd
-from jaxdomain.workflows.stage import configure
+from jaxdomain.workflows.shaping import configure
 
 SCHEMA = jd.Schema(
     user="card",

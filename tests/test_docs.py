@@ -14,6 +14,7 @@ from jaxdomain.cli import commands
 from jaxdomain.cli.main import COMMANDS
 from tests import reference
 from tests.reference import ROOT
+from tests.synthetic import write_run
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 MODULES = [
@@ -34,6 +35,7 @@ def test_a_pages_code_runs(page, tmp_path, monkeypatch):
     if re.search("torch|transformers", code):
         pytest.importorskip("transformers")
     monkeypatch.chdir(tmp_path)
+    write_run(tmp_path, pretrain={"max_steps": 2})  # the config.yaml of the pages that start from one
     exec(compile(code, page.name, "exec"), {"__name__": __name__})
 
 

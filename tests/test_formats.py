@@ -133,11 +133,11 @@ def test_a_saved_model_keeps_its_digest(case):
 def test_prepared_partitions_are_read_without_their_files(case):
     setup, results = prepare.Setup.of(jd.RunConfig.read("config.yaml")), prepare.Results(storage.as_path("run"))
     stored = prepare.Prepared(setup, results, prepare.prepare(setup, results, needs_valid=True))
-    first, others = stored.datasets()
+    first, *_ = datasets = list(stored.datasets())
     log = jd.read_events("../events.parquet", stored.log.schema)
     examples = read_examples("../labels.parquet", log)
-    assert stored.log.num_events == log.num_events and len(others.sizes) > 1
-    for number, dataset in enumerate([first, *map(others.load, range(1, len(others.sizes)))]):
+    assert stored.log.num_events == log.num_events and len(datasets) > 1
+    for number, dataset in enumerate(datasets):
         own = examples.take(stored.examples.places(number))
         assert_frame_equal(dataset.raw_features, first.featurizer.compute(log, own))
         assert dataset.counts.tolist() == dataset.raw_features["events"].to_list()

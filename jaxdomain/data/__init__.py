@@ -2,7 +2,8 @@
 
 from jaxdomain.data.corpus import Corpus
 from jaxdomain.data.finetuning import ExampleConfig, FinetuneDataset, FinetuneRows
-from jaxdomain.data.pretraining import PackedDataset
+from jaxdomain.data.partitions import Partitions
+from jaxdomain.data.pretraining import PackedDataset, pack
 from jaxdomain.data.store import encode_log, open_store, write_store
 
 __all__ = [
@@ -11,7 +12,9 @@ __all__ = [
     "FinetuneDataset",
     "FinetuneRows",
     "PackedDataset",
+    "Partitions",
     "encode_log",
     "open_store",
+    "pack",
     "write_store",
 ]

@@ -147,6 +147,11 @@ class FinetuneRows:
     labels: np.ndarray
     weights: np.ndarray
 
+    @property
+    def capacity(self) -> int:
+        """How many examples a row has room for."""
+        return self.windows.examples.shape[1]
+
     def __len__(self) -> int:
         return len(self.windows)
 

@@ -7,8 +7,9 @@ features and their users' events. If there is just one, its events are the whole
 import dataclasses
 import functools
 import json
+import pathlib
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
@@ -18,27 +19,17 @@ from jaxdomain import storage, workers
 from jaxdomain.config.partitions import PartitionsConfig
 from jaxdomain.data.corpus import Corpus
 from jaxdomain.data.finetuning import ExampleConfig, FinetuneDataset
+from jaxdomain.data.partitions import Partitions
+from jaxdomain.data.store import open_store, write_store
 from jaxdomain.features import Featurizer, Target
 from jaxdomain.ingest.joins import Dimension
 from jaxdomain.labels import Examples, Holdout, partitioning
 from jaxdomain.schema import Schema
 from jaxdomain.tables import EventLog
 from jaxdomain.tables.stored import open_log, write_frame, write_log
-from jaxdomain.tokenizer import DomainTokenizer
-
-Member = TypeVar("Member")
+from jaxdomain.tokenizer import TOKENIZER_FILE, DomainTokenizer
 
 _MAX_CUTOFFS = 200_000
-
-
-@dataclasses.dataclass(frozen=True)
-class Others(Generic[Member]):
-    """A stage is built on a first partition, which is a random sample of users. These are the ones after it."""
-
-    sizes: Sequence[int]
-    """Of all, the first included: the events, or the train examples."""
-    load: Callable[[int], Member]
-    fingerprint: str
 
 
 class Folder(NamedTuple):
@@ -58,9 +49,27 @@ class Folder(NamedTuple):
         return functools.partial(storage.read_sealed, self.path, self.checksums)
 
 
-def corpus_of_partition(log: EventLog, holdout: Holdout, tokenizer: DomainTokenizer, number: int) -> Corpus:
-    users = log.partitions[number].users
-    return Corpus.of(log.only(users), Holdout(holdout.limits[users], None if number else holdout.examples), tokenizer)
+def write_tokens(folder: pathlib.Path, log: EventLog, tokenizer: DomainTokenizer) -> None:
+    """Writes the tokenizer and the log's tokens. Those of a large log are made as each partition is loaded."""
+    (folder / TOKENIZER_FILE).write_text(tokenizer.to_json(), encoding="utf-8")
+    if not log.shuffled:
+        write_store(folder, log, tokenizer)
+
+
+def open_corpora(
+    folder: epath.Path, log: EventLog, holdout: Holdout, tokenizer: DomainTokenizer, fingerprint: str
+) -> Partitions[Corpus]:
+    """The log as tokens, from the folder that `write_tokens` wrote."""
+    if not log.shuffled:
+        return Partitions.whole(Corpus(log, holdout, tokenizer, open_store(folder)), log.num_events)
+
+    def load(number: int) -> Corpus:
+        users = log.partitions[number].users
+        own_holdout = Holdout(holdout.limits[users], None if number else holdout.examples)
+        return Corpus.of(log.only(users), own_holdout, tokenizer)
+
+    sizes = [int(partition.offsets[-1]) for partition in log.partitions]
+    return Partitions(load(0), sizes, load, fingerprint)
 
 
 def write_examples(
@@ -111,10 +120,6 @@ class PreparedExamples:
     def fingerprint(self) -> str:
         return self.folder.facts["fingerprint"]
 
-    @property
-    def is_whole(self) -> bool:
-        return self.folder.facts["logs"] == [None]
-
     def counts(self, split: str) -> list[int]:
         """In each partition."""
         return [counts[split] for counts in self.folder.facts["counts"]]
@@ -129,24 +134,36 @@ class PreparedExamples:
         cutoffs = self._frame("cutoffs.parquet")
         return Holdout(self._frame("holdout.parquet")["limit"].to_numpy(), self._examples(cutoffs, []))
 
-    def dataset(
-        self, number: int, tokenizer: DomainTokenizer, config: ExampleConfig, whole: Callable[[], Corpus]
-    ) -> FinetuneDataset:
-        """`whole` gives the corpus of the whole log."""
-        frame, raw = (self._frame(f"{number:05}-{name}.parquet") for name in ("examples", "features"))
+    def datasets(
+        self, tokenizer: DomainTokenizer, config: ExampleConfig, whole_log: Callable[[], Corpus]
+    ) -> Partitions[FinetuneDataset]:
+        """All the examples. `whole_log` gives the corpus of a partition that has no events of its own."""
         target, featurizer = self.fitted
-        examples = self._examples(frame, [raw[name] for name in featurizer.given])
-        if self.is_whole:
-            return FinetuneDataset(whole(), examples, target, config, (featurizer, raw))
-        log = open_log(self.folder.facts["logs"][number], self.schema, self.folder.read, f"{number:05}-")
-        log = dataclasses.replace(log, dimensions=self.dimensions)
-        limits = self._frame(f"{number:05}-holdout.parquet")["limit"].to_numpy()
-        corpus = Corpus.of(log, Holdout(limits, examples), tokenizer)
-        return FinetuneDataset(corpus, examples, target, config, (featurizer, raw))
+
+        def load(number: int, config: ExampleConfig) -> FinetuneDataset:
+            raw = self._frame(f"{number:05}-features.parquet")
+            given = [raw[name] for name in featurizer.given]
+            examples = self._examples(self._frame(f"{number:05}-examples.parquet"), given)
+            corpus = self._own_corpus(number, examples, tokenizer) or whole_log()
+            return FinetuneDataset(corpus, examples, target, config, (featurizer, raw))
+
+        first, sizes = load(0, config), self.counts("train")
+        like_the_first = dataclasses.replace(config, stride=first.windowing.stride)
+        fingerprint = self.fingerprint if len(sizes) > 1 else None
+        return Partitions(first, sizes, functools.partial(load, config=like_the_first), fingerprint)
 
     def places(self, number: int) -> np.ndarray:
         """Of a partition's examples among all."""
         return self._frame(f"{number:05}-examples.parquet")["place"].to_numpy()
+
+    def _own_corpus(self, number: int, examples: Examples, tokenizer: DomainTokenizer) -> Corpus | None:
+        facts = self.folder.facts["logs"][number]
+        if facts is None:
+            return None
+        log = open_log(facts, self.schema, self.folder.read, f"{number:05}-")
+        log = dataclasses.replace(log, dimensions=self.dimensions)
+        limits = self._frame(f"{number:05}-holdout.parquet")["limit"].to_numpy()
+        return Corpus.of(log, Holdout(limits, examples), tokenizer)
 
     def _frame(self, name: str) -> pl.DataFrame:
         return pl.read_parquet(self.folder.read(name))

@@ -9,6 +9,7 @@ import numpy as np
 from jaxdomain.batch import EOS, PAD, PretrainBatch
 from jaxdomain.data.corpus import Corpus
 from jaxdomain.data.packing import plan_packing
+from jaxdomain.errors import InputError
 from jaxdomain.histories import Plan
 from jaxdomain.labels import NO_CUTOFF
 from jaxdomain.tables import hash_ids
@@ -84,3 +85,13 @@ class PackedDataset(grain.MapDataset[PretrainBatch]):
             "block_size": self.block_size,
             "fill": self.plan.fill,
         }
+
+
+def pack(corpus: Corpus, block_size: int) -> PackedDataset:
+    """All the rows that pre-training may see."""
+    dataset = PackedDataset(corpus, block_size)
+    if not dataset.num_events:
+        raise InputError(
+            "No event is left to pre-train on: all lie at or after the cutoffs of valid and test examples."
+        )
+    return dataset

@@ -4,10 +4,12 @@ import collections
 import json
 import logging
 import pathlib
+import tempfile
 from collections.abc import Iterator
 
 import numpy as np
 
+from jaxdomain import storage
 from jaxdomain.histories import Histories
 from jaxdomain.tables import EventLog
 from jaxdomain.tokenizer import DomainTokenizer
@@ -33,8 +35,18 @@ def write_store(folder: pathlib.Path, log: EventLog, tokenizer: DomainTokenizer)
     (folder / "store.json").write_text(json.dumps(layout), encoding="utf-8")
 
 
-def open_store(folder: pathlib.Path) -> Histories:
+def open_store(folder: storage.PathLike) -> Histories:
     """The histories that `write_store` wrote. Only the parts in use are ever in memory."""
+    if not storage.is_remote(folder):
+        return _mapped(pathlib.Path(folder))
+    source = storage.as_path(folder)
+    with tempfile.TemporaryDirectory() as copy:  # a map outlives its file's name
+        for name in storage.list_files(source):
+            storage.download(source / name, pathlib.Path(copy, name))
+        return _mapped(pathlib.Path(copy))
+
+
+def _mapped(folder: pathlib.Path) -> Histories:
     layout = json.loads((folder / "store.json").read_bytes())
     maps = {name: np.memmap(folder / f"{name}.bin", layout[name]["dtype"], mode="r") for name in layout}
     return Histories(**{name: np.asarray(maps[name]).reshape(layout[name]["shape"]) for name in layout})

@@ -3,16 +3,16 @@
 import dataclasses
 from collections.abc import Iterator
 
-from jaxdomain.data import FinetuneDataset
+from jaxdomain.data import FinetuneDataset, Partitions
 from jaxdomain.workflows.finetuning import Finetuning
 from jaxdomain.workflows.inputs import Inputs
-from jaxdomain.workflows.joint import joint_flops
-from jaxdomain.workflows.pretrain import Pretraining
+from jaxdomain.workflows.joint import JointStage
+from jaxdomain.workflows.pretraining import Pretraining
 from jaxdomain.workflows.stage import Stage
 
 
-def accelerator_stages(inputs: Inputs) -> Iterator[tuple[Stage, int]]:
-    """Each stage that trains the Transformer, and the FLOPs of a row that count towards its MFU."""
+def accelerator_stages(inputs: Inputs) -> Iterator[Stage]:
+    """Each stage that trains the Transformer."""
     config, corpus = inputs.setup.config, inputs.corpus()
     for name in ("pretrain", "finetune"):
         if (settings := getattr(config, name)).precision == "auto":  # which would choose for this machine
@@ -20,8 +20,8 @@ def accelerator_stages(inputs: Inputs) -> Iterator[tuple[Stage, int]]:
     setup = dataclasses.replace(inputs.setup, config=config)
 
     if setup.base is None:
-        pretraining = Pretraining.of_run(setup, corpus)
-        yield pretraining.stage, pretraining.model.config.flops_per_position * pretraining.model.config.context
+        yield Pretraining.of_run(setup, corpus.log, corpus.holdout, Partitions.whole(corpus, corpus.log.num_events))
     if inputs.labelled and config.finetune.mode != "frozen":
-        tuning = Finetuning.of_run(setup, FinetuneDataset(corpus, *inputs.labelled, setup.example_config()), setup.base)
-        yield tuning.joint_stage(), joint_flops(tuning.model.config, tuning.config)
+        dataset = FinetuneDataset(corpus, *inputs.labelled, setup.example_config())
+        datasets = Partitions.whole(dataset, len(dataset.indices("train")))
+        yield JointStage(Finetuning.of_run(setup, datasets, setup.base, config.finetune))

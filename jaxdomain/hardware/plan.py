@@ -51,4 +51,4 @@ def plan(config: RunConfig, topology: str, search: bool = True) -> list["StagePl
             devices = topologies.get_topology_desc(topology, "tpu").devices
         except jax.errors.JaxRuntimeError as error:
             raise InputError(f"libtpu does not know the topology {topology}: {error}") from None
-        return [plan_stage(stage, flops, devices, chip, search) for stage, flops in accelerator_stages(inputs)]
+        return [plan_stage(stage, devices, chip, search) for stage in accelerator_stages(inputs)]

@@ -29,8 +29,7 @@ from jaxdomain.training import activation_dtype
 from jaxdomain.training.devices import make_mesh, place_batch
 from jaxdomain.workflows import demo
 from jaxdomain.workflows.datasets import prepare_clm_dataset
-from jaxdomain.workflows.pretrain import pretrain_domain_model
-from jaxdomain.workflows.stage import ModelRun
+from jaxdomain.workflows.stepwise import ModelRun, pretrain_domain_model
 
 _HALF = 6  # steps before the stop, and after it
 _EVENTS_PER_USER = 18  # a little fewer than the demo's, so that no batch runs short

@@ -78,16 +78,14 @@ class StagePlan:
             yield "  a shorter --model.context, or chips with more memory"
 
 
-def plan_stage(
-    stage: Stage, flops_per_row: float, devices: Sequence[Any], chip: Chip, search: bool = True
-) -> StagePlan:
+def plan_stage(stage: Stage, devices: Sequence[Any], chip: Chip, search: bool = True) -> StagePlan:
     """Compiles the step as configured, and with `search` bisects the micro-batches that divide a device's rows."""
     total, usual = stage.config.rows_per_device, stage.config.per_device_batch_size
 
     @functools.cache
     def step(rows: int) -> StepPlan:
         config = stage.config.replace(per_device_batch_size=rows, gradient_accumulation_steps=total // rows)
-        return plan_step(dataclasses.replace(stage, config=config).trace(devices), config, flops_per_row, devices, chip)
+        return plan_step(stage.trace(devices, config), config, stage.flops_per_row, devices, chip)
 
     if not search:
         return StagePlan(stage.name, chip.memory, step(usual))

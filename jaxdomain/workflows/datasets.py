@@ -4,7 +4,7 @@ from typing import Any
 
 from jaxdomain.config.labels import LabelsConfig
 from jaxdomain.config.tokenizer import MIN_USERS
-from jaxdomain.data import Corpus, ExampleConfig, FinetuneDataset, PackedDataset
+from jaxdomain.data import Corpus, ExampleConfig, FinetuneDataset, PackedDataset, pack
 from jaxdomain.errors import InputError
 from jaxdomain.features import Task
 from jaxdomain.labels import Holdout, read_examples
@@ -68,15 +68,6 @@ def prepare_finetune_dataset(
     return FinetuneDataset(
         corpus, examples, target, ExampleConfig(config, max_length, summaries, share_rows, min_users)
     )
-
-
-def pack(corpus: Corpus, block_size: int) -> PackedDataset:
-    """All the rows that pre-training may see."""
-    if not (dataset := PackedDataset(corpus, block_size)).num_events:
-        raise InputError(
-            "No event is left to pre-train on: all lie at or after the cutoffs of valid and test examples."
-        )
-    return dataset
 
 
 def _check_length(name: str, value: int) -> None:

@@ -7,8 +7,8 @@ import numpy as np
 import polars as pl
 
 from jaxdomain import training, workers
-from jaxdomain.data import FinetuneDataset
-from jaxdomain.data.prepared import Others, PreparedExamples
+from jaxdomain.data import FinetuneDataset, Partitions
+from jaxdomain.data.prepared import PreparedExamples
 from jaxdomain.evaluation import Rivals, RunDescription, ScoredExamples, assess, wording
 from jaxdomain.evaluation.report import plain
 from jaxdomain.judging.reports import cases_of, facts_of, overlap_warnings, write_report
@@ -27,13 +27,13 @@ logger = logging.getLogger(__name__)
 
 def evaluate(
     prepared: Prepared,
-    dataset: FinetuneDataset,
-    others: Others[FinetuneDataset] | None,
+    datasets: Partitions[FinetuneDataset],
     without_transformer: np.ndarray,
     fingerprint: str,
     synthetic: bool,
 ) -> dict[str, Any]:
-    """Evaluates the run's saved model. All partitions are scored, and the report is on the first: `dataset`."""
+    """Evaluates the run's saved model. All partitions are scored, and the report is on the first."""
+    dataset = datasets.first
     folder = prepared.results.folder
     stored = prepared.examples
     assert stored is not None
@@ -45,9 +45,8 @@ def evaluate(
     run = _describe(prepared, dataset, scorer, held_out, synthetic)
     metrics = _assess(dataset, scorer, held_out, without_transformer, run)
     metrics |= {"inputs": _input_fingerprints(prepared), "fingerprint": fingerprint}
-    predictions = held_out.predictions
-    if others is not None:
-        predictions = _predict_all(held_out, others, stored, scorer)
+    predictions = _predict_all(held_out, datasets, stored, scorer)
+    if len(datasets) > 1:
         metrics["all"] = _measure_splits(predictions, dataset.target)
         _tell_of_sample(metrics, dataset, stored)
     write_report(metrics, folder, predictions)
@@ -133,13 +132,13 @@ def _input_fingerprints(prepared: Prepared) -> dict[str, str]:
 
 
 def _predict_all(
-    first: _HeldOut, others: Others[FinetuneDataset], stored: PreparedExamples, scorer: Scorer
+    first: _HeldOut, datasets: Partitions[FinetuneDataset], stored: PreparedExamples, scorer: Scorer
 ) -> pl.DataFrame:
     """The predictions of all partitions, in their table's order."""
     numbers = np.flatnonzero(np.add(stored.counts("valid"), stored.counts("test"))).tolist()
     predictions, places = [], []
     for number in workers.progress("evaluate", numbers, len(numbers)):
-        held_out = _HeldOut.score(others.load(number), scorer, READOUTS) if number else first
+        held_out = _HeldOut.score(datasets[number], scorer, READOUTS) if number else first
         predictions.append(held_out.predictions)
         places.append(stored.places(number)[held_out.indices])
     return pl.concat(predictions)[np.argsort(np.concatenate(places))]

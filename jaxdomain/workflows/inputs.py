@@ -10,9 +10,9 @@ from jaxdomain.config.durations import microseconds
 from jaxdomain.config.fields import edits_to_match
 from jaxdomain.config.labels import LabelsConfig
 from jaxdomain.config.model import MAY_DIFFER, DomainTransformerConfig, nearest_preset
-from jaxdomain.config.presets import Preset
 from jaxdomain.config.recipe import Recipe
 from jaxdomain.config.run import RunConfig
+from jaxdomain.config.sizing import Sizing
 from jaxdomain.data import Corpus, ExampleConfig
 from jaxdomain.errors import InputError
 from jaxdomain.features.plan import duration
@@ -75,11 +75,6 @@ class Setup:
         """The model whose shape and tokens this run takes."""
         return self.earlier.pretrained if self.earlier else self.base
 
-    @property
-    def share(self) -> float:
-        """Of the usual steps, where no length is set."""
-        return Recipe().under(self.defaults).refresh_share if self.earlier else 1
-
     def read_examples(self, log: EventLog) -> tuple[Examples, Task]:
         assert self.config.labels is not None
         examples = read_examples(None, log, self.config.labels)
@@ -102,11 +97,13 @@ class Setup:
         return ExampleConfig(config.labels, context, *keys, Recipe().under(self.defaults).newest, earlier=earlier)
 
     @property
-    def preset(self) -> Preset:
-        """The one whose training defaults apply: for another run's model, the nearest in size."""
-        if self.origin is None:
-            return self.config.model.preset
-        return nearest_preset(self.origin.config.transformer, self.defaults)
+    def sizing(self) -> Sizing:
+        """For another run's model, the preset nearest in size applies."""
+        preset = self.config.model.preset
+        if self.origin is not None:
+            preset = nearest_preset(self.origin.config.transformer, self.defaults)
+        share = Recipe().under(self.defaults).refresh_share if self.earlier else 1
+        return Sizing(self.defaults, preset, share)
 
     def transformer(self, vocab_size: int, field_slots: tuple[int, ...] = (1,)) -> DomainTransformerConfig:
         """The config's shape, or that of the other run's model, with the keys that may differ from it."""

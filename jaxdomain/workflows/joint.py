@@ -1,60 +1,79 @@
-"""What the joint steps of fine-tuning train: all weights or adapters, and under which penalty."""
+"""The second stage of a fine-tuning: the Transformer, or adapters on it, and the head learn together."""
 
-from collections.abc import Callable
+import dataclasses
 from typing import Any
 
 import jax
-import optax
 
-from jaxdomain.config.model import DomainTransformerConfig
 from jaxdomain.config.presets import flops_per_position
-from jaxdomain.config.stages import FinetuneConfig
 from jaxdomain.models import JointFusionModel
 from jaxdomain.models.lora import drop_inputs, init_adapters, merge_adapters
 from jaxdomain.saved import Params
+from jaxdomain.scoring.jax_backend import JaxBackend
+from jaxdomain.workflows.finetuning import LAST_STAGE, Finetuning, FinetuningStage
+from jaxdomain.workflows.stage import Weights
 
-_merge = jax.jit(merge_adapters)
-
-
-def divide_weights(params: Params, config: FinetuneConfig) -> tuple[Params, Params | None]:
-    """The weights that the joint steps train, and those that they leave frozen."""
-    if config.mode != "lora":
-        return params, None
-    adapters = init_adapters(jax.random.key(config.seed), params["transformer"], config.lora_rank)
-    return {"adapters": adapters, "head": params["head"]}, params["transformer"]
+_merge_adapters = jax.jit(merge_adapters)
 
 
-def join_weights(trained: Params, frozen: Params | None) -> Params:
-    """The whole model's weights again, with any adapters merged."""
-    if frozen is None:
-        return trained
-    return {"transformer": _merge(frozen, trained["adapters"]), "head": trained["head"]}
+class JointStage(FinetuningStage):
+    """A row holds the newest events of some users, and the examples that are read out of them.
+
+    Args:
+        tuning: The model, its examples and its settings.
+        head: The weights that the head starts from. By default they are random.
+    """
+
+    name = LAST_STAGE
+
+    def __init__(self, tuning: Finetuning, head: Params | None = None) -> None:
+        super().__init__(tuning, tuning.config)
+        self._head = head
+        self._uses_lora = self.config.mode == "lora"
+        self.trained_head = None if tuning.head_config is None else head
+        self.module = _Adapted(tuning.model, self.config.lora_dropout) if self._uses_lora else tuning.model
+        self.rows = tuning.rows
+        self.learning_rates = {"head": self.config.head_learning_rate}
+
+        shape = tuning.model.config
+        sizes = shape.num_layers, shape.hidden_size, shape.mlp_size, shape.context
+        self.flops_per_row = shape.context * flops_per_position(*sizes, vocab_size=0, frozen=self._uses_lora)
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        context = self.tuning.model.config.context
+        return {"block_size": context, "examples": f"{self.tuning.num_train:,}", "mode": self.config.mode}
+
+    def make_weights(self) -> Weights:
+        transformer = self.tuning.make_transformer()
+        head = self._head or self.tuning.make_head()
+        if not self._uses_lora:
+            return Weights({"transformer": transformer, "head": head})
+        adapters = init_adapters(jax.random.key(self.config.seed), transformer, self.config.lora_rank)
+        return Weights({"adapters": adapters, "head": head}, frozen=transformer)
+
+    def all_weights(self, params: Params) -> Params:
+        if not self._uses_lora:
+            return params
+        return {"transformer": _merge_adapters(self.weights.frozen, params["adapters"]), "head": params["head"]}
+
+    def evaluate(self, params: Params) -> dict[str, float]:
+        validation = self.tuning.validation
+        backend = JaxBackend(self.tuning.model, self.all_weights(params))
+        return validation.metrics(backend, backend.embed(validation.windows))
 
 
-def joint_apply(model: JointFusionModel, config: FinetuneConfig) -> Callable[..., Any]:
-    """The model's `apply` for weights as `divide_weights` leaves them."""
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Adapted:
+    """The model with a frozen Transformer. The weights that it trains are `adapters` and `head`."""
 
-    def apply_adapted(frozen: Params, variables: Params, *inputs: Any, **mode: Any) -> Any:
-        params, key = variables["params"], mode.get("rngs", {}).get("dropout")
-        adapters = params["adapters"] if key is None else drop_inputs(params["adapters"], config.lora_dropout, key)
-        weights = {"transformer": frozen, "head": params["head"]}
-        return model.apply({"params": weights, "adapters": {"transformer": {"layers": adapters}}}, *inputs, **mode)
+    model: JointFusionModel
+    dropout: float
 
-    return apply_adapted if config.mode == "lora" else model.apply
-
-
-def joint_flops(shape: DomainTransformerConfig, config: FinetuneConfig) -> int:
-    """Of one row's forward and backward pass through the layers. Frozen weights need no gradient."""
-    sizes = shape.num_layers, shape.hidden_size, shape.mlp_size, shape.context
-    return shape.context * flops_per_position(*sizes, vocab_size=0, frozen=config.mode == "lora")
-
-
-def cross_penalty(config: FinetuneConfig) -> Callable[[Params], jax.Array] | None:
-    """The L2 penalty on the cross layers' matrices, if there is one."""
-
-    def penalty(params: Params) -> jax.Array:
-        layers = [layer for name, layer in params["head"]["dcn"].items() if name.startswith("cross")]
-        kernels = [layer[factor]["kernel"] for layer in layers for factor in "uv"]
-        return config.cross_l2 * optax.tree.norm(kernels, squared=True)
-
-    return penalty if config.cross_l2 else None
+    def apply(self, transformer: Params, variables: Params, *inputs: Any, **mode: Any) -> Any:
+        params = variables["params"]
+        adapters = params["adapters"]
+        if "rngs" in mode:
+            adapters = drop_inputs(adapters, self.dropout, mode["rngs"]["dropout"])
+        weights = {"transformer": transformer, "head": params["head"]}
+        return self.model.apply({"params": weights, "adapters": {"transformer": {"layers": adapters}}}, *inputs, **mode)

@@ -1,10 +1,10 @@
-"""`jaxdomain run`: the stages in turn, each of which is skipped if its result is current."""
+"""`jaxdomain run`: the stages in turn, each of which is skipped if its result is current. And each stage by itself."""
 
 import contextlib
 import functools
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
 import jax
@@ -13,21 +13,26 @@ import yaml
 from jaxdomain import storage, training
 from jaxdomain.config.model import describe
 from jaxdomain.config.run import RunConfig
-from jaxdomain.config.stages import SIDE_EFFECTS
+from jaxdomain.config.stages import FinetuneConfig
 from jaxdomain.config.training import TrainConfig
 from jaxdomain.errors import InputError
 from jaxdomain.ingest.overwrites import check_run_overwrites
 from jaxdomain.saved import SavedModel
 from jaxdomain.storage.runs import MODEL, PREDICTIONS, PRETRAINED
 from jaxdomain.training.hosts import on_first_host
-from jaxdomain.workflows import datasets, evaluate, pretrain
-from jaxdomain.workflows.finetune import tune, without_transformer
+from jaxdomain.workflows import fingerprints
+from jaxdomain.workflows.evaluate import evaluate
 from jaxdomain.workflows.finetuning import HEAD_STAGE, Finetuning, check_mode
+from jaxdomain.workflows.head import unrecorded, without_transformer
 from jaxdomain.workflows.inputs import Setup
 from jaxdomain.workflows.prepare import Prepared, prepare
+from jaxdomain.workflows.pretraining import Pretraining
 from jaxdomain.workflows.results import Results
-from jaxdomain.workflows.stage import output_defaults
+from jaxdomain.workflows.sequence import finetune, reach_last_stage
+from jaxdomain.workflows.stage import Stage
+from jaxdomain.workflows.stepwise import output_defaults
 from jaxdomain.workflows.unlabelled import evaluate_forecasts
+from jaxdomain.workflows.upload import check_upload, upload_once
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +40,7 @@ StageName = Literal["prepare", "pretrain", "finetune", "evaluate"]
 
 
 def run(
-    config: RunConfig,
+    config: RunConfig | storage.PathLike,
     until: StageName | None = None,
     *,
     synthetic: bool = False,
@@ -44,13 +49,66 @@ def run(
 ) -> dict[str, Any] | None:
     """Runs the stages up to `until`, by default all that the config allows. Called again, it resumes.
 
-    Returns the content of metrics.json if it got as far as `evaluate`. With `synthetic`, the report says that the
-    data is made up. A `backbone` is a Flax module to take the place of the Transformer's layers, and `objectives` are
-    your own, by their names.
+    Args:
+        config: A YAML file, or a `RunConfig`.
+        until: The last stage to run.
+        synthetic: Makes the report say that the data is made up.
+        backbone: A Flax module to take the place of the Transformer's layers.
+        objectives: Your own, by their names.
+
+    Returns:
+        The content of metrics.json, if it got as far as `evaluate`.
     """
+    with _opened(config, until, backbone, objectives) as pipeline:
+        if until == "prepare":
+            return None
+        pretrained = pipeline.pretrain(is_last=until == "pretrain")
+        if until == "pretrain":
+            return None
+        if pipeline.config.labels is None:
+            return None if pipeline.setup.base else pipeline.evaluate_forecasts(pretrained)
+        model = pipeline.finetune(pretrained)
+        return None if until == "finetune" else pipeline.evaluate(model, synthetic)
+
+
+def pretraining(
+    config: RunConfig | storage.PathLike, *, backbone: Any = None, objectives: Mapping[str, Any] = {}
+) -> Stage:
+    """The model, weights, rows and loss that `run` would pre-train, for a loop of your own.
+
+    It prepares the data in the config's `output`, as `run` does, and trains nothing. The arguments are `run`'s.
+    """
+    with _opened(config, "pretrain", backbone, objectives) as pipeline:
+        if pipeline.setup.base is not None:
+            raise InputError("With finetune.pretrained nothing is pre-trained. Leave that key out, or use init_from.")
+        return pipeline.pretraining
+
+
+def finetuning(
+    config: RunConfig | storage.PathLike, *, backbone: Any = None, objectives: Mapping[str, Any] = {}
+) -> Stage:
+    """The joint stage of `run`, for a loop of your own. Under `finetune.mode: frozen` it is the head's.
+
+    It starts from `finetune.pretrained`, or else from the run's `pretrained`, which is trained first if it is missing.
+    The head then takes its steps alone, as in `run`, but leaves no checkpoint. The arguments are `run`'s.
+    """
+    with _opened(config, "finetune", backbone, objectives) as pipeline:
+        pipeline.pretrain(is_last=False)
+        stage, _ = reach_last_stage(pipeline.finetuning_with(unrecorded(pipeline.config.finetune)))
+        return stage
+
+
+@contextlib.contextmanager
+def _opened(
+    config: RunConfig | storage.PathLike, until: StageName | None, backbone: Any, objectives: Mapping[str, Any]
+) -> Iterator["_Pipeline"]:
+    """Joins the other hosts, locks the run's folder and prepares its data."""
+    file = None
+    if not isinstance(config, RunConfig):
+        file, config = config, RunConfig.read(config)
     if config.labels is None and until == "finetune":
-        raise InputError("`finetune` needs labels. Add a `labels` section to the config.")
-    check_run_overwrites(config)
+        raise InputError("Fine-tuning needs labels. Add a `labels` section to the config.")
+    check_run_overwrites(config, file)
     training.hosts.initialize(config.distributed)
     results = Results(storage.as_path(config.output))
     with training.hosts.together(), contextlib.ExitStack() as stack:
@@ -59,16 +117,7 @@ def run(
         _check(setup, until)
         on_first_host(lambda: storage.remove_drafts(results.folder))
         names = on_first_host(lambda: prepare(setup, results, needs_valid=until in (None, "evaluate")))
-        pipeline = _Pipeline(Prepared(setup, results, names))
-        if until == "prepare":
-            return None
-        pretrained = pipeline.pretrain(is_last=until == "pretrain")
-        if until == "pretrain":
-            return None
-        if config.labels is None:
-            return None if setup.base else pipeline.evaluate_forecasts(pretrained)
-        model = pipeline.finetune(pretrained)
-        return None if until == "finetune" else pipeline.evaluate(model, synthetic)
+        yield _Pipeline(Prepared(setup, results, names))
 
 
 def _check(setup: Setup, until: StageName | None) -> None:
@@ -76,96 +125,92 @@ def _check(setup: Setup, until: StageName | None) -> None:
     config, attention = setup.config, setup.config.model.attention
     if describe(setup.backbone) is not None:
         check_mode(config.finetune)
-        pretrain.check_upload(config.pretrain.replace(output_dir=config.output), setup.backbone)
+        check_upload(config.pretrain.replace(output_dir=config.output), setup.backbone)
     needed = {"splash": "tpu", "cudnn": "gpu"}.get(attention)
     if until != "prepare" and needed not in (None, jax.default_backend()):
         raise InputError(f"model.attention: {attention} needs a {needed}, and JAX found none. Set it to auto.")
 
 
 class _Pipeline:
-    """A stage returns the digest of its result, which goes into the next one's fingerprint."""
+    """A run whose data is prepared. A stage returns the digest of its result, for the next one's fingerprint."""
 
     def __init__(self, prepared: Prepared) -> None:
-        self.prepared, self.setup, self.results = prepared, prepared.setup, prepared.results
-        self.config = self.setup.config
+        self.prepared = prepared
+        self.setup = prepared.setup
+        self.config = prepared.setup.config
+        self.results = prepared.results
+
+    @functools.cached_property
+    def pretraining(self) -> Pretraining:
+        prepared = self.prepared
+        return Pretraining.of_run(self.setup, prepared.log, prepared.holdout, prepared.corpora)
+
+    @functools.cached_property
+    def finetuning(self) -> Finetuning:
+        return self.finetuning_with(self.config.finetune.replace(output_dir=self.config.output))
+
+    def finetuning_with(self, config: FinetuneConfig) -> Finetuning:
+        base = self.setup.base or SavedModel.load(self.results.folder / PRETRAINED)
+        return Finetuning.of_run(self.setup, self.prepared.datasets(), base, config)
 
     def pretrain(self, is_last: bool) -> str:
         if self.setup.base is not None:
             logger.info("pretrain: skipped; the tokenizer and the Transformer are %s.", self.config.finetune.pretrained)
             return self.setup.base.digest()
-        config, results = self.config.pretrain, self.results
-        fingerprint = self._fingerprint(config, () if config.early_stopping_patience else ("eval_steps",))
+        results, fingerprint = self.results, fingerprints.of_pretrained(self.prepared)
         content = on_first_host(lambda: results.current(PRETRAINED, fingerprint))
         if content is None:
             content = self._pretrain(fingerprint)
         else:
             logger.info("pretrain: finished already.")
-        on_first_host(lambda: pretrain.upload_once(config, results.folder, content, is_last=is_last))
+        on_first_host(lambda: upload_once(self.config.pretrain, results.folder, content, is_last=is_last))
         return content
 
     def finetune(self, pretrained: str) -> str:
-        examples, results = self.prepared.examples, self.results
-        assert examples is not None
-        made_from = pretrained, examples.fingerprint, examples.fitted[0].task, self.config.tokenizer.min_users
-        fingerprint = self._fingerprint(self.config.finetune, ("pretrained",), made_from)
+        results, fingerprint = self.results, fingerprints.of_model(self.prepared, pretrained)
         if content := on_first_host(lambda: results.current(MODEL, fingerprint)):
             logger.info("finetune: finished already.")
             return content
+        tuning = self.finetuning
         on_first_host(lambda: results.retire(MODEL))
-        tuning = self.tuning
         self._record("finetune", tuning.config)
-        if tuning.config.mode == "frozen" or tuning.alone is None:  # or the report would show an earlier run's curve
+        if tuning.config.mode == "frozen" or tuning.head_config is None:
+            # The report would otherwise show an earlier run's curve of the head's steps.
             on_first_host(lambda: training.set_aside(results.folder, HEAD_STAGE))
-        saved = tune(tuning).scorer.saved
+        # Fine-tuning is cheap beside pre-training, so a change starts it anew.
+        _, saved = finetune(tuning, restarts=not tuning.config.resume_from_checkpoint)
         on_first_host(lambda: results.publish(MODEL, saved, fingerprint))
         return saved.digest()
 
     def evaluate(self, model: str, synthetic: bool) -> dict[str, Any]:
-        assert self.prepared.examples is not None
-        fingerprint = storage.digest([model, self.prepared.fingerprint, self.prepared.examples.fingerprint])
+        fingerprint = fingerprints.of_metrics(self.prepared, model)
         if metrics := on_first_host(lambda: self.results.metrics(fingerprint, PREDICTIONS)):
             logger.info("evaluate: finished already.")
             return metrics
         on_first_host(lambda: self.results.retire(PREDICTIONS))
-        inputs = self.prepared, self.tuning.dataset, self.tuning.others, without_transformer(self.tuning)
-        return on_first_host(lambda: evaluate.evaluate(*inputs, fingerprint, synthetic))
+        datasets = self.finetuning.datasets
+        blind_outputs = without_transformer(self.finetuning)
+        return on_first_host(lambda: evaluate(self.prepared, datasets, blind_outputs, fingerprint, synthetic))
 
     def evaluate_forecasts(self, pretrained: str) -> dict[str, Any]:
         def write() -> dict[str, Any]:
             self.results.retire(PREDICTIONS)
             saved = SavedModel.load(self.results.folder / PRETRAINED).with_backbone(self.setup.backbone, PRETRAINED)
-            packed = datasets.pack(self.prepared.corpus, saved.config.transformer.context)
-            return evaluate_forecasts(
-                self.prepared, packed.split(self.config.pretrain.eval_share)[1].users, saved, pretrained
-            )
+            return evaluate_forecasts(self.prepared, self.pretraining.held_out.users, saved, pretrained)
 
         return on_first_host(lambda: self.results.metrics(pretrained) or write())
 
-    @functools.cached_property
-    def tuning(self) -> Finetuning:
-        base, (dataset, others) = self.setup.base, self.prepared.datasets()
-        return Finetuning.of_run(self.setup, dataset, base or SavedModel.load(self.results.folder / PRETRAINED), others)
-
     def _pretrain(self, fingerprint: str) -> str:
-        results, (others, seen) = self.results, self.prepared.other_corpora()
-        pretraining = pretrain.Pretraining.of_run(self.setup, self.prepared.corpus, others)
+        results, stage = self.results, self.pretraining
 
         @functools.cache  # at the first record: a change that the checkpoint refuses must leave the old results be
         def start() -> None:
             on_first_host(lambda: results.retire(PRETRAINED))
-            self._record("pretrain", pretraining.stage.config)
+            self._record("pretrain", stage.config)
 
-        _, saved = pretraining.run(seen, callback=lambda _: start())
+        _, saved = stage.train(callback=lambda _: start())
         on_first_host(lambda: results.publish(PRETRAINED, saved, fingerprint))
         return saved.digest()
-
-    def _fingerprint(self, stage: TrainConfig, ignored: tuple[str, ...], made_from: object = None) -> str:
-        """The keys that were not set need no part in it, as the folder's defaults never change."""
-        settings = stage.model_dump(exclude={*SIDE_EFFECTS, *ignored} - {"resume_from_checkpoint"}, exclude_unset=True)
-        model = self.config.model.stored(exclude={"attention"})
-        own = {"@backbone": self.setup.backbone, **self.setup.objectives}
-        model |= {name: describe(module) for name, module in own.items() if module is not None}
-        return storage.digest([self.prepared.fingerprint, model, settings, made_from])
 
     def _record(self, stage: str, settings: TrainConfig) -> None:
         """Keeps the config with every default filled in, as this stage ran it."""

@@ -4,26 +4,20 @@ import contextlib
 import dataclasses
 import functools
 import logging
-import pathlib
-import tempfile
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import numpy as np
-import safetensors.numpy
 from etils import epath
 
 from jaxdomain import storage, workers
-from jaxdomain.data import Corpus, FinetuneDataset, open_store, write_store
-from jaxdomain.data.prepared import Folder, Others, PreparedExamples, corpus_of_partition, write_examples
+from jaxdomain.data import Corpus, FinetuneDataset, Partitions
+from jaxdomain.data.prepared import Folder, PreparedExamples, open_corpora, write_examples, write_tokens
 from jaxdomain.errors import ChangedError, DamagedError, InputError
-from jaxdomain.histories import Histories
 from jaxdomain.ingest.finding import version_of
 from jaxdomain.ingest.times import show
 from jaxdomain.labels import Holdout
-from jaxdomain.saved import SEEN_FILE, Seen
 from jaxdomain.storage.runs import PREPARED, TOKENS
-from jaxdomain.tables import EventLog, hash_ids
+from jaxdomain.tables import EventLog
 from jaxdomain.tables.events import scatter_events
 from jaxdomain.tables.sources import open_sources
 from jaxdomain.tables.stored import open_log, write_log
@@ -94,30 +88,13 @@ class Prepared:
         return DomainTokenizer.from_json((self.results.folder / TOKENS / TOKENIZER_FILE).read_bytes())
 
     @functools.cached_property
-    def corpus(self) -> Corpus:
-        """The whole log's or, if that is shuffled, its first partition's."""
-        if self.log.shuffled:
-            return corpus_of_partition(self.log, self.holdout, self.tokenizer, 0)
-        return Corpus(self.log, self.holdout, self.tokenizer, _open_store(self.results.folder / TOKENS))
+    def corpora(self) -> Partitions[Corpus]:
+        folder = self.results.folder / TOKENS
+        return open_corpora(folder, self.log, self.holdout, self.tokenizer, storage.digest(self.fingerprint))
 
-    def other_corpora(self) -> tuple[Others[Corpus], Seen] | tuple[None, None]:
-        if not self.log.shuffled:
-            return None, None
-        sizes = [int(each.offsets[-1]) for each in self.log.partitions]
-        load = functools.partial(corpus_of_partition, self.log, self.holdout, self.tokenizer)
-        seen = Seen(**safetensors.numpy.load((self.results.folder / TOKENS / SEEN_FILE).read_bytes()))
-        return Others(sizes, load, storage.digest(self.fingerprint)), seen
-
-    def datasets(self) -> tuple[FinetuneDataset, Others[FinetuneDataset] | None]:
-        """The first partition's, and any others."""
-        examples, tokenizer = self.examples, self.tokenizer
-        assert examples is not None
-        first = examples.dataset(0, tokenizer, self.setup.example_config(), lambda: self.corpus)
-        if len(sizes := examples.counts("train")) == 1:
-            return first, None
-        config = dataclasses.replace(first.config, stride=first.windowing.stride)
-        load = functools.partial(examples.dataset, tokenizer=tokenizer, config=config, whole=lambda: self.corpus)
-        return first, Others(sizes, load, examples.fingerprint)
+    def datasets(self) -> Partitions[FinetuneDataset]:
+        assert self.examples is not None
+        return self.examples.datasets(self.tokenizer, self.setup.example_config(), lambda: self.corpora.first)
 
     def _folder(self, number: int, kind: str) -> Folder:
         if not (path := self.results.folder / PREPARED / self.names[number]).exists():
@@ -212,25 +189,10 @@ def _prepare_tokens(setup: Setup, results: Results, prepared: Prepared) -> None:
     if stored:
         results.retire(TOKENS)
     with storage.write_folder(results.folder / TOKENS, STORE_KIND, **prepared.fingerprint) as folder:
-        (folder / TOKENIZER_FILE).write_text(tokenizer.to_json(), encoding="utf-8")
-        if log.shuffled:  # each partition is tokenized when it is loaded
-            seen = Seen(hash_ids(log.users), np.minimum(holdout.limits - 1, log.end))
-            (folder / SEEN_FILE).write_bytes(safetensors.numpy.save(seen._asdict()))
-        else:
-            write_store(folder, log, tokenizer)
+        write_tokens(folder, log, tokenizer)
     sizes = (f"{count:,}" for count in (log.num_events, len(log.users), tokenizer.vocab_size))
     logger.info("prepare: %s events of %s users, %s tokens in the vocabulary.", *sizes)
     if unseen := unseen_shares(log, tokenizer):
         logger.info("prepare: unseen values: %s.", describe_unseen(unseen))
     for warning in unseen_warnings(unseen):
         logger.warning(warning)
-
-
-def _open_store(source: epath.Path) -> Histories:
-    """Memory-mapped. A store in a bucket is first copied to this host."""
-    if not storage.is_remote(source):
-        return open_store(pathlib.Path(source))
-    with tempfile.TemporaryDirectory() as copy:  # a map outlives its file's name
-        for name in storage.list_files(source):
-            storage.download(source / name, pathlib.Path(copy, name))
-        return open_store(pathlib.Path(copy))

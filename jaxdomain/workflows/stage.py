@@ -1,107 +1,172 @@
-"""A stage of training, described once for the command line, for Python and for `plan`."""
+"""A stage of training, described once for `run`, for `plan` and for a loop of your own."""
 
+import abc
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import optax
+from jaxtyping import PyTree
 
 from jaxdomain import storage, training
 from jaxdomain.batch import LossFn
-from jaxdomain.config.defaults import keep_defaults
-from jaxdomain.config.stages import SIDE_EFFECTS
 from jaxdomain.config.training import TrainConfig
-from jaxdomain.data import Corpus
+from jaxdomain.data import Partitions
 from jaxdomain.errors import InputError
-from jaxdomain.models import DomainTransformerForCausalLM, JointFusionModel
-from jaxdomain.models.backbones import check_backbone
-from jaxdomain.record import Defaults
-from jaxdomain.rows.visits import fit_visits
-from jaxdomain.saved import Params
-from jaxdomain.schema import vector_fields
-from jaxdomain.scoring.scorer import Scorer
-
-Model = TypeVar("Model", DomainTransformerForCausalLM, JointFusionModel)
+from jaxdomain.saved import Params, SavedModel, flatten
+from jaxdomain.training.batches import Split
+from jaxdomain.training.chained import Chained
+from jaxdomain.training.datasets import RowDataset
+from jaxdomain.training.devices import local_batches, make_mesh, to_host
+from jaxdomain.training.step import PenaltyFn
 
 
-@dataclasses.dataclass(frozen=True)
-class Stage:
-    """All that decides a step. `weights` makes the initial ones: those to train, and any that stay frozen."""
+class Weights(NamedTuple):
+    """The weights that a stage trains, and any that it reads but leaves as they are."""
+
+    trained: Params
+    frozen: Params | None = None
+
+
+class Stage(abc.ABC):
+    """A model with its first weights, its rows and its loss: all that `train_step` needs, as `run` would give it.
+
+    `jd.pretraining` and `jd.finetuning` make one.
+
+    Attributes:
+        name: Of its checkpoints' folder, and of its records in the log.
+        config: Its settings, with those filled in that follow from the preset and the data.
+        module: Has the `apply` that the loss calls. If some weights are frozen, that takes them first.
+        rows: A Grain `MapDataset`. Each item is a row of a batch, and a row of zeros weighs nothing.
+        loss_fn: For `train_step`.
+        penalty_fn: For `train_step`, if the config asks for a penalty on the weights.
+        learning_rates: Peak rates of their own, for top-level keys of the weights.
+        flops_per_row: Of a forward and a backward pass, as far as they count towards the MFU.
+    """
 
     name: str
-    apply_fn: Callable[..., Any]
-    weights: Callable[[], tuple[Params, Params | None]]
-    rows: training.Rows
-    loss_fn: LossFn
     config: TrainConfig
+    module: Any
+    rows: RowDataset
+    loss_fn: LossFn
+    penalty_fn: PenaltyFn | None = None
     learning_rates: Mapping[str, float] | None = None
-    penalty_fn: Callable[[Params], jax.Array] | None = None
+    flops_per_row: float = 0
 
-    def train(self, fingerprint: Mapping[str, Any], **options: Any) -> training.Run:
-        """`options` are those of `training.train`. The config's later keys join the fingerprint."""
-        params, frozen = self.weights()
-        later = self.config.stored(include=self.config.old_values().keys() - SIDE_EFFECTS)
-        options |= self._objective() | {
-            "stage": self.name,
-            "frozen": frozen,
-            "fingerprint": {**fingerprint, self.name: later},
-        }
-        return training.train(self.apply_fn, jax.device_get(params), self.rows, self.config, **options)
+    @abc.abstractmethod
+    def make_weights(self) -> Weights:
+        """The weights to start from. They depend on the config and the data alone."""
 
-    def trace(self, devices: Sequence[Any]) -> jax.stages.Traced:
-        """The step that `train` would compile for these devices. No weights are made."""
-        params, frozen = jax.eval_shape(self.weights)
-        options: dict[str, Any] = self._objective() | {"devices": devices, "frozen_shapes": frozen}
-        return training.trace_step(self.apply_fn, params, self.rows[0], self.config, **options)
+    @abc.abstractmethod
+    def to_saved(self, params: Params) -> SavedModel:
+        """The whole model with these trained weights, ready to score."""
 
-    def _objective(self) -> dict[str, Any]:
-        return {"loss_fn": self.loss_fn, "learning_rates": self.learning_rates, "penalty_fn": self.penalty_fn}
+    @functools.cached_property
+    def weights(self) -> Weights:
+        return jax.device_get(self.make_weights())
 
+    @property
+    def params(self) -> Params:
+        """The weights to train, as they are before the first step."""
+        return self.weights.trained
 
-@dataclasses.dataclass(frozen=True)
-class ModelRun(training.Run):
-    """A `Run` of one of our models, with a `scorer` that embeds, predicts and saves."""
+    @functools.cached_property
+    def model(self) -> Any:
+        """For `create_state`: the Flax module or, under LoRA, a stand-in that holds the frozen weights too."""
+        frozen = self.weights.frozen
+        return self.module if frozen is None else _WithFrozenWeights(self.module, frozen)
 
-    scorer: Scorer = dataclasses.field(repr=False)
+    @property
+    def batch_size(self) -> int:
+        """The rows in one of `run`'s steps, over all devices."""
+        return min(len(self.rows), self.config.rows_per_device * jax.device_count())
 
+    @property
+    def num_steps(self) -> int:
+        """How many steps `run` takes, unless it stops early."""
+        return self.config.steps_for(len(self.rows), self.batch_size)
 
-def output_defaults(output: str | None) -> Defaults | None:
-    """Those that this output started with. Every host must call it."""
-    return None if output is None else training.hosts.on_first_host(lambda: keep_defaults(storage.as_path(output)))
+    def optimizer(self) -> optax.GradientTransformation:
+        """The one that `run` uses: clipping, then AdamW under a schedule of `num_steps`."""
+        return training.make_optimizer(self.config, self.num_steps, self.learning_rates)
 
+    def batches(self) -> Iterator[PyTree]:
+        """This host's share of the batches that `run` trains on, in their order."""
+        mesh = make_mesh()
+        split = Split(self.batch_size, mesh.size, self.config.per_device_batch_size)
+        batches = local_batches(self.rows.source, split, mesh, self.config.seed)
+        return batches.read(0, self.num_steps, self.config.dataloader_num_workers)
 
-def configure(model: Model, corpus: Corpus, config: TrainConfig, length: int) -> Model:
-    """The model fitted to the corpus, with the rows' length as its context, and the config's precision and remat."""
-    tokenizer, anchoring = corpus.tokenizer, model.config.anchoring
-    if model.config.vocab_size != tokenizer.vocab_size:
-        raise InputError(
-            f"The model's vocab_size is {model.config.vocab_size}, but the tokenizer's is {tokenizer.vocab_size}. "
-            "Build its config with vocab_size=tokenizer.vocab_size."
+    def save(self, params: Params, path: storage.PathLike) -> None:
+        """Writes a saved model with these weights, which `jd.load` and the commands open. Every host must call it."""
+        saved = self.to_saved(self._checked(params))
+        training.hosts.on_first_host(lambda: saved.save(path))
+
+    def trace(self, devices: Sequence[Any], config: TrainConfig | None = None) -> jax.stages.Traced:
+        """The step that `run` would compile for these devices, perhaps under other settings. No weights are made."""
+        shapes = jax.eval_shape(self.make_weights)
+        return training.trace_step(
+            self.module.apply,
+            shapes.trained,
+            self.rows[0],
+            config or self.config,
+            loss_fn=self.loss_fn,
+            devices=devices,
+            learning_rates=self.learning_rates,
+            penalty_fn=self.penalty_fn,
+            frozen_shapes=shapes.frozen,
         )
-    if anchoring is not None and tokenizer.scales is None:
-        raise InputError(
-            "A model that is read out at anchors needs the event layout and `tokenizer.values: true`. "
-            "Fit the tokenizer with those, or set `model.readout: last`."
+
+    def _train(self, **options: Any) -> training.Run:
+        """Runs our loop on this stage. `options` are those of `training.train`."""
+        return training.train(
+            self.module.apply,
+            self.params,
+            self.rows.source,
+            self.config,
+            loss_fn=self.loss_fn,
+            stage=self.name,
+            frozen=self.weights.frozen,
+            learning_rates=self.learning_rates,
+            penalty_fn=self.penalty_fn,
+            flops_per_row=self.flops_per_row or None,
+            **options,
         )
-    if anchoring is None and (vectors := vector_fields(tokenizer.schema.fields)):
-        raise InputError(
-            f"A plain language model cannot read the vector '{vectors[0]}'. Use the default layout and read-out."
-        )
-    if model.config.backbone is not None:
-        check_backbone(model.config.backbone, model.config.hidden_size, length)
-    if anchoring is not None and not anchoring.parts:
-        anchoring = fit_visits(tokenizer.describe(anchoring), corpus.histories, corpus.holdout, length)
-    return model.clone(
-        config=model.config.replace(field_slots=tokenizer.field_slots, context=length, anchoring=anchoring),
-        dtype=training.activation_dtype(config.precision),
-        remat=model.remat or config.gradient_checkpointing,
-    )
+
+    def _checked(self, params: Params) -> Params:
+        """The user's weights in NumPy and fp32, if they suit this stage's model."""
+        if not isinstance(params, Mapping):
+            raise InputError(f"`save` takes the weights, not a {type(params).__name__}. Give `state.params`.")
+        params = to_host(params)
+        given = {name: weight.shape for name, weight in flatten(params).items()}
+        needed = {name: weight.shape for name, weight in flatten(self.params).items()}
+        for name in needed | given:
+            if given.get(name) != needed.get(name):
+                raise InputError(
+                    f"The weight {name} has the shape {given.get(name)}, where this stage's has {needed.get(name)}. "
+                    "Give weights like `stage.params`, with no axis for devices."
+                )
+        params = jax.tree.map(lambda weight: weight.astype(np.float32), params)
+        for name, weight in flatten(params).items():
+            if not np.isfinite(weight).all():
+                raise InputError(f"The weight {name} is not finite, so nothing was saved. Lower the learning rate.")
+        return params
 
 
-def init_params(model: Any, seed: int, *row: Any) -> Params:
-    """Initial weights, which depend on the seed and the shape alone. `row` is the inputs, without a batch axis."""
-    plain = model.clone(config=model.config.replace(attention="xla"))
-    blank = np.ones((model.config.context, sum(model.config.field_slots)), np.int32)
-    inputs = jax.tree.map(lambda x: x[None], row or (blank,))
-    return jax.device_get(jax.jit(plain.init)(jax.random.key(seed), *inputs)["params"])
+def join_rows(partitions: Partitions[training.Rows]) -> RowDataset:
+    """The rows of all partitions. Those of a single one are all at hand, and can be shuffled as a whole."""
+    if len(partitions) == 1:
+        return RowDataset(partitions.first)
+    return RowDataset(Chained(partitions.first, partitions.sizes, partitions.load))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _WithFrozenWeights:
+    module: Any
+    frozen: Params = dataclasses.field(repr=False)
+
+    def apply(self, variables: Params, *inputs: Any, **mode: Any) -> Any:
+        return self.module.apply(self.frozen, variables, *inputs, **mode)

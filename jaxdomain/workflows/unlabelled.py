@@ -35,7 +35,7 @@ def evaluate_forecasts(prepared: Prepared, users: np.ndarray, saved: SavedModel,
         warnings=unseen_warnings(unseen),
         history=training.read_log(folder),
     )
-    metrics = _assess(prepared.corpus.log, users, saved, run) | {"fingerprint": fingerprint}
+    metrics = _assess(prepared.corpora.first.log, users, saved, run) | {"fingerprint": fingerprint}
     write_report(metrics, folder)
     return metrics
 

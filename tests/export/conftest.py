@@ -16,7 +16,7 @@ from jaxdomain.config.durations import DAY
 from jaxdomain.converting import export_to_torch
 from jaxdomain.saved import SavedConfig, SavedModel
 from jaxdomain.scoring.jax_backend import JaxBackend
-from jaxdomain.workflows.stage import configure
+from jaxdomain.workflows.shaping import configure
 from tests.synthetic import random_weights, stack
 
 SCHEMA = jd.Schema(

@@ -1,6 +1,5 @@
 """What `plan` makes of programs that are compiled for CPUs. `make plan` asks a TPU's compiler."""
 
-import dataclasses
 import types
 
 import jax
@@ -14,7 +13,7 @@ from jaxdomain.hardware.lowering import accelerator_stages
 from jaxdomain.hardware.sizing import mfu_ceiling, plan_stage, plan_step
 from jaxdomain.training import Arrays
 from jaxdomain.workflows.inputs import Inputs
-from jaxdomain.workflows.stage import Stage
+from jaxdomain.workflows.stage import Stage, Weights
 from tests.synthetic import write_run
 
 CONFIG, V5E = jd.TrainConfig(per_device_batch_size=4, gradient_accumulation_steps=3), TPUS["v5e"]
@@ -45,22 +44,30 @@ def test_a_donated_state_counts_once():
     assert plan_step(traced, CONFIG, 1, jax.devices()[:1], V5E).needed == pytest.approx(1, abs=0.01)
 
 
-def square_stage(length):
+class SquareStage(Stage):
     """A step takes three products of [length, 128] and [128, 128] for each row."""
 
-    def loss_fn(params, apply_fn, batch, key):
+    name, config, module = "pretrain", CONFIG, types.SimpleNamespace(apply=None)
+
+    def __init__(self, length, flops_per_row=1):
+        self.rows, self.flops_per_row = Arrays(np.ones((1, length), np.int32)), flops_per_row
+
+    def loss_fn(self, params, apply_fn, batch, key):
         return jax.numpy.sin(params["w"][batch.reshape(-1)] @ params["w"]).sum(), 1, {}
 
-    weights = {"w": np.ones((128, 128), np.float32)}, None
-    return Stage("pretrain", None, lambda: weights, Arrays(np.ones((1, length), np.int32)), loss_fn, CONFIG)
+    def make_weights(self):
+        return Weights({"w": np.ones((128, 128), np.float32)})
+
+    def to_saved(self, params):
+        raise NotImplementedError
 
 
 @pytest.mark.slow
 def test_the_largest_micro_batch_fits_and_the_next_does_not():
-    stage, devices = square_stage(4096), jax.devices()
-    row = plan_stage(stage, 1, devices, V5E, search=False).given.needed / 4
+    stage, devices = SquareStage(4096), jax.devices()
+    row = plan_stage(stage, devices, V5E, search=False).given.needed / 4
     for rows, expected in [(20, 12), (7, 6), (4.5, 4), (2.5, 2), (0.5, 1)]:
-        plan = plan_stage(stage, 1, devices, V5E._replace(memory=rows * row))
+        plan = plan_stage(stage, devices, V5E._replace(memory=rows * row))
         assert plan.fits == (rows > 4) and plan.largest.config.per_device_batch_size == expected
         advice = {4: "No larger micro-batch", 1: "--pretrain.parallelism fsdp"}.get(expected)
         flags = (
@@ -71,7 +78,7 @@ def test_the_largest_micro_batch_fits_and_the_next_does_not():
 
 
 def test_the_ceiling_is_set_by_the_products_or_by_the_traffic():
-    flops, traced = 2 * 2 * 4096 * 128 * 128, square_stage(4096).trace(jax.devices())
+    flops, traced = 2 * 2 * 4096 * 128 * 128, SquareStage(4096).trace(jax.devices())
     step = plan_step(traced, CONFIG, flops, jax.devices(), V5E._replace(ring=1e6))
     assert step.ceiling == pytest.approx(2 / 3) and "MFU at most 67% (an estimate)" in step.speed
     assert mfu_ceiling(traced, V5E.tflops * 1e12, 4 * V5E.ring * 1e9, 4, V5E) == pytest.approx(1 / 4)
@@ -85,12 +92,10 @@ def test_sharded_weights_travel_and_rows_do_not(tmp_path, monkeypatch):
     model = dict(layout="flat", attention="xla", context=256, dropout=0)
     path = write_run(tmp_path, model=model, pretrain=keys, finetune=keys | {"mode": "frozen"})
     monkeypatch.setattr("jaxdomain.training.devices._SMALL", 0)
-    ((stage, _),) = accelerator_stages(Inputs.read(jd.RunConfig.read(path)))
+    (stage,) = accelerator_stages(Inputs.read(jd.RunConfig.read(path)))
 
     def sent(rows):
-        traced = dataclasses.replace(stage, config=stage.config.replace(per_device_batch_size=rows)).trace(
-            jax.devices()
-        )
+        traced = stage.trace(jax.devices(), stage.config.replace(per_device_batch_size=rows))
         return costs.traffic(traced.lower().compile().as_text(), 4)
 
     assert sent(1) == sent(2)

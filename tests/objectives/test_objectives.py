@@ -13,11 +13,12 @@ from flax.training.train_state import TrainState
 import jaxdomain as jd
 from jaxdomain.batch import BOS, EOS
 from jaxdomain.config.durations import DAY, MINUTE
+from jaxdomain.config.sizing import Sizing
 from jaxdomain.objectives.objective import ObjectiveBatch, Observed
 from jaxdomain.objectives.outcomes import COUNT_EDGES, MAX_SAMPLE, MAX_SHARES, outcomes_after
 from jaxdomain.objectives.pretraining import PretrainingModel, make_objectives, objective_loss
 from jaxdomain.rows.anchors import Timeline
-from jaxdomain.workflows.pretrain import Pretraining
+from jaxdomain.workflows.pretraining import Pretraining, PretrainingData
 from tests.synthetic import (
     SCHEMA,
     TOKENS,
@@ -33,6 +34,11 @@ ALL = {"next_event": 1, "forecast": 1, "contrastive": 1}
 both_layouts = pytest.mark.parametrize("visit", [0, 3 * DAY], ids=["events", "visits"])
 
 
+def stage_of(model, dataset, objectives):
+    config = jd.PretrainConfig(objectives=objectives, eval_share=0)
+    return Pretraining(model, PretrainingData.whole(dataset), config, Sizing())
+
+
 def pretraining(events, visit, labels=None, objectives=ALL):
     """The text has too many pieces for a softmax."""
     events = events.with_columns(shop=pl.col("shop") + " " + (pl.col("size") * 1e6).cast(int).cast(str))
@@ -42,8 +48,8 @@ def pretraining(events, visit, labels=None, objectives=ALL):
         model_config(tokenizer, anchoring=jd.Anchoring(visit=visit), attention="xla")
     )
     dataset = jd.prepare_clm_dataset(events, tokenizer, 16, holdout=labels)
-    made = Pretraining(model, dataset, jd.PretrainConfig(objectives=objectives), None, None)
-    assert made.model.config.anchoring.has_large_parts
+    made = stage_of(model, dataset, objectives)
+    assert made.shape.anchoring.has_large_parts
     return made
 
 
@@ -57,7 +63,7 @@ def test_rows_hold_every_event_once_and_nothing_past_the_holdout(visit):
         amount=pl.when(hidden).then(7.0).otherwise("amount"),
         kind=pl.when(hidden).then(pl.lit("rent")).otherwise("kind"),
     )
-    batch, other = (stack(pretraining(each, visit, labels).stage.rows) for each in (events, changed))
+    batch, other = (stack(pretraining(each, visit, labels).rows.source) for each in (events, changed))
     assert (batch.events.input_ids[..., 0] > BOS).sum() == len(events.filter(~hidden))
     assert EOS not in batch.events.input_ids
     np.testing.assert_equal(jax.tree.leaves(batch), jax.tree.leaves(other))
@@ -65,7 +71,7 @@ def test_rows_hold_every_event_once_and_nothing_past_the_holdout(visit):
 
 @both_layouts
 def test_forecast_targets_are_what_followed_and_end_with_what_was_observed(visit):
-    rows = pretraining(make_events(100), visit, make_labels(100), {"next_event": 0}).stage.rows
+    rows = pretraining(make_events(100), visit, make_labels(100), {"next_event": 0}).rows.source
     observed, histories = rows.observed, rows.observed.timeline.histories
     anchoring, checked, masked = observed.timeline.anchoring, 0, 0
     (kind,) = anchoring.categories
@@ -109,20 +115,20 @@ def observed_amounts(histories, anchoring):
 
 
 def test_targets_are_drawn_anew_in_each_epoch_and_alike_in_each_process():
-    rows, again = (pretraining(make_events(100), 0).stage.rows for _ in range(2))
+    rows, again = (pretraining(make_events(100), 0).rows.source for _ in range(2))
     np.testing.assert_equal(jax.tree.leaves(rows.in_epoch(3)[5]), jax.tree.leaves(again.in_epoch(3)[5]))
     for name, targets in rows[5].targets.items():
         assert not np.array_equal(jax.tree.leaves(targets)[0], jax.tree.leaves(rows.in_epoch(1)[5].targets[name])[0])
 
 
 def gradients(made, objectives, axis_name=None, padding=0, **options):
-    shape = made.model.config
+    shape = made.shape
     model = PretrainingModel(
         shape, make_objectives(shape.anchoring, jd.PretrainConfig(objectives=objectives).objectives, axis_name)
     )
-    batch = stack(made.stage.rows, range(8))
+    batch = stack(made.rows.source, range(8))
     params = random_weights(
-        PretrainingModel(shape, make_objectives(shape.anchoring, made.stage.config.objectives)).init, batch
+        PretrainingModel(shape, make_objectives(shape.anchoring, made.config.objectives)).init, batch
     )
     batch = jax.tree.map(lambda x: np.concatenate([x, np.zeros_like(x[:padding])]), batch)
     state = TrainState.create(apply_fn=model.apply, params=params, tx=optax.sgd(1))
@@ -149,8 +155,8 @@ class Constant(jd.Objective):
 
 def test_padding_adds_nothing_whatever_loss_an_objective_gives_it():
     made = pretraining(make_events(100), 0)
-    events = jax.tree.map(lambda x: np.concatenate([x, np.zeros_like(x)]), stack(made.stage.rows, range(2)).events)
-    model = PretrainingModel(made.model.config, {"constant": Constant()})
+    events = jax.tree.map(lambda x: np.concatenate([x, np.zeros_like(x)]), stack(made.rows.source, range(2)).events)
+    model = PretrainingModel(made.shape, {"constant": Constant()})
     batch = ObjectiveBatch(events, {"constant": np.zeros(4)})
     total, rows, _ = jax.jit(lambda: model.init_with_output(jax.random.key(0), batch)[0])()
     assert (total, rows) == (6, 2)
@@ -190,15 +196,13 @@ def test_a_log_of_one_field_and_no_time_tokens_has_finite_losses(field):
     sizes = jd.TokenizerConfig(gap=False, calendar=())
     tokenizer = jd.DomainTokenizer.fit(events, jd.Schema(user="card", time="date", fields={"x": field}), config=sizes)
     model = jd.DomainTransformerForCausalLM(model_config(tokenizer, anchoring=jd.Anchoring(visit=DAY), attention="xla"))
-    stage = Pretraining(
-        model, jd.prepare_clm_dataset(events, tokenizer, 4), jd.PretrainConfig(objectives=ALL), None, None
-    ).stage
+    stage = stage_of(model, jd.prepare_clm_dataset(events, tokenizer, 4), ALL)
     batch = stack(stage.rows, range(2))
-    params = random_weights(stage.apply_fn.__self__.init, batch)
-    assert 0 < jax.jit(lambda: objective_loss(params, stage.apply_fn, batch, None)[0])() < np.inf
+    params = random_weights(stage.module.init, batch)
+    assert 0 < jax.jit(lambda: objective_loss(params, stage.module.apply, batch, None)[0])() < np.inf
 
 
 def test_one_stray_time_does_not_extend_what_was_observed():
     events = make_events(200)
     stray = events.with_columns(events["date"].clone().scatter(0, datetime.datetime(2099, 1, 1)))
-    assert pretraining(stray, 0).stage.rows.observed.ends.max() == events["date"].dt.epoch("us").max()
+    assert pretraining(stray, 0).rows.source.observed.ends.max() == events["date"].dt.epoch("us").max()

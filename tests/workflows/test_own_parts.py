@@ -12,7 +12,7 @@ from polars.testing import assert_frame_equal
 import jaxdomain as jd
 from jaxdomain.config.model import describe
 from jaxdomain.models.backbones import check_backbone
-from jaxdomain.workflows.stage import init_params
+from jaxdomain.workflows.shaping import init_params
 from tests.synthetic import START, make_events, make_labels, write_run
 
 

@@ -39,8 +39,7 @@ def prepared(config):
 
 def test_partitions_hold_each_example_once_with_its_users_events_and_features(tmp_path):
     stored = prepared(write(tmp_path, finetune={"summaries": True}))
-    first, others = stored.datasets()
-    datasets = [first, *map(others.load, range(1, len(others.sizes)))]
+    first, *_ = datasets = list(stored.datasets())
     assert len(datasets) > 4 and len(stored.log.partitions) > 6 and all(map(len, map(first.indices, ("valid", "test"))))
     order = np.argsort(np.concatenate([stored.examples.places(number) for number in range(len(datasets))]))
     log = jd.read_events(EVENTS, stored.log.schema)

@@ -1,0 +1,210 @@
+"""Pre-training: a causal Transformer learns from histories alone."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Self
+
+import flax.linen as nn
+import numpy as np
+
+from jaxdomain import training
+from jaxdomain.batch import LossFn
+from jaxdomain.config.model import describe
+from jaxdomain.config.sizing import Sizing
+from jaxdomain.config.stages import PretrainConfig
+from jaxdomain.data import Corpus, PackedDataset, Partitions, pack
+from jaxdomain.drift import monitoring
+from jaxdomain.errors import InputError
+from jaxdomain.export import check_access
+from jaxdomain.labels import Holdout
+from jaxdomain.models import DomainTransformerForCausalLM
+from jaxdomain.objectives.causal import causal_lm_loss
+from jaxdomain.objectives.objective import Objective, Observed
+from jaxdomain.objectives.pretraining import PretrainingModel, make_objectives, objective_loss
+from jaxdomain.objectives.rows import ObjectiveRows
+from jaxdomain.rows.anchors import Timeline
+from jaxdomain.rows.windows import Windowing
+from jaxdomain.saved import Params, SavedConfig, SavedModel, Seen
+from jaxdomain.tables import EventLog, hash_ids
+from jaxdomain.tokenizer import DomainTokenizer
+from jaxdomain.training.devices import AXIS
+from jaxdomain.workflows import fingerprints
+from jaxdomain.workflows.earlier import Earlier
+from jaxdomain.workflows.inputs import NO_OBJECTIVE, Setup
+from jaxdomain.workflows.shaping import configure, init_params
+from jaxdomain.workflows.stage import Stage, Weights, join_rows
+
+
+class PretrainingData(NamedTuple):
+    """A whole log, the part of it that nothing may be fitted on, and the rest as tokens."""
+
+    log: EventLog
+    holdout: Holdout
+    datasets: Partitions[PackedDataset]
+
+    @classmethod
+    def whole(cls, dataset: PackedDataset) -> Self:
+        """From one dataset in memory."""
+        return cls(dataset.corpus.log, dataset.corpus.holdout, Partitions.whole(dataset, dataset.num_events))
+
+
+class Pretraining(Stage):
+    """The stage that pre-trains a model on its objectives.
+
+    Args:
+        model: Its shape is fitted to the data.
+        data: What it learns from.
+        config: As the user gave it.
+        sizing: Fills in the settings that were left open.
+        held_out: Other users' rows to evaluate on. By default `config.eval_share` of the first partition's users.
+        objectives: The caller's own, by their names.
+        earlier: The models of a run to continue.
+    """
+
+    name = "pretrain"
+    config: PretrainConfig
+
+    def __init__(
+        self,
+        model: DomainTransformerForCausalLM,
+        data: PretrainingData,
+        config: PretrainConfig,
+        sizing: Sizing,
+        *,
+        held_out: PackedDataset | None = None,
+        objectives: Mapping[str, Objective] = {},
+        earlier: Earlier | None = None,
+    ) -> None:
+        self.data = data
+        self.datasets = data.datasets
+        self.own_objectives = objectives
+        self.earlier = earlier
+
+        first = self.datasets.first
+        model = configure(model, first.corpus, config, first.block_size)
+        self.shape = model.config
+        self.flops_per_row = self.shape.flops_per_position * self.shape.context
+        self._lesson = _lesson_for(model, first.corpus.tokenizer, config, objectives)
+        self.module = self._lesson.module
+        self.loss_fn = self._lesson.loss_fn
+
+        train = first
+        if held_out is None:
+            train, held_out = first.split(config.eval_share)
+        self.held_out = held_out
+        self._first_rows = self._lesson.rows_of(train)
+        partitions = self.datasets.map(self._rows_of, first=self._first_rows)
+        first_size, *later_sizes = partitions.sizes
+        sizes = [first_size * train.num_events // first.num_events, *later_sizes]
+        self.rows = join_rows(dataclasses.replace(partitions, sizes=sizes))
+        self.config = sizing.pretraining(config, len(self.rows), self.shape.row_cost)
+
+    @classmethod
+    def of_run(cls, setup: Setup, log: EventLog, holdout: Holdout, corpora: Partitions[Corpus]) -> Self:
+        """The stage that a run's config describes, on this log."""
+        tokenizer = corpora.first.tokenizer
+        shape = setup.transformer(tokenizer.vocab_size, tokenizer.field_slots)
+        packed = functools.partial(PackedDataset, block_size=shape.context)
+        datasets = corpora.map(packed, first=pack(corpora.first, shape.context))
+        return cls(
+            DomainTransformerForCausalLM(shape),
+            PretrainingData(log, holdout, datasets),
+            setup.config.pretrain.replace(output_dir=setup.config.output),
+            setup.sizing,
+            objectives=setup.objectives,
+            earlier=setup.earlier,
+        )
+
+    def make_weights(self) -> Weights:
+        fresh = init_params(self.module, self.config.seed, *self._lesson.inputs_of(self._first_rows))
+        if self.earlier is None:
+            return Weights(fresh)
+        return Weights(self.earlier.for_pretraining(fresh, self.untrained.tokenizer))
+
+    def to_saved(self, params: Params) -> SavedModel:
+        return dataclasses.replace(self.untrained, params=params)
+
+    def train(self, **options: Any) -> tuple[training.Run, SavedModel]:
+        """Trains in our loop, and returns the run and its model. `options` are those of `training.train`."""
+        config = self.config
+        if config.hub_model_id is not None:
+            training.hosts.on_first_host(
+                functools.partial(check_access, config.hub_model_id, private=config.hub_private)
+            )
+        keep_best = config.early_stopping_patience is not None
+        fill = f"{self._first_rows.plan.fill:.1%}"
+        run = self._train(
+            fingerprint=fingerprints.of_pretraining(self),
+            eval_rows=self._rows_of(self.held_out),
+            keep_best=keep_best,
+            attachments=self.untrained.files(),
+            facts={"block_size": self.shape.context, "fill": fill, "layout": self.untrained.layout},
+            **options,
+        )
+        return run, self.untrained.trained(run.params, run.history, run.best_step if keep_best else None)
+
+    @functools.cached_property
+    def untrained(self) -> SavedModel:
+        """All of the saved model but its weights."""
+        log, holdout, _ = self.data
+        sample = self.datasets.first.corpus
+        config = SavedConfig(
+            transformer=self.shape,
+            windowing=Windowing(max_length=self.shape.context),
+            parsing=log.parsing,
+            zoned=log.zoned,
+        )
+        profile = monitoring.profile_log(sample.log, sample.holdout, sample.tokenizer)
+        statistics: dict[str, Any] = {"profile": profile.stored()}
+        # That a user had no event is learned too, so each is seen for as long as the holdout allows.
+        seen = Seen(hash_ids(log.users), np.minimum(holdout.limits - 1, log.end))
+        if self.earlier is not None:
+            statistics |= self.earlier.pretrained.handed_on()
+            seen = seen.merge(self.earlier.pretrained.seen)
+        if self.own_objectives:
+            statistics["objectives"] = {name: describe(each) for name, each in self.own_objectives.items()}
+        return SavedModel(config, sample.tokenizer, statistics=statistics, seen=seen, dimensions=log.dimensions)
+
+    def _rows_of(self, dataset: PackedDataset) -> training.Rows:
+        return self._lesson.rows_of(dataset) if dataset.num_events else ()
+
+
+class _Lesson(NamedTuple):
+    """What a kind of model learns from histories."""
+
+    module: nn.Module
+    loss_fn: LossFn
+    rows_of: Callable[[PackedDataset], Any]
+    inputs_of: Callable[[Any], tuple[Any, ...]]
+    """From those rows to what `init_params` needs."""
+
+
+def _lesson_for(
+    model: DomainTransformerForCausalLM,
+    tokenizer: DomainTokenizer,
+    config: PretrainConfig,
+    own: Mapping[str, Objective],
+) -> _Lesson:
+    shape, weights = model.config, config.objectives
+    anchoring = shape.anchoring
+    if anchoring is None:
+        others = weights.model_dump(exclude={"next_event"}, exclude_unset=True)
+        if own or any(others.values()) or not weights.next_event:
+            raise InputError(
+                "A plain language model (`model.layout: flat` or `model.readout: last`) learns `next_event` alone. "
+                "Remove the other objectives from pretrain.objectives."
+            )
+        return _Lesson(model, causal_lm_loss(tokenizer), rows_of=lambda dataset: dataset, inputs_of=lambda rows: ())
+
+    objectives = make_objectives(anchoring, weights, AXIS if config.parallelism == "pmap" else None, own)
+    if not objectives:
+        raise InputError(NO_OBJECTIVE)
+
+    def rows_of(dataset: PackedDataset) -> ObjectiveRows:
+        timeline = Timeline(dataset.histories, anchoring, shape.context)
+        observed = Observed.of(timeline, dataset.corpus.holdout, dataset.users)
+        return ObjectiveRows.pack(observed, objectives, config.seed)
+
+    module = PretrainingModel(shape, objectives, model.dtype, model.remat)
+    return _Lesson(module, objective_loss, rows_of, inputs_of=lambda rows: (rows[0],))
