@@ -148,6 +148,6 @@ def test_the_summaries_keep_their_formulas(case):
     """A saved model stores only its summaries' names, and computes their values anew."""
     plan = SummaryPlan.from_json(pathlib.Path("plan.json").read_text())
     log = jd.read_events("events.parquet", Schema(user="user", time="time", fields=plan.fields))
-    derived, _ = derive(plan, log, read_examples("labels.parquet", log))
+    derived = derive(plan, log, read_examples("labels.parquet", log))
     for stored in pl.read_csv("values.csv", infer_schema=False).cast(pl.Float32):
         np.testing.assert_allclose(derived[stored.name].cast(pl.Float32), stored, 1e-5, 1e-6, err_msg=stored.name)

@@ -1,61 +1,98 @@
 """The features that come from the log, for every example, a shard at a time."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Mapping
 from itertools import islice
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 import polars as pl
 
 from jaxdomain.config.durations import DAY, HOUR
+from jaxdomain.features.history import MAX_SUMMARIES, summarise
 from jaxdomain.features.newest import LAST, categories_of
 from jaxdomain.features.plan import MAX_FOLLOWED, SummaryPlan, quoted
-from jaxdomain.features.summaries import MAX_SUMMARIES, summarise
+from jaxdomain.features.summary import Description, Summaries, Summary, Topic
 from jaxdomain.features.timelines import Timelines
 from jaxdomain.ingest.numbers import parse_vectors
 from jaxdomain.ingest.values import as_text
 from jaxdomain.labels import NO_CUTOFF, Examples
-from jaxdomain.schema import vector_fields
+from jaxdomain.schema import Field, vector_fields
 from jaxdomain.tables import EventLog
 from jaxdomain.tables.calendar import calendar_part
 from jaxdomain.tables.coded import Coded
 from jaxdomain.tables.log import in_table
 from jaxdomain.tables.sources import dtype_of
 
-NUM_CUTOFF_FEATURES = 7
 CALENDAR_CATEGORIES = ("month of cutoff", "weekday of cutoff")
 _NUMERALS = tuple(map(str, range(13)))
 
 
-def derive(plan: SummaryPlan | None, log: EventLog, examples: Examples) -> tuple[dict[str, pl.Series], dict[str, str]]:
-    """The cutoff features and the plan's summaries by name, and the column of the log that each comes from."""
-    columns, sources = derive_arrays(plan, log, examples)
+class _Block(NamedTuple):
+    """Some of the examples, with the events that they see."""
+
+    rows: np.ndarray
+    events: Timelines
+    fields: pl.DataFrame
+
+    @classmethod
+    def without_events(cls, rows: np.ndarray, now: np.ndarray, fields: Mapping[str, Field]) -> "_Block":
+        nowhere = np.zeros_like(rows)
+        events = Timelines(owners=np.zeros(0, np.int64), times=np.zeros(0), starts=nowhere, ends=nowhere, now=now)
+        return cls(rows, events, pl.DataFrame(schema={name: dtype_of(field) for name, field in fields.items()}))
+
+
+class _Derived(NamedTuple):
+    """A summary, with the table and the field that it is of."""
+
+    table: str | None
+    field: str | None
+    name: str
+    summary: Summary
+
+
+def derive(plan: SummaryPlan | None, log: EventLog, examples: Examples) -> dict[str, pl.Series]:
+    """The features of the cutoff and the plan's summaries, by their names."""
+    columns = derive_arrays(plan, log, examples)
     categories = derived_categories(plan)
-    return {name: as_series(name, columns.pop(name), categories.get(name)) for name in sources}, sources
+    return {name: as_series(name, columns.pop(name), categories.get(name)) for name in list(columns)}
 
 
 def derive_arrays(
     plan: SummaryPlan | None, log: EventLog, examples: Examples, wanted: Container[str] | None = None
-) -> tuple[dict[str, np.ndarray], dict[str, str]]:
-    """The same in float32, with a category as its place in `derived_categories`, and NaN where missing."""
+) -> dict[str, np.ndarray]:
+    """The derived features in float32, with a category as its place in `derived_categories`, and NaN where missing."""
     columns: dict[str, np.ndarray] = {}
-    sources = {}
     candidates = {name: Coded.of(as_text(examples.features[name])) for name in plan.candidates} if plan else {}
-    for rows, events, fields in _timelines(log, examples):
-        cutoffs = np.where(examples.cutoffs[rows] == NO_CUTOFF, events.now, examples.cutoffs[rows])
-        own = {name: values.with_codes(values.codes[rows]) for name, values in candidates.items()}
+    for block in _blocks(log, examples):
+        cutoffs = examples.cutoffs[block.rows]
+        cutoffs = np.where(cutoffs == NO_CUTOFF, block.events.now, cutoffs)
+        own = {name: values.with_codes(values.codes[block.rows]) for name, values in candidates.items()}
         with np.errstate(all="ignore"):  # 0 / 0 is how a summary of nothing comes out as missing
-            for source, name, values in _features(plan, events, fields, own, cutoffs):
-                if wanted is None or name in wanted:
-                    if name not in columns:
-                        columns[name], sources[name] = np.empty(len(examples), np.float32), source or log.schema.time
-                    columns[name][rows] = values
+            for each in _derive_block(plan, block, own, cutoffs):
+                if wanted is None or each.name in wanted:
+                    if each.name not in columns:
+                        columns[each.name] = np.empty(len(examples), np.float32)
+                    columns[each.name][block.rows] = each.summary.values
     for values in columns.values():
         values[np.isinf(values)] = np.nan  # a ratio to zero
-    return columns, sources
+    return columns
+
+
+def describe(plan: SummaryPlan | None) -> dict[str, Description]:
+    """What each derived feature is about. It is found by deriving them all for no examples."""
+    parts = plan.parts if plan else []
+    fields = {name: field for part in parts for name, field in part.plan.fields.items()}
+    block = _Block.without_events(np.zeros(0, np.int64), np.zeros(0), fields)
+    candidates = {name: Coded.of_list(name, []) for name in (plan.candidates if plan else ())}
+    with np.errstate(all="ignore"):
+        return {
+            each.name: Description(each.table, each.field, each.summary.category, each.summary.topic)
+            for each in _derive_block(plan, block, candidates, np.zeros(0))
+        }
 
 
 def derived_categories(plan: SummaryPlan | None) -> dict[str, tuple[str, ...]]:
+    """The derived features that are categorical, each with its categories."""
     return dict.fromkeys(CALENDAR_CATEGORIES, _NUMERALS) | (categories_of(plan) if plan else {})
 
 
@@ -65,12 +102,6 @@ def as_coded(name: str, values: np.ndarray, categories: tuple[str, ...]) -> Code
 
 def as_series(name: str, values: np.ndarray, categories: tuple[str, ...] | None) -> pl.Series:
     return as_coded(name, values, categories).to_series() if categories else pl.Series(name, values, nan_to_null=True)
-
-
-def _last_values(events: Timelines, column: pl.Series, back: int = 1) -> pl.Series:
-    """Each example's value in its last event, or the one `back` from the end; null if there is no such event."""
-    places = pl.Series(events.ends - back).scatter(np.flatnonzero(events.count < back), None)
-    return column.gather(places)
 
 
 def newest_fields(log: EventLog, examples: Examples) -> dict[str, pl.Series]:
@@ -84,61 +115,74 @@ def newest_fields(log: EventLog, examples: Examples) -> dict[str, pl.Series]:
     named = [name for name in log.schema.fields if name not in numbers + vectors]
     wanted = [(name, 1) for name in log.schema.fields]
     wanted += [(name, back) for back in (2, 3) for name in named[:MAX_FOLLOWED] + numbers[:MAX_FOLLOWED]]
-    places, parts = [], []
-    for rows, events, fields in _timelines(log, examples):
-        places.append(rows)
-        parts.append(
-            pl.DataFrame(
-                {f"{LAST[back]} {quoted(name)}": _last_values(events, fields[name], back) for name, back in wanted}
-            )
-        )
-    ids = [column for column in examples.features if column.name in named and column.dtype != pl.String]
-    columns = pl.concat(parts)[np.argsort(np.concatenate(places))].to_dict()
-    for name in (f"{LAST[1]} {quoted(name)}" for name in vectors):
+
+    rows = []
+    frames = []
+    for block in _blocks(log, examples):
+        found = {f"{LAST[back]} {quoted(name)}": _last_values(block, name, back) for name, back in wanted}
+        rows.append(block.rows)
+        frames.append(pl.DataFrame(found))
+    columns = pl.concat(frames)[np.argsort(np.concatenate(rows))].to_dict()
+
+    for field in vectors:
+        name = f"{LAST[1]} {quoted(field)}"
         lists = parse_vectors(columns.pop(name))
         size = cast(int, lists.list.len().max() or 0)
         columns |= {f"{name}[{place}]": lists.list.get(place, null_on_oob=True) for place in range(size)}
+    ids = [column for column in examples.features if column.name in named and column.dtype != pl.String]
     return columns | {f"given {quoted(column.name)}": as_text(column) for column in ids}
 
 
-def _timelines(log: EventLog, examples: Examples) -> Iterator[tuple[np.ndarray, Timelines, pl.DataFrame]]:
-    """Groups of examples with their events: first those of users who have none, then those of each shard."""
+def _last_values(block: _Block, field: str, back: int) -> pl.Series:
+    """Each example's value in the event that is `back` from its end; null if there is no such event."""
+    places = pl.Series(block.events.ends - back).scatter(np.flatnonzero(block.events.count < back), None)
+    return block.fields[field].gather(places)
 
-    def group(
-        rows: np.ndarray, owners: np.ndarray, times: np.ndarray, starts: np.ndarray, ends: np.ndarray
-    ) -> Timelines:
-        times = times.astype(np.float64)
-        last = np.append(times, np.nan)[np.where(ends > starts, ends - 1, -1)]
-        now = np.where(examples.cutoffs[rows] == NO_CUTOFF, last, examples.limits[rows])
-        return Timelines(owners, times, starts, ends, now)
 
-    rows, none = np.flatnonzero(examples.users < 0), np.zeros(0, np.int64)
+def _blocks(log: EventLog, examples: Examples) -> Iterator[_Block]:
+    """First the examples of users who have no events, then those of each shard."""
+
+    def now(rows: np.ndarray, last_times: np.ndarray | float) -> np.ndarray:
+        return np.where(examples.cutoffs[rows] == NO_CUTOFF, last_times, examples.limits[rows])
+
+    rows = np.flatnonzero(examples.users < 0)
     if len(rows) or not len(examples):
-        types = {name: dtype_of(field) for name, field in log.schema.fields.items()}
-        yield rows, group(rows, none, none, np.zeros_like(rows), np.zeros_like(rows)), pl.DataFrame(schema=types)
+        yield _Block.without_events(rows, now(rows, np.nan), log.schema.fields)
+
     order = examples.in_order()  # searches are much faster in the events' own order
     users = examples.users[order]
     for shard in log.shards():
-        if len(rows := order[slice(*users.searchsorted([shard.first_user, shard.first_user + shard.num_users]))]):
+        first, stop = users.searchsorted([shard.first_user, shard.first_user + shard.num_users])
+        rows = order[first:stop]
+        if len(rows):
             starts, ends = examples.locate(shard, rows)
-            yield rows, group(rows, shard.owners, shard.times, starts, ends), shard.fields
+            times = shard.times.astype(np.float64)
+            last_times = np.append(times, np.nan)[np.where(ends > starts, ends - 1, -1)]
+            yield _Block(rows, Timelines(shard.owners, times, starts, ends, now(rows, last_times)), shard.fields)
 
 
-def _features(
-    plan: SummaryPlan | None,
-    events: Timelines,
-    fields: pl.DataFrame,
-    candidates: dict[str, Coded],
-    cutoffs: np.ndarray,
-) -> Iterator[tuple[str | None, str, np.ndarray]]:
-    yield None, "days since last event", (cutoffs - events.last(events.times)) / DAY
-    yield None, "events", events.count
+def _derive_block(
+    plan: SummaryPlan | None, block: _Block, candidates: Mapping[str, Coded], cutoffs: np.ndarray
+) -> Iterator[_Derived]:
+    for summary in _of_cutoffs(block.events, cutoffs):
+        yield _Derived(None, None, summary.name, summary)
+    for part in plan.parts if plan else ():
+        rows = np.flatnonzero(in_table(block.fields, part.table))
+        fields = block.fields[rows] if part.table else block.fields
+        derived = (
+            _Derived(part.table, field, part.prefix + summary.name, summary)
+            for field, summaries in summarise(part.plan, block.events.only(rows), fields, candidates)
+            for summary in summaries
+        )
+        yield from islice(derived, MAX_SUMMARIES)
+
+
+def _of_cutoffs(events: Timelines, cutoffs: np.ndarray) -> Summaries:
+    """The features that every model has, with or without a plan."""
+    yield Summary("days since last event", (cutoffs - events.last(events.times)) / DAY, topic=Topic.RECENCY)
+    yield Summary("events", events.count)
     times = np.nan_to_num(cutoffs).astype(np.int64)
-    for name in ("month", "weekday", "day of year", "day of month"):
-        yield None, f"{name} of cutoff", np.where(np.isnan(cutoffs), np.nan, calendar_part(times, name))
-    yield None, "hour of cutoff", cutoffs % DAY / HOUR
-    for table, prefix, own in plan.parts if plan else ():
-        rows = np.flatnonzero(in_table(fields, table))
-        groups = summarise(own, events.only(rows), fields[rows] if table else fields, candidates)
-        named = ((source, prefix + name, values) for source, columns in groups for name, values in columns)
-        yield from islice(named, MAX_SUMMARIES)
+    for part in ("month", "weekday", "day of year", "day of month"):
+        values = np.where(np.isnan(cutoffs), np.nan, calendar_part(times, part))
+        yield Summary(f"{part} of cutoff", values, topic=Topic.CALENDAR)
+    yield Summary("hour of cutoff", cutoffs % DAY / HOUR, topic=Topic.CALENDAR)

@@ -13,17 +13,18 @@ from jaxdomain.batch import Features
 from jaxdomain.config.tokenizer import MIN_USERS
 from jaxdomain.errors import InputError
 from jaxdomain.features.derived import (
-    NUM_CUTOFF_FEATURES,
     as_coded,
     as_series,
     derive,
     derive_arrays,
     derived_categories,
+    describe,
     newest_fields,
 )
+from jaxdomain.features.history import MAX_SUMMARIES
 from jaxdomain.features.plan import SummaryPlan
 from jaxdomain.features.scaling import MAX_CATEGORIES, MAX_ITEMS, Scaler, Vocabulary
-from jaxdomain.features.summaries import MAX_SUMMARIES
+from jaxdomain.features.summary import Description
 from jaxdomain.labels import NO_CUTOFF, Examples, FeatureKind, Holdout
 from jaxdomain.record import Record
 from jaxdomain.tables import EventLog
@@ -63,40 +64,70 @@ class Featurizer(Record):
         """
         train = _train_rows(examples, holdout)
         plan = SummaryPlan.of_log(log, holdout, min_users, newest, examples.features.columns) if summaries else None
-        derived, sources = derive(plan, log, examples)
-        _warn_if_cut(list(derived)[NUM_CUTOFF_FEATURES:], list(plan.tables) if plan else [])
-        given, names, prefix = kinds_of(examples), _informative(derived, train), ""
+        descriptions = describe(plan)
+        _warn_if_cut(descriptions)
+        derived = derive(plan, log, examples)
+        names = _informative(derived, train)
+
+        given = kinds_of(examples)
+        prefix = ""
         while any(prefix + name in given for name in names):
             prefix += "_"
         raw = pl.DataFrame(examples.features.to_dict() | {prefix + name: derived[name] for name in names})
-        users, limit = examples.groups[train], MAX_ITEMS if newest else MAX_CATEGORIES
+
+        users = examples.groups[train]
+        limit = MAX_ITEMS if newest else MAX_CATEGORIES
+        scalers = {}
+        vocabularies = {}
+        for column in raw:
+            if column.dtype == pl.String:
+                least_users = min_users if column.name in given else 1
+                vocabularies[column.name] = Vocabulary.fit(column[train], users, least_users, limit)
+            else:
+                scalers[column.name] = Scaler.fit(column[train].to_numpy())
         featurizer = cls(
             given=given,
-            sources={prefix + name: sources[name] for name in names},
+            sources={prefix + name: descriptions[name].field or log.schema.time for name in names},
             prefix=prefix,
             plan=plan,
-            scalers={each.name: Scaler.fit(each[train].to_numpy()) for each in raw if each.dtype != pl.String},
-            vocabularies={
-                each.name: Vocabulary.fit(each[train], users, min_users if each.name in given else 1, limit)
-                for each in raw
-                if each.dtype == pl.String
-            },
+            scalers=scalers,
+            vocabularies=vocabularies,
         )
         return featurizer, raw
 
     def refit(self, log: EventLog, examples: Examples, holdout: Holdout, min_users: int) -> tuple[Self, pl.DataFrame]:
-        """As `fit`, but with the same features, and the same ids for the categories that it has."""
-        plan, train = self.plan, _train_rows(examples, holdout)
+        """Fits as `fit` does, but keeps the features that it has, and the ids of their categories."""
+        train = _train_rows(examples, holdout)
+        plan = self.plan
         if plan is not None and plan.newest:
             plan = plan.with_popularity(SummaryPlan.of_log(log, holdout, min_users, True, examples.features.columns))
-        raw, vocabularies = (new := self.replace(plan=plan)).compute(log, examples), {}
+        replanned = self.replace(plan=plan)
+        raw = replanned.compute(log, examples)
+
+        users = examples.groups[train]
+        vocabularies = {}
         for name, old in self.vocabularies.items():
-            found = Vocabulary.fit(
-                raw.get_column(name)[train], examples.groups[train], min_users if name in self.given else 1, MAX_ITEMS
-            )
+            least_users = min_users if name in self.given else 1
+            found = Vocabulary.fit(raw.get_column(name)[train], users, least_users, MAX_ITEMS)
             vocabularies[name] = Vocabulary(categories=tuple(dict.fromkeys(old.categories + found.categories)))
         scalers = {name: Scaler.fit(raw.get_column(name)[train].to_numpy()) for name in self.scalers}
-        return new.replace(scalers=scalers, vocabularies=vocabularies), raw
+        return replanned.replace(scalers=scalers, vocabularies=vocabularies), raw
+
+    @functools.cached_property
+    def descriptions(self) -> dict[str, Description]:
+        """What each derived feature is about."""
+        described = describe(self.plan)
+        return {self.prefix + name: described[name] for name in self._derived}
+
+    @property
+    def groups(self) -> list[list[str]]:
+        """The features' names, with those that say much the same together. A given feature stands alone."""
+        first_table = next(iter(self.plan.tables), None) if self.plan else None
+        alike: dict[Description, list[str]] = {}
+        for name, about in self.descriptions.items():
+            # The times of all events mostly repeat those of the first table, which is usually the largest.
+            alike.setdefault(about._replace(table=about.table or first_table), []).append(name)
+        return [*([name] for name in self.given), *alike.values()]
 
     @property
     def numeric_names(self) -> list[str]:
@@ -113,19 +144,18 @@ class Featurizer(Record):
 
     def compute(self, log: EventLog, examples: Examples) -> pl.DataFrame:
         """A row per example: the given features, then the derived ones (Float32, or String if categorical)."""
-        given, derived, categories = self._arrays(log, examples)
-        series = {
-            self.prefix + name: as_series(name, derived.pop(name), categories.get(name)) for name in self._derived
-        }
-        return pl.DataFrame(given | series)
+        columns = self._given_columns(examples)
+        derived = derive_arrays(self.plan, log, examples, self._derived)
+        categories = derived_categories(self.plan)
+        for name in self._derived:
+            columns[self.prefix + name] = as_series(name, derived.pop(name), categories.get(name))
+        return pl.DataFrame(columns)
 
     def features(self, log: EventLog, examples: Examples) -> Features:
-        """`encode(compute(...))`, without the frame in between."""
-        given, derived, categories = self._arrays(log, examples)
-        columns = {
-            name: Coded.of(each) if name in self.vocabularies else each.to_numpy() for name, each in given.items()
-        }
-        for name, values in derived.items():
+        """Gives what `encode(compute(...))` does, without the frame in between."""
+        columns = {name: self._plain(name, column) for name, column in self._given_columns(examples).items()}
+        categories = derived_categories(self.plan)
+        for name, values in derive_arrays(self.plan, log, examples, self._derived).items():
             columns[self.prefix + name] = as_coded(name, values, categories[name]) if name in categories else values
         return self._encode(columns.__getitem__, len(examples))
 
@@ -140,11 +170,10 @@ class Featurizer(Record):
 
     def encode(self, raw: pl.DataFrame) -> Features:
         """Normal scores within ±3 (float32, NaN where missing), and category ids (int32)."""
+        return self._encode(lambda name: self._plain(name, raw.get_column(name)), raw.height)
 
-        def column(name: str) -> np.ndarray | Coded:
-            return Coded.of(raw.get_column(name)) if name in self.vocabularies else raw.get_column(name).to_numpy()
-
-        return self._encode(column, raw.height)
+    def _plain(self, name: str, column: pl.Series) -> np.ndarray | Coded:
+        return Coded.of(column) if name in self.vocabularies else column.to_numpy()
 
     def _encode(self, column: Callable[[str], Any], count: int) -> Features:
         numeric = np.empty((count, len(self.scalers)), np.float32)
@@ -157,13 +186,11 @@ class Featurizer(Record):
 
     @functools.cached_property
     def _derived(self) -> dict[str, None]:
+        """The derived features' names without the prefix, as an ordered set."""
         return dict.fromkeys(name.removeprefix(self.prefix) for name in self.sources)
 
-    def _arrays(
-        self, log: EventLog, examples: Examples
-    ) -> tuple[dict[str, pl.Series], dict[str, np.ndarray], dict[str, tuple[str, ...]]]:
-        given = {name: _given(examples.features, name, kind) for name, kind in self.given.items()}
-        return given, derive_arrays(self.plan, log, examples, self._derived)[0], derived_categories(self.plan)
+    def _given_columns(self, examples: Examples) -> dict[str, pl.Series]:
+        return {name: _given(examples.features, name, kind) for name, kind in self.given.items()}
 
 
 def kinds_of(examples: Examples) -> dict[str, FeatureKind]:
@@ -195,20 +222,23 @@ def _informative(derived: dict[str, pl.Series], train: np.ndarray) -> list[str]:
 def _given(features: pl.DataFrame, name: str, kind: FeatureKind) -> pl.Series:
     if name not in features.columns:
         raise InputError(f"The model needs the feature '{name}'. Add that column, and list it in labels.use_features.")
-    column, dtype = features.get_column(name), pl.String if kind == "categorical" else pl.Float64
+    column = features.get_column(name)
     if (column.dtype == pl.String) != (kind == "categorical") and column.count():
         raise InputError(
             f"The feature '{name}' was {kind} in training, but now holds {column.drop_nulls()[0]!r}. "
             f"Give it as {'text' if kind == 'categorical' else 'numbers'}."
         )
-    return column.cast(dtype)
+    return column.cast(pl.String if kind == "categorical" else pl.Float64)
 
 
-def _warn_if_cut(summaries: list[str], tables: list[str]) -> None:
-    """The whole log has a limit, and so has each of its tables."""
-    prefixes = tuple(f"{table}: " for table in tables)
-    of_tables = [[name for name in summaries if name.startswith(prefix)] for prefix in prefixes]
-    for names in ([name for name in summaries if not name.startswith(prefixes)], *of_tables):
+def _warn_if_cut(descriptions: dict[str, Description]) -> None:
+    """The whole log has a limit, and so has each of its tables. The cutoff's own features do not count."""
+    of_cutoff = describe(None)
+    by_table: dict[str | None, list[str]] = {}
+    for name, about in descriptions.items():
+        if name not in of_cutoff:
+            by_table.setdefault(about.table, []).append(name)
+    for names in by_table.values():
         if len(names) == MAX_SUMMARIES:
             logger.warning(
                 "The history summaries stop at %d, with %s. List the fields that matter most first.",

@@ -1,15 +1,17 @@
 """Summaries of the newest few events, and of how often and how lately the user had their values."""
 
-from collections.abc import Iterator
+import dataclasses
+import functools
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
-from jaxdomain.features.activity import Columns
-from jaxdomain.features.plan import UNITS, SummaryPlan, quoted, what_recurs
+from jaxdomain.features.plan import SummaryPlan, quoted, what_recurs
 from jaxdomain.features.popularity import Popularity
-from jaxdomain.features.timelines import Timelines, changes
+from jaxdomain.features.summary import FieldSummaries, Summaries, Summary
+from jaxdomain.features.timelines import Timelines, changes, pair_keys
 from jaxdomain.histories import search_sorted_runs
 from jaxdomain.tables.coded import Coded
 
@@ -28,140 +30,174 @@ class _Measure(NamedTuple):
     field: str
     name: str
     values: np.ndarray
+    category: str | None = None
+    """The value that it asks for, if it is no number."""
 
 
 def newest(
-    plan: SummaryPlan, events: Timelines, fields: pl.DataFrame, coded: dict[str, Coded], candidates: dict[str, Coded]
-) -> Iterator[tuple[str | None, Columns]]:
-    """Groups of summaries, as from `summarise`. `candidates` has each example's value for `plan.candidates`."""
+    plan: SummaryPlan,
+    events: Timelines,
+    fields: pl.DataFrame,
+    coded: Mapping[str, Coded],
+    candidates: Mapping[str, Coded],
+) -> Iterator[FieldSummaries]:
+    """The summaries of the newest events. `candidates` has each example's value for each of `plan.candidates`."""
     numbers = [name for name, field in plan.fields.items() if field.is_numeric and field.per is None]
     numbers.sort(key=lambda name: plan.fields[name].type != "amount")
     outcomes = list(_outcomes(plan, coded))
-    yield None, _pace(plan, events)
+
+    yield FieldSummaries(None, _pace(plan, events))
     for name, popularity in plan.popularity.items():
-        per = [number for number, field in plan.fields.items() if field.per == name]
-        measures = [_measure(plan, fields[number]) for number in (per + numbers)[:MAIN_NUMBERS]]
+        own_numbers = [number for number, field in plan.fields.items() if field.per == name]
+        measures = [_measure(plan, fields[number]) for number in (own_numbers + numbers)[:MAIN_NUMBERS]]
         measures += [outcome for outcome in outcomes if outcome.field != name]
-        yield name, _values(plan, events, coded[name], quoted(name), popularity, measures, candidates.get(name))
+        lookup = _Lookup(plan, events, coded[name], popularity, measures)
+        if name in candidates:
+            yield FieldSummaries(name, lookup.of_candidate(candidates[name], quoted(name)))
+        yield FieldSummaries(name, lookup.of_last_event(quoted(name)))
     for name, popularity in plan.recurring.items():
-        is_text, column = not plan.fields[name].is_numeric, what_recurs(fields[name])
-        measures = [_measure(plan, fields[number]) for number in numbers[:is_text]]
-        yield name, _values(plan, events, column, "first word of " * is_text + quoted(name), popularity, measures)
+        if plan.fields[name].is_numeric:
+            what = quoted(name)
+            measures = []
+        else:
+            what = f"first word of {quoted(name)}"
+            measures = [_measure(plan, fields[number]) for number in numbers[:1]]
+        lookup = _Lookup(plan, events, what_recurs(fields[name]), popularity, measures)
+        yield FieldSummaries(name, lookup.of_last_event(what))
     for name, categories in plan.small.items():
-        yield name, _small(events, coded[name], categories)
+        yield FieldSummaries(name, _last_categories(events, coded[name], categories))
     for outcome in outcomes:
-        yield outcome.field, _recent_means(*events.known(outcome.values), outcome.name)
+        yield FieldSummaries(outcome.field, _recent_means(events, outcome))
     for place, name in enumerate(numbers):
-        yield name, _number(plan, events, fields[name], place)
+        yield FieldSummaries(name, _number(plan, events, fields[name], place))
 
 
 def categories_of(plan: SummaryPlan) -> dict[str, tuple[str, ...]]:
     """The summaries whose values are places in a list of categories, with that list."""
-    small = ((prefix, *field) for _, prefix, own in plan.parts for field in own.small.items())
-    return {f"{prefix}{last} {quoted(name)}": values for prefix, name, values in small for last in LAST.values()}
+    return {
+        f"{part.prefix}{last} {quoted(name)}": categories
+        for part in plan.parts
+        for name, categories in part.plan.small.items()
+        for last in LAST.values()
+    }
 
 
-def _pace(plan: SummaryPlan, events: Timelines) -> Columns:
-    units, times = f"{UNITS[plan.unit]}s", events.times
-    for back, last in LAST.items():
-        yield f"{units} before {last} event", (events.last(times, back) - events.last(times, back + 1)) / plan.unit
-    yield f"mean {units} before last 10 events", (events.last(times) - events.last(times, 11)) / 10 / plan.unit
-    opens = events.is_first | (np.diff(times, prepend=times[:1]) > plan.unit / BURSTS_PER_UNIT)
-    start = events.ends - _run(events, opens)
-    first = np.fmax(start, -1).astype(np.int64)
-    yield "events in last burst", events.ends - start
-    yield f"{units} in last burst", (events.last(times) - events.at(times, first)) / plan.unit
-    yield f"{units} before last burst", (events.at(times, first) - events.at(times, first - 1)) / plan.unit
+@dataclasses.dataclass(frozen=True)
+class _Lookup:
+    """Looks one value for each example up in its user's earlier events."""
 
+    plan: SummaryPlan
+    events: Timelines
+    column: Coded
+    popularity: Popularity
+    measures: list[_Measure]
 
-def _values(
-    plan: SummaryPlan,
-    events: Timelines,
-    column: Coded,
-    name: str,
-    popular: Popularity,
-    measures: list[_Measure],
-    candidate: Coded | None = None,
-) -> Columns:
-    """The user's past with the candidate's value, if there is one, and with the last event's."""
-    pairs = events.owners << 32 | column.codes + 1
-    order = np.argsort(pairs, kind="stable")
-    pairs, times = pairs[order], events.times[order]
-    owners = events.example_owners.astype(np.int64) << 32
+    def of_candidate(self, candidate: Coded, name: str) -> Summaries:
+        """The past of a value that the example gives, among all of its events."""
+        yield from self._past(f"given {name}", candidate, self.events.ends, is_last_event=False)
 
-    def past(what: str, values: Coded, stops: np.ndarray, is_event: bool) -> Columns:
-        keys = owners | values.map(lambda value: column.numbers.get(value, len(column.distinct)), -1) + 1
-        earlier = stops - events.starts
-        starts = pairs.searchsorted(keys)
-        ends = search_sorted_runs(order, starts, pairs.searchsorted(keys, "right"), stops)
-        is_known = values.codes >= 0
-        same = Timelines(pairs, times, starts, np.where(is_known & (earlier > 0), ends, starts), events.now)
-        rows = order
-        if len(starts) == 1:  # the sums of all other values would be wasted on one example
-            own = np.arange(starts[0], same.ends[0])
-            same, rows = same.only(own), order[own]
-        count, popularity = np.where(is_known, same.count, np.nan), popular.share(values)
-        yield f"earlier events with {what}", count
-        yield f"share of earlier events with {what}", count / earlier
-        yield f"events since earlier {what}", stops - same.last(rows)
-        yield f"events since 3rd earlier {what}", stops - same.last(rows, 3)
-        yield f"{UNITS[plan.unit]}s since earlier {what}", same.age() / plan.unit
-        yield f"popularity of {what}", popularity
-        yield f"rate of {what} over popularity", (count + 0.1) / (earlier + 1) / popularity
-        for measure in measures:
+    def of_last_event(self, name: str) -> Summaries:
+        """The past of the last event's value, among the events before it."""
+        events = self.events
+        last = self.column.with_codes(np.fmax(events.last(self.column.codes), -1).astype(np.int64))
+        yield from self._past(f"same {name}", last, np.maximum(events.ends - 1, events.starts), is_last_event=True)
+        yield Summary(f"run of same {name}", np.where(last.codes < 0, np.nan, _run(events, changes(self._keys))))
+
+    def _past(self, what: str, values: Coded, stops: np.ndarray, is_last_event: bool) -> Summaries:
+        same, rows = self._events_with(values, stops)
+        num_earlier = stops - self.events.starts
+        count = np.where(values.codes >= 0, same.count, np.nan)
+        popularity = self.popularity.share(values)
+        yield Summary(f"earlier events with {what}", count)
+        yield Summary(f"share of earlier events with {what}", count / num_earlier)
+        yield Summary(f"events since earlier {what}", stops - same.last(rows))
+        yield Summary(f"events since 3rd earlier {what}", stops - same.last(rows, 3))
+        yield Summary(f"{self.plan.units} since earlier {what}", same.age() / self.plan.unit)
+        yield Summary(f"popularity of {what}", popularity)
+        yield Summary(f"rate of {what} over popularity", (count + 0.1) / (num_earlier + 1) / popularity)
+        for measure in self.measures:
             known, measured = same.known(measure.values[rows])
-            yield f"mean of {measure.name} with earlier {what}", known.mean(measured)
-            if is_event and plan.fields[measure.field].is_numeric:
-                yield (
-                    f"change in {measure.name} since earlier {what}",
-                    events.last(measure.values) - known.last(measured),
-                )
+            yield Summary(f"mean of {measure.name} with earlier {what}", known.mean(measured))
+            if is_last_event and measure.category is None:
+                change = self.events.last(measure.values) - known.last(measured)
+                yield Summary(f"change in {measure.name} since earlier {what}", change)
             else:
-                yield f"last {measure.name} with earlier {what}", known.last(measured)
+                yield Summary(f"last {measure.name} with earlier {what}", known.last(measured))
 
-    if candidate is not None:
-        yield from past(f"given {name}", candidate, events.ends, False)
-    last = column.with_codes(_last_codes(events, column.codes))
-    yield from past(f"same {name}", last, np.maximum(events.ends - 1, events.starts), True)
-    yield (
-        f"run of same {name}",
-        np.where(last.codes < 0, np.nan, _run(events, changes(events.owners << 32 | column.codes + 1))),
-    )
+    def _events_with(self, values: Coded, stops: np.ndarray) -> tuple[Timelines, np.ndarray]:
+        """Timelines in which each example sees its events with its value before its stop, and their own indices."""
+        events = self.events
+        keys = self._keys[self._order]
+        unseen = len(self.column.distinct)
+        codes = values.map(lambda value: self.column.numbers.get(value, unseen), -1)
+        wanted = pair_keys(events.example_owners.astype(np.int64), codes)
+
+        starts = keys.searchsorted(wanted)
+        ends = search_sorted_runs(self._order, starts, keys.searchsorted(wanted, "right"), stops)
+        ends = np.where((values.codes >= 0) & (stops > events.starts), ends, starts)
+        same = Timelines(keys, events.times[self._order], starts, ends, events.now)
+        if len(starts) == 1:  # the sums of all other values would be wasted on one example
+            own = np.arange(starts[0], ends[0])
+            return same.only(own), self._order[own]
+        return same, self._order
+
+    @functools.cached_property
+    def _keys(self) -> np.ndarray:
+        return pair_keys(self.events.owners, self.column.codes)
+
+    @functools.cached_property
+    def _order(self) -> np.ndarray:
+        """The events by user, value and time."""
+        return np.argsort(self._keys, kind="stable")
 
 
-def _last_codes(events: Timelines, codes: np.ndarray) -> np.ndarray:
-    return np.fmax(events.last(codes), -1).astype(np.int64)
-
-
-def _small(events: Timelines, column: Coded, categories: tuple[str, ...]) -> Columns:
-    numbers = column.places(categories)
+def _pace(plan: SummaryPlan, events: Timelines) -> Summaries:
+    times = events.times
     for back, last in LAST.items():
-        places = events.last(numbers, back)
-        yield f"{last} {quoted(column.name)}", np.where(places < 0, np.nan, places)
+        gap = events.last(times, back) - events.last(times, back + 1)
+        yield Summary(f"{plan.units} before {last} event", gap / plan.unit)
+    mean_gap = (events.last(times) - events.last(times, 11)) / 10
+    yield Summary(f"mean {plan.units} before last 10 events", mean_gap / plan.unit)
+
+    opens_burst = events.is_first | (np.diff(times, prepend=times[:1]) > plan.unit / BURSTS_PER_UNIT)
+    length = _run(events, opens_burst)
+    first = np.fmax(events.ends - length, -1).astype(np.int64)
+    start = events.at(times, first)
+    yield Summary("events in last burst", length)
+    yield Summary(f"{plan.units} in last burst", (events.last(times) - start) / plan.unit)
+    yield Summary(f"{plan.units} before last burst", (start - events.at(times, first - 1)) / plan.unit)
 
 
-def _number(plan: SummaryPlan, events: Timelines, column: pl.Series, place: int) -> Columns:
-    """Fields further down a wide schema get fewer summaries."""
-    name, measure = quoted(column.name), _measure(plan, column)
+def _last_categories(events: Timelines, column: Coded, categories: tuple[str, ...]) -> Summaries:
+    places = column.places(categories)
+    for back, last in LAST.items():
+        found = events.last(places, back)
+        yield Summary(f"{last} {quoted(column.name)}", np.where(found < 0, np.nan, found))
+
+
+def _number(plan: SummaryPlan, events: Timelines, column: pl.Series, place: int) -> Summaries:
+    """Summarises a number's newest values. One that has a later `place` in a wide schema gets fewer summaries."""
+    name = quoted(column.name)
+    measure = _measure(plan, column)
     known, values = events.known(measure.values)
     mean, std = known.mean_and_std(values)
-    yield f"last {measure.name} against usual", (known.last(values) - mean) / std
-    yield f"last change in {measure.name}", known.last(values) - known.last(values, 2)
-    yield f"share of events with {name}", known.count / events.count
-    yield f"{UNITS[plan.unit]}s from last {name} to last event", (known.age() - events.age()) / plan.unit
+    yield Summary(f"last {measure.name} against usual", (known.last(values) - mean) / std)
+    yield Summary(f"last change in {measure.name}", known.last(values) - known.last(values, 2))
+    yield Summary(f"share of events with {name}", known.count / events.count)
+    yield Summary(f"{plan.units} from last {name} to last event", (known.age() - events.age()) / plan.unit)
     if place < SMOOTHED_NUMBERS:
-        yield from _recent_means(known, values, measure.name)
+        yield from _recent_means(known, measure._replace(values=values))
     if place < MAIN_NUMBERS:
         known, values = events.known(column.to_numpy())
         for back in (2, 3):
-            yield f"{LAST[back]} {name}", known.last(values, back)
+            yield Summary(f"{LAST[back]} {name}", known.last(values, back))
 
 
-def _recent_means(events: Timelines, values: np.ndarray, name: str) -> Columns:
-    sums = events.sums(values)
-    for span in SPANS:
-        start = np.maximum(events.ends - span, events.starts)
-        yield f"mean of {name} in last {span} events", (sums(events.ends) - sums(start)) / (events.ends - start)
+def _recent_means(events: Timelines, measure: _Measure) -> Summaries:
+    known, values = events.known(measure.values)
+    starts = [np.maximum(known.ends - span, known.starts) for span in SPANS]
+    for span, mean in zip(SPANS, known.means_from(values, starts), strict=True):
+        yield Summary(f"mean of {measure.name} in last {span} events", mean, measure.category)
 
 
 def _measure(plan: SummaryPlan, column: pl.Series) -> _Measure:
@@ -171,12 +207,13 @@ def _measure(plan: SummaryPlan, column: pl.Series) -> _Measure:
     return _Measure(column.name, quoted(column.name), column.to_numpy())
 
 
-def _outcomes(plan: SummaryPlan, coded: dict[str, Coded]) -> Iterator[_Measure]:
+def _outcomes(plan: SummaryPlan, coded: Mapping[str, Coded]) -> Iterator[_Measure]:
     """For the first fields with very few values, such as right or wrong: whether an event has the commonest."""
     names = [name for name, categories in plan.small.items() if len(categories) <= MAX_OUTCOME_VALUES]
     for name in names[:MAX_OUTCOMES]:
-        value = plan.small[name][0]
-        yield _Measure(name, f"{quoted(name)} = {quoted(value)}", coded[name].map(value.__eq__, np.nan).astype(float))
+        commonest = plan.small[name][0]
+        has_it = coded[name].map(commonest.__eq__, np.nan).astype(float)
+        yield _Measure(name, f"{quoted(name)} = {quoted(commonest)}", has_it, commonest)
 
 
 def _run(events: Timelines, opens: np.ndarray) -> np.ndarray:

@@ -5,7 +5,7 @@ import logging
 import re
 from collections.abc import Collection, Iterable, Mapping
 from itertools import chain, islice, zip_longest
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import polars as pl
@@ -13,10 +13,11 @@ import pydantic
 
 from jaxdomain.config.durations import DAY, DURATIONS, HOUR, MINUTE, SECOND, YEAR
 from jaxdomain.features.popularity import Popularity
+from jaxdomain.features.sample import EventSample
 from jaxdomain.features.scaling import common_categories
 from jaxdomain.labels import Holdout
 from jaxdomain.record import Record
-from jaxdomain.schema import TABLE, Field, Schema
+from jaxdomain.schema import TABLE, Field, main_amount
 from jaxdomain.tables import EventLog, Shard
 from jaxdomain.tables.coded import Coded
 
@@ -29,10 +30,20 @@ MAX_SHARES = 16
 MAX_PER_CATEGORIES = 48
 MAX_FOLLOWED = 8
 MAX_SMALL_VALUES = 32
-SAMPLE_EVENTS = 1_000_000
-SAMPLE_EVENTS_PER_USER = 500
 
 _WORD = re.compile(r"[^\W\d_]{2,}")
+
+
+class PlanPart(NamedTuple):
+    """The plan for one table's events or, with None for the table, for all events."""
+
+    table: str | None
+    plan: "SummaryPlan"
+
+    @property
+    def prefix(self) -> str:
+        """What the names of its summaries start with."""
+        return "" if self.table is None else f"{self.table}: "
 
 
 class SummaryPlan(Record):
@@ -62,82 +73,79 @@ class SummaryPlan(Record):
     def of_log(
         cls, log: EventLog, holdout: Holdout, min_users: int, newest: bool, given: Collection[str]
     ) -> "SummaryPlan":
+        """Plans the summaries on the events that `holdout` allows. `given` names the user's own features."""
+
         def fit(names: Iterable[str], table: str | None = None) -> SummaryPlan:
-            schema = log.schema.model_copy(update={"fields": {name: log.schema.fields[name] for name in names}})
-            shards = (shard.of_table(table) for shard in map(holdout.apply, log.shards()))
-            return cls.fit(schema, shards, min_users, newest, given)
+            fields = {name: log.schema.fields[name] for name in names}
+            shards = (holdout.apply(shard).of_table(table) for shard in log.shards())
+            return cls.fit(fields, shards, min_users, newest, given)
 
         if not log.parsing.tables:
             return fit(log.schema.fields)
         tables = {
-            name: fit((f"{name}.{each}" for each in own.fields), name) for name, own in log.parsing.tables.items()
+            name: fit([f"{name}.{field}" for field in table.fields], name) for name, table in log.parsing.tables.items()
         }
-        return fit([TABLE]).replace(
-            tables=tables, candidates=[name for plan in tables.values() for name in plan.candidates]
-        )
-
-    def with_popularity(self, newer: "SummaryPlan") -> Self:
-        """The same summaries, with how common each value is now."""
-        keys = {
-            key: {name: getattr(newer, key).get(name, old) for name, old in getattr(self, key).items()}
-            for key in ("popularity", "recurring")
-        }
-        return self.replace(
-            **keys, tables={name: own.with_popularity(newer.tables[name]) for name, own in self.tables.items()}
-        )
-
-    @property
-    def parts(self) -> list[tuple[str | None, str, "SummaryPlan"]]:
-        """Itself and each table's: the table, what the summaries' names start with, and the plan."""
-        return [(None, "", self), *((name, f"{name}: ", plan) for name, plan in self.tables.items())]
+        candidates = [name for plan in tables.values() for name in plan.candidates]
+        return fit([TABLE]).replace(tables=tables, candidates=candidates)
 
     @classmethod
     def fit(
-        cls, schema: Schema, shards: Iterable[Shard], min_users: int, newest: bool = False, given: Collection[str] = ()
+        cls, fields: dict[str, Field], shards: Iterable[Shard], min_users: int, newest: bool, given: Collection[str]
     ) -> Self:
-        """One pass over the events that may be fitted on, in bounded memory. Shard boundaries do not matter."""
-        categories = [name for name, field in schema.fields.items() if field.type == "category"]
-        named = [name for name, field in schema.fields.items() if newest and field.type in ("category", "text")]
-        followed = sorted(named, key=lambda name: name not in given)[:MAX_FOLLOWED]
-        if others := [name for name in named if name not in followed]:
-            logger.info(
-                "Only %d fields have their newest value looked up in the user's past, and not: %s. "
-                "List the fields that matter most first.",
-                MAX_FOLLOWED,
-                ", ".join(others),
-            )
-        recurring = [name for name in followed if schema.fields[name].type == "text"]
-        recurring += [schema.main_amount] if newest and schema.main_amount else []
-        sample = _Sample(list(dict.fromkeys(categories + followed + recurring)))
+        """Plans one table's summaries in one pass, in bounded memory. Shard boundaries do not matter."""
+        categories = [name for name, field in fields.items() if field.type == "category"]
+        followed = _followed_fields(fields, given) if newest else []
+        recurring = [name for name in followed if fields[name].type == "text"]
+        if newest and (amount := main_amount(fields)):
+            recurring.append(amount)
+
+        sample = EventSample([*categories, *followed, *recurring])
         spans = [np.zeros(0, np.int64)]
         for shard in shards:
-            present = np.diff(shard.offsets) > 0
-            starts, ends = shard.offsets[:-1][present], shard.offsets[1:][present]
-            spans.append(shard.times[ends - 1] - shard.times[starts])
-            sample.add(shard.fields, starts, ends)
+            sample.add(shard)
+            spans.append(_spans(shard))
+
+        def popularity_of(values: pl.Series) -> Popularity:
+            return Popularity.fit(values, sample.users, min_users)
+
         common = {name: common_categories(sample.events[name], sample.users, min_users) for name in categories}
-        per = {name: common[field.per] for name, field in schema.fields.items() if field.per is not None}
-        counted_per = {field.per for field in schema.fields.values()}  # these are counted beside their numbers
-        shares = {name: values for name, values in common.items() if name not in counted_per}
+        per = {name: common[field.per] for name, field in fields.items() if field.per is not None}
+        counted_beside_numbers = {field.per for field in fields.values()}
+        shares = {name: values for name, values in common.items() if name not in counted_beside_numbers}
         return cls(
-            fields=schema.fields,
+            fields=fields,
             span=_long_span(np.concatenate(spans)),
             shares=_in_turns(shares, MAX_SHARES),
             per=_in_turns(per, MAX_PER_CATEGORIES),
             newest=newest,
-            popularity={name: Popularity.fit(sample.events[name], sample.users, min_users) for name in followed},
+            popularity={name: popularity_of(sample.events[name]) for name in followed},
             small={name: common[name] for name in followed if 1 < len(common.get(name, ())) <= MAX_SMALL_VALUES},
             candidates=tuple(name for name in followed if name in given),
-            recurring={
-                name: Popularity.fit(what_recurs(sample.events[name]).to_series(), sample.users, min_users)
-                for name in recurring
-            },
+            recurring={name: popularity_of(what_recurs(sample.events[name]).to_series()) for name in recurring},
         )
+
+    def with_popularity(self, newer: "SummaryPlan") -> Self:
+        """The same summaries, with how common each value is now."""
+        return self.replace(
+            popularity={name: newer.popularity.get(name, old) for name, old in self.popularity.items()},
+            recurring={name: newer.recurring.get(name, old) for name, old in self.recurring.items()},
+            tables={name: plan.with_popularity(newer.tables[name]) for name, plan in self.tables.items()},
+        )
+
+    @property
+    def parts(self) -> list[PlanPart]:
+        """This plan, and then each table's."""
+        return [PlanPart(None, self), *(PlanPart(name, plan) for name, plan in self.tables.items())]
 
     @functools.cached_property
     def unit(self) -> int:
         """The day, hour, minute or second: events within one count as one visit, and durations are given in it."""
         return next((unit for unit in UNITS if self.span >= 20 * unit), SECOND)
+
+    @property
+    def units(self) -> str:
+        """The unit in words, such as `days`."""
+        return f"{UNITS[self.unit]}s"
 
     @functools.cached_property
     def windows(self) -> list[int]:
@@ -165,7 +173,7 @@ class SummaryPlan(Record):
 
 @functools.lru_cache(maxsize=256)
 def duration(microseconds: int) -> str:
-    """In words, such as `28 days`."""
+    """Spells a duration in words, such as `28 days`."""
     unit = next((unit for unit in UNITS if microseconds % unit == 0), SECOND)
     return f"{microseconds / unit:.12g} {UNITS[unit]}{'s' if microseconds > unit else ''}"
 
@@ -180,34 +188,30 @@ def what_recurs(column: pl.Series) -> Coded:
 
 
 def quoted(text: str) -> str:
-    """In quotes as in SQL, so that no two summaries can share a name."""
+    """Puts a text in quotes as SQL does, so that no two summaries can share a name."""
     return "'" + text.replace("'", "''") + "'"
 
 
-class _Sample:
-    """The newest events of every 2^k-th user who has any, with the smallest k that keeps the sample small."""
-
-    def __init__(self, names: list[str]) -> None:
-        self.events = pl.DataFrame(schema=dict.fromkeys(names, pl.Null))
-        self.users = np.zeros(0, np.int64)
-        self._stride, self._seen = 1, 0
-
-    def add(self, fields: pl.DataFrame, starts: np.ndarray, ends: np.ndarray) -> None:
-        if not self.events.width:
-            return
-        users = self._seen + np.arange(len(starts))
-        self._seen += len(starts)
-        counts = np.minimum(ends - starts, SAMPLE_EVENTS_PER_USER) * (users % self._stride == 0)
-        rows = np.repeat(ends - counts.cumsum(), counts) + np.arange(counts.sum())
-        self.events = pl.concat(
-            [self.events, pl.DataFrame({name: fields[name][rows] for name in self.events.columns})],
-            how="vertical_relaxed",
+def _followed_fields(fields: Mapping[str, Field], given: Collection[str]) -> list[str]:
+    """The fields whose newest value is looked up in the user's past: first those that have a candidate."""
+    names = [name for name, field in fields.items() if field.type in ("category", "text")]
+    names.sort(key=lambda name: name not in given)
+    if len(names) > MAX_FOLLOWED:
+        logger.info(
+            "Only %d fields have their newest value looked up in the user's past, and not: %s. "
+            "List the fields that matter most first.",
+            MAX_FOLLOWED,
+            ", ".join(names[MAX_FOLLOWED:]),
         )
-        self.users = np.concatenate([self.users, np.repeat(users, counts)])
-        while len(self.users) > SAMPLE_EVENTS:
-            self._stride *= 2
-            kept = self.users % self._stride == 0
-            self.events, self.users = self.events.filter(kept), self.users[kept]
+    return names[:MAX_FOLLOWED]
+
+
+def _spans(shard: Shard) -> np.ndarray:
+    """The time from the first to the last event of each user who has any."""
+    has_events = np.diff(shard.offsets) > 0
+    firsts = shard.offsets[:-1][has_events]
+    lasts = shard.offsets[1:][has_events] - 1
+    return shard.times[lasts] - shard.times[firsts]
 
 
 def _long_span(spans: np.ndarray) -> int:

@@ -27,21 +27,20 @@ class Popularity(Record):
     num_events: int
 
     @classmethod
-    def fit(cls, values: pl.Series, users: np.ndarray, min_users: int) -> Self:
+    def fit(cls, values: pl.Series, users: np.ndarray, min_users: int, max_values: int = MAX_VALUES) -> Self:
         pairs = pl.DataFrame({"value": values, "user": users}).drop_nulls().group_by("value", "user").len("events")
         events = pl.col("events")
         counts = pairs.group_by("value").agg(events.sum() - events.max(), users=pl.len())
         counts = counts.filter(pl.col("users") >= max(min_users, LEAST_USERS))
-        counts = counts.sort("events", "value", descending=[True, False]).head(MAX_VALUES)
+        counts = counts.sort("events", "value", descending=[True, False]).head(max_values)
         exponents = np.log2(counts["events"].to_numpy()).round().astype(int).tolist()
         found = dict(sorted(zip(map(_checksum, counts["value"]), exponents, strict=True)))
         return cls(checksums=tuple(found), exponents=tuple(found.values()), num_events=len(values))
 
     def share(self, values: pl.Series | Coded) -> np.ndarray:
         """Each value's share of the events. One that was not kept counts as one event, and a missing one is NaN."""
-        return (values if isinstance(values, Coded) else Coded.of(values)).map(self._count, np.nan) / max(
-            self.num_events, 1
-        )
+        coded = values if isinstance(values, Coded) else Coded.of(values)
+        return coded.map(self._count, np.nan) / max(self.num_events, 1)
 
     def _count(self, value: str) -> float:
         key = _checksum(value)

@@ -1,6 +1,6 @@
 """Sums, extremes and look-ups over many examples' histories at once, at a cost of events plus examples."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -31,7 +31,8 @@ class Timelines:
         """The same examples, seeing only the events at these ascending indices."""
         if len(events) == len(self.times):
             return self
-        starts, ends = events.searchsorted(self.starts), events.searchsorted(self.ends)
+        starts = events.searchsorted(self.starts)
+        ends = events.searchsorted(self.ends)
         return Timelines(self.owners[events], self.times[events], starts, ends, self.now)
 
     def known(self, values: np.ndarray) -> tuple["Timelines", np.ndarray]:
@@ -105,6 +106,16 @@ class Timelines:
         """A function from one index per example to the sum of its values before that index."""
         return self._scan(np.add, values, 0.0)
 
+    def total(self, values: np.ndarray) -> np.ndarray:
+        """The sum over each whole history; 0 where it is empty."""
+        return self.sums(values)(self.ends)
+
+    def means_from(self, values: np.ndarray, starts: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """For each array of one index per example, the mean of its values from that index on."""
+        sum_before = self.sums(values)
+        total = sum_before(self.ends)
+        return [(total - sum_before(start)) / (self.ends - start) for start in starts]
+
     def _scan(self, operation: np.ufunc, values: np.ndarray, empty: float) -> Callable[[np.ndarray], np.ndarray]:
         if self._is_one_user:
             running = np.empty(len(values) + 1)
@@ -157,8 +168,13 @@ class Timelines:
 
     @cached_property
     def example_owners(self) -> np.ndarray:
-        """0 for an example with no events."""
+        """Per example: the number of its user, or 0 if it has no events."""
         return np.fmax(self.first(self.owners), 0)
+
+
+def pair_keys(owners: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    """One int64 for each pair of a user and a value's code (-1 if missing), which sorts by user and then by code."""
+    return (owners << 32) | (codes + 1)
 
 
 def changes(values: np.ndarray) -> np.ndarray:

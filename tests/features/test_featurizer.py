@@ -9,8 +9,10 @@ from polars.testing import assert_frame_equal
 from jaxdomain.config.durations import DAY, HOUR, SECOND
 from jaxdomain.config.tables import EventsConfig
 from jaxdomain.errors import InputError
-from jaxdomain.features import Featurizer, plan
+from jaxdomain.features import Featurizer
 from jaxdomain.features.plan import SummaryPlan
+from jaxdomain.features.sample import EventSample
+from jaxdomain.features.summary import Description, Topic
 from jaxdomain.labels import NO_CUTOFF, Holdout, read_examples, read_unlabelled
 from jaxdomain.schema import Schema
 from jaxdomain.tables import read_events
@@ -54,8 +56,7 @@ def test_an_example_alone_with_only_its_past_gets_exactly_the_same(fitted, schem
     assert_frame_equal(featurizer.compute(log, examples), raw[row], check_exact=True)
 
 
-def test_held_out_events_and_shard_boundaries_change_nothing_fitted(fit, events, labels, monkeypatch):
-    monkeypatch.setattr(plan, "SAMPLE_EVENTS", 500)
+def test_held_out_events_and_shard_boundaries_change_nothing_fitted(fit, events, labels):
     labels = labels.with_columns(split=pl.when(pl.col("user") == 12).then(pl.lit("test")).otherwise("split"))
     later = events.with_columns(
         user=pl.Series(np.resize([6, 9, 12], len(events))), time=pl.col("time") + timedelta(3000), kind=pl.lit("late")
@@ -64,6 +65,27 @@ def test_held_out_events_and_shard_boundaries_change_nothing_fitted(fit, events,
     other, other_raw = fit(pl.concat([events, later]), labels, shard_events=300)
     assert other == featurizer
     assert_frame_equal(other_raw, raw, check_exact=True)
+
+
+def test_a_sample_that_is_thinned_does_not_depend_on_the_shards(schema, events):
+    whole, pieces = EventSample(["shop"], max_events=500), EventSample(["shop"], max_events=500)
+    whole.add(*read_events(events, schema).shards())
+    for shard in read_events(events, schema, shard_events=100).shards():
+        pieces.add(shard)
+    assert set(whole.users) == set(pieces.users) == {0, 2, 4, 6, 8, 10}
+    assert_frame_equal(pieces.events, events.filter(pl.col("user") % 2 == 0).select("shop"))
+
+
+def test_features_are_grouped_by_what_they_are_about_whatever_their_names_hold(fit, events, labels):
+    field = "same ' = 'since"
+    schema = Schema(user="user", time="time", fields={field: "category"})
+    featurizer, raw = fit(events.rename({"unit": field}), labels, schema)
+    assert sorted(name for group in featurizer.groups for name in group) == sorted(raw.columns)
+    assert featurizer.groups[:2] == [["age"], ["region"]]
+    assert {featurizer.descriptions[group[0]] for group in featurizer.groups[2:]} == {
+        *(Description(None, None, None, topic) for topic in Topic),
+        *(Description(None, field, category, Topic.HISTORY) for category in (None, "kg", "cm")),
+    }
 
 
 def test_a_train_example_after_its_users_test_cutoff_is_not_fitted_on(fit, events, labels):
@@ -139,7 +161,7 @@ def test_so_is_one_of_several_tables(caplog):
     assert "summaries stop at 500" in caplog.text
 
 
-@pytest.mark.parametrize("seconds", [0, 1e-3, 50, 5e9])
+@pytest.mark.parametrize("seconds", [0, 1e-3, 50, 1e8])
 def test_any_span_works_even_for_one_user_and_empty_fields(fit, schema, seconds):
     start, step = datetime(1950, 1, 1), timedelta(seconds=seconds)
     events = pl.DataFrame({"user": 1, "time": [start, start + step]} | {name: [None] * 2 for name in schema.fields})

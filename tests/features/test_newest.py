@@ -10,7 +10,7 @@ import pytest
 from polars.testing import assert_frame_equal
 
 import jaxdomain as jd
-from jaxdomain.features import Featurizer, popularity
+from jaxdomain.features import Featurizer
 from jaxdomain.features.derived import derive
 from jaxdomain.features.plan import what_recurs
 from jaxdomain.features.popularity import Popularity
@@ -126,7 +126,7 @@ def brute_force(plan, history, example):
 
 def test_every_summary_matches_its_definition(fitted, inputs, events, labels):
     plan = fitted[0].plan
-    new = pl.DataFrame(derive(plan, *inputs)[0]).drop(list(derive(plan.replace(newest=False), *inputs)[0]))
+    new = pl.DataFrame(derive(plan, *inputs)).drop(list(derive(plan.replace(newest=False), *inputs)))
     assert sum(column.n_unique() > 1 for column in new) > 0.9 * new.width > 80
     for example, found in zip(labels.iter_rows(named=True), new.iter_rows(named=True), strict=True):
         history = events.filter(pl.col("user") == example["user"], pl.col("time") < example["cutoff"])
@@ -173,7 +173,7 @@ def test_the_trees_get_the_newest_fields_that_the_model_does_not(fitted, inputs,
             assert extra[f"{last} '{field}'"][row] == (history[field][-places] if len(history) >= places else None)
 
 
-def test_popularity_hides_any_one_user_and_spells_out_nothing(monkeypatch):
+def test_popularity_hides_any_one_user_and_spells_out_nothing():
     rows = [("common", user) for user in range(11) for _ in range(3)] + [("usual", user) for user in range(5)]
     rows += [("private", user) for user in range(4)] * 20 + [("usual", 0)] * 500
     values, users = pl.Series([value for value, _ in rows]), np.array([user for _, user in rows])
@@ -181,8 +181,9 @@ def test_popularity_hides_any_one_user_and_spells_out_nothing(monkeypatch):
     fitted = Popularity.fit(values, users, 3)
     np.testing.assert_allclose(fitted.share(asked) * len(rows), [32, 4, 1, 1, NAN])
     assert "common" not in fitted.model_dump_json()
-    monkeypatch.setattr(popularity, "MAX_VALUES", 1)
-    np.testing.assert_allclose(Popularity.fit(values, users, 3).share(asked) * len(rows), [32, 1, 1, 1, NAN])
+    np.testing.assert_allclose(
+        Popularity.fit(values, users, 3, max_values=1).share(asked) * len(rows), [32, 1, 1, 1, NAN]
+    )
 
 
 @pytest.mark.parametrize(("newest", "kept"), [(True, 1200), (False, 1000)])

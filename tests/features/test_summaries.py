@@ -136,9 +136,7 @@ def brute_force(events, cutoff):
 @pytest.fixture(scope="module")
 def derived(fitted, schema, events, labels):
     log = read_events(events, schema)
-    return pl.DataFrame(derive(fitted[0].plan.replace(newest=False), log, read_examples(labels, log))[0]).cast(
-        pl.Float64
-    )
+    return pl.DataFrame(derive(fitted[0].plan.replace(newest=False), log, read_examples(labels, log))).cast(pl.Float64)
 
 
 @pytest.mark.parametrize("user", range(1, 12))
