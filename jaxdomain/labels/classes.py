@@ -9,6 +9,7 @@ from jaxdomain.config.labels import LabelsConfig
 from jaxdomain.ingest.names import fold, listing
 from jaxdomain.ingest.numbers import is_missing, looks_numeric, parse_numbers
 from jaxdomain.ingest.values import TRUTHS, as_text
+from jaxdomain.tasks import Task
 
 logger = logging.getLogger(__name__)
 
@@ -23,14 +24,14 @@ _COMPANIONS = {
 
 def are_numbers(pieces: Sequence[pl.Series], config: LabelsConfig) -> bool:
     """Whether to read a label column, given in pieces, as numbers and not as the names of classes."""
-    if config.task == "regression":
+    if config.task is not None and Task.named(config.task).needs_numbers:
         return True
     texts = [as_text(piece).drop_nulls() for piece in pieces if not piece.dtype.is_numeric()]
     if any(text.is_in(config.classes).any() for text in texts):
         return False
     if any(text.str.to_lowercase().is_in(["true", "false", "yes", "no"]).any() for text in texts):
         return False
-    if config.task == "multiclass":
+    if config.task is not None:  # of classes, where a name beside numbers is one more class, and no mistake
         known = [text.filter(~is_missing(text)) for text in texts]
         return all(looks_numeric(text) and not parse_numbers(text, ".").has_nulls() for text in known)
     return all(map(looks_numeric, texts))

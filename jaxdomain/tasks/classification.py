@@ -17,6 +17,7 @@ from jaxdomain.tasks.values import listed, plain_labels
 class Classification(Task):
     """A task whose labels are encoded as their places among the `classes`, and whose outputs are probabilities."""
 
+    needs_numbers = False
     stopping_metric = "loss"  # AUC and accuracy are noisier, and blind to calibration
 
     def fit(self, labels: pl.Series, train: pl.Series) -> Self:

@@ -7,8 +7,9 @@ import polars as pl
 
 from jaxdomain.config.labels import LabelsConfig, TaskName
 from jaxdomain.errors import InputError
+from jaxdomain.tasks.ids import sign_of_ids
 from jaxdomain.tasks.task import Task
-from jaxdomain.tasks.values import plain_labels
+from jaxdomain.tasks.values import listed, plain_labels
 
 logger = logging.getLogger(__name__)
 
@@ -30,16 +31,26 @@ def fit_task(labels: pl.Series, is_train: np.ndarray, config: LabelsConfig) -> T
     return task
 
 
-def infer_task(labels: pl.Series) -> TaskName:
-    """Two values are binary. Text, or up to 20 whole numbers that repeat, is multiclass. The rest is regression."""
+def infer_task(labels: pl.Series, column: str = "label") -> TaskName:
+    """Two values are binary. Text, or up to 20 whole numbers that repeat, is multiclass. The rest is regression.
+
+    Whole numbers are refused if they, or the name of their `column`, give a sign that they are ids.
+    """
     labels = plain_labels(labels)
     num_values = labels.n_unique()
     if num_values <= 2:
         return "binary"
     if labels.dtype == pl.String:
         return "multiclass"
-    if labels.dtype.is_integer() and num_values <= MAX_INFERRED_CLASSES and num_values < len(labels):
+    if not labels.dtype.is_integer():
+        return "regression"
+    if num_values <= MAX_INFERRED_CLASSES and num_values < len(labels):
         return "multiclass"
+    if sign := sign_of_ids(labels.to_numpy(), column):
+        raise InputError(
+            f"The labels are {num_values:,} different whole numbers, such as {listed(labels, most=3)}, and may be ids: "
+            f"{sign}. Set labels.task to multiclass if each names a class, or to regression if they are quantities."
+        )
     return "regression"
 
 
@@ -48,7 +59,7 @@ def _choose_task(labels: pl.Series, config: LabelsConfig) -> TaskName:
         return config.task
     if config.rule is not None and config.rule.target in ("count", "sum"):
         return "regression"
-    return infer_task(labels)
+    return infer_task(labels, config.column or config.label)
 
 
 def _check_train(train: pl.Series) -> None:

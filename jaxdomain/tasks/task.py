@@ -49,6 +49,8 @@ class Task(Record):
     """With `std`, what turns outputs into scores."""
     std: float = 1.0
 
+    needs_numbers: ClassVar[bool] = True
+    """Whether the labels must be numbers. If not, they may be any names."""
     metrics: ClassVar[Mapping[str, Metric]]
     """Those of the report, by their names. The first is the main one."""
     valid_metrics: ClassVar[Mapping[str, Metric]]

@@ -32,6 +32,51 @@ def test_the_task_is_inferred(labels, task):
     assert infer_task(pl.Series(labels)) == task
 
 
+def lumps(rng, values, size=600):
+    shares = 1 / np.arange(1, len(values) + 1)
+    return rng.choice(rng.permutation(values), size, p=shares / shares.sum())
+
+
+IDS = {
+    "in a row": lambda rng: rng.integers(1, 40, 600),
+    "from an offset": lambda rng: 70_000 + rng.geometric(0.1, 600),
+    "of a large catalogue": lambda rng: rng.integers(1, 90_000, 600),
+    "with gaps": lambda rng: rng.choice(rng.integers(100, 9999, 30), 600),
+    "of uneven popularity": lambda rng: lumps(rng, np.arange(1, 300)),
+}
+QUANTITIES = {
+    "counts": lambda rng: rng.poisson(25, 600),
+    "counts with many zeros": lambda rng: rng.integers(1, 30, 600) * (rng.random(600) < 0.5),
+    "days up to a limit": lambda rng: np.minimum(rng.geometric(0.07, 600), 56),
+    "prices in cents": lambda rng: rng.choice(rng.lognormal(7, 1, 80).astype(int), 600) * rng.geometric(0.5, 600),
+    "round salaries": lambda rng: 1000 * rng.normal(60, 12, 600).astype(int),
+    "changes": lambda rng: rng.integers(-40, 40, 600),
+    "marks near the top": lambda rng: (100 * rng.beta(5, 1.5, 600)).astype(int),
+}
+
+
+@pytest.mark.parametrize("kind", IDS)
+def test_whole_numbers_that_may_be_ids_need_the_task_named(kind):
+    labels = IDS[kind](np.random.default_rng(0))
+    with pytest.raises(InputError, match=r"may be ids.*labels\.task"):
+        fit(labels)
+    assert fit(labels, "multiclass").classes == tuple(np.unique(labels))
+    assert fit(labels, "regression").mean == pytest.approx(labels.mean())
+
+
+@pytest.mark.parametrize("kind", QUANTITIES)
+def test_counts_and_amounts_are_a_regression(kind):
+    assert fit(QUANTITIES[kind](np.random.default_rng(0))).task == "regression"
+
+
+def test_a_column_that_is_named_like_ids_needs_the_task_named():
+    labels = pl.Series(np.random.default_rng(0).geometric(0.1, 600))
+    for name in ("next_product_id", "ProductId", "SKU", "Zip code"):
+        with pytest.raises(InputError, match="named like"):
+            infer_task(labels, name)
+    assert [infer_task(labels, name) for name in ("paid", "PAID", "bid")] == ["regression"] * 3
+
+
 @pytest.mark.parametrize("labels", [[True, False], [10, 9], ["b", "a"], ["2", "1"], [1.5, 0.5]])
 def test_binary_scores_the_greater_label_and_keeps_its_type_through_json(labels):
     target = Task.from_json(fit(labels).to_json())
