@@ -42,7 +42,7 @@ class Histories:
         offsets: int [U + 1], the number of each user's first event.
         times: int [N], the time of each event, in microseconds.
         ends: int [N], the position after each event's last.
-        values: float16 [N, V], if the tokenizer has them: each event's `numbers`, and then its `log_volumes`.
+        values: float16 [N, V], if the tokenizer has them: each event's numbers, and last log(1 + volume).
     """
 
     tokens: np.ndarray
@@ -56,17 +56,15 @@ class Histories:
     def num_users(self) -> int:
         return len(self.starts) - 1
 
-    @property
-    def numbers(self) -> Float[np.ndarray, "N V-1"]:
-        """The normal score of each numeric field, and then the numbers of any vector fields."""
+    def numbers_of(self, events: Int[np.ndarray, " K"]) -> Float[np.ndarray, "K V-1"]:
+        """These events' normal score of each numeric field, and then their numbers of any vector fields."""
         assert self.values is not None
-        return self.values[:, :-1]
+        return self.values.take(events, axis=0)[:, :-1]
 
-    @property
-    def log_volumes(self) -> Float[np.ndarray, " N"]:
-        """log(1 + volume), where the volume is the first amount's magnitude in medians, or else 1."""
+    def volumes_of(self, events: Int[np.ndarray, " K"]) -> Float[np.ndarray, " K"]:
+        """These events' magnitude of the first amount, in medians, or 1 if the log has no amount."""
         assert self.values is not None
-        return self.values[:, -1]
+        return np.expm1(self.values[events, -1], dtype=np.float64)
 
     def count_before(self, users: np.ndarray, limits: np.ndarray) -> np.ndarray:
         """How many of each user's events lie strictly before its limit. A user of -1 has none."""
@@ -166,9 +164,10 @@ def first_fit(sizes: Iterable[Sequence[int]], room: Sequence[int], num_open: int
 
 def search_sorted_runs(values: np.ndarray, low: np.ndarray, high: np.ndarray, limits: np.ndarray) -> np.ndarray:
     """For each sorted run `values[low:high]`, the index of its first value that is not below the limit."""
-    low, high, limits = np.broadcast_arrays(low, high, limits)
-    while (searching := low < high).any():  # one binary search for each run, all at once
-        middle = (low + high) // 2
-        before = searching & (values[np.minimum(middle, len(values) - 1)] < limits)
-        low, high = np.where(before, middle + 1, low), np.where(before, high, middle)
-    return low
+    found = low + np.zeros(np.shape(limits), np.int64)
+    longest = int(np.max(high - low, initial=0))
+    for bit in reversed(range(longest.bit_length())):  # one binary search for each run, all at once
+        probes = found + (2**bit - 1)
+        is_below = (probes < high) & (values.take(probes, mode="clip") < limits)
+        found += is_below * 2**bit
+    return found

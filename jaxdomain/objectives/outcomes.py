@@ -53,7 +53,7 @@ def outcomes_after(
     spans = _locate(observed, row, origins, cutoffs, horizons)
     sample = _Sample(spans)
     ids = histories.tokens.take(histories.ends[sample.events] - 1, axis=0)
-    volumes = np.expm1(histories.log_volumes[sample.events], dtype=np.float64)
+    volumes = histories.volumes_of(sample.events)
 
     past_volume = spans.counts_before * sample.mean_before(volumes, default=1)
     usual_volume = (past_volume[:, None] + 1) * horizons / (spans.tenures[:, None] + horizons / 2)
@@ -68,7 +68,7 @@ def outcomes_after(
         ratios=RATIO_EDGES.searchsorted(volume / usual_volume, "right").astype(np.int32),
         totals=Flows(*(each.astype(np.float32) for each in totals)),
         shares=_shares(anchoring, sample, ids),
-        means=_means(anchoring, sample, ids, histories.numbers[sample.events]),
+        means=_means(anchoring, sample, ids, histories.numbers_of(sample.events)),
     )
 
 
@@ -166,10 +166,10 @@ class _Sample:
         return np.where(self.sizes_ahead > 0, sums / self.sizes_ahead.clip(1), default)
 
     def tally_ahead(
-        self, columns: Int[np.ndarray, "N K"], num_columns: int, values: Float[np.ndarray, "N K"] | None = None
+        self, columns: Int[np.ndarray, "K N"], num_columns: int, values: Float[np.ndarray, "K N"] | None = None
     ) -> Float[np.ndarray, "E H num_columns"]:
         """Within each horizon, how many events name each column or, given `values`, the sum of what they put there."""
-        cells = self._next_marks[:, None] * num_columns + columns
+        cells = self._next_marks * num_columns + columns
         weights = None if values is None else values.ravel()
         tallies = np.bincount(cells.ravel(), weights, self._num_marks * num_columns)
         running = tallies.reshape(self._num_marks, num_columns).cumsum(axis=0)
@@ -183,9 +183,10 @@ class _Sample:
 def _shares(anchoring: Anchoring, sample: _Sample, ids: Int[np.ndarray, "N S"]) -> Float[np.ndarray, "E H C shares"]:
     """A field's commonest values have its first ids, and all others share the last column."""
     parts = anchoring.categories
-    first_ids = np.array([anchoring.parts[part].start for part in parts], int)
-    ranks = ids[:, [anchoring.slot(part) for part in parts]] - first_ids
-    columns = np.minimum(ranks, MAX_SHARES - 1) + MAX_SHARES * np.arange(len(parts))
+    columns = np.zeros((len(parts), len(ids)), np.int32)
+    for index, part in enumerate(parts):
+        ranks = ids[:, anchoring.slot(part)] - anchoring.parts[part].start
+        columns[index] = index * MAX_SHARES + np.minimum(ranks, MAX_SHARES - 1)
 
     shares = sample.tally_ahead(columns, len(parts) * MAX_SHARES)
     shares /= sample.sizes_ahead.clip(1).astype(np.float32)[..., None]
@@ -197,17 +198,18 @@ def _means(
 ) -> Float[np.ndarray, "E H M"]:
     """Each number of an event counts toward one measure at most. The rest go to a spare column, which is dropped."""
     spare = len(anchoring.measures)
-    columns = np.full((len(ids), len(anchoring.numbers)), spare)
+    columns = np.full((len(anchoring.numbers), len(ids)), spare, np.int32)
     first_column = 0
     for number, group in itertools.groupby(anchoring.measures, lambda each: each.column):
         first, *others = group  # their units have consecutive ids
         ranks = 0 if first.unit == ANY_UNIT else ids[:, first.unit_slot].astype(int) - first.unit
         is_present = (ids[:, first.slot] >= first.first_bin) & (ranks >= 0) & (ranks <= len(others))
-        columns[:, number] = np.where(is_present, first_column + ranks, spare)
+        columns[number] = np.where(is_present, first_column + ranks, spare)
         first_column += 1 + len(others)
 
+    values = numbers.T[: len(anchoring.numbers)]  # without those of vector fields
     counts = sample.tally_ahead(columns, spare + 1)[..., :spare]
-    sums = sample.tally_ahead(columns, spare + 1, numbers[:, : len(anchoring.numbers)])[..., :spare]
+    sums = sample.tally_ahead(columns, spare + 1, values)[..., :spare]
     return np.where(counts > 0, (sums / counts.clip(1)).astype(np.float32), np.nan)
 
 
