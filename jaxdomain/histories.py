@@ -117,12 +117,6 @@ class Plan:
         own = slice(self.offsets[row], self.offsets[row + 1])
         return Pieces(self.starts[own], self.lengths[own])
 
-    def sources(self, row: int) -> Sources:
-        return self.pieces(row).sources()
-
-    def tokens(self, histories: Histories, row: int) -> Tokens:
-        return histories.tokens_of(self.pieces(row), self.row_length)
-
 
 def concatenated_ranges(starts: np.ndarray, counts: np.ndarray, steps: np.ndarray | None = None) -> np.ndarray:
     """Joins the ranges of `counts` numbers from each start.

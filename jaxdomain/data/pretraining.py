@@ -48,12 +48,11 @@ class PackedDataset(grain.MapDataset[PretrainBatch]):
         if isinstance(index, slice):
             return self.slice(index)
         row = index % len(self)  # Grain asks beyond the end when it repeats a dataset
-        tokens = self.plan.tokens(self.histories, row)
-        pieces = slice(*self.plan.offsets[row : row + 2])
+        pieces = self.plan.pieces(row)
+        tokens = self.histories.tokens_of(pieces, self.block_size)
         targets = np.zeros_like(tokens.input_ids)
         targets[:-1] = tokens.input_ids[1:]
-        lengths = self.plan.lengths[pieces]
-        targets[np.cumsum(lengths) - 1] = self._following(self.plan.starts[pieces] + lengths)
+        targets[np.cumsum(pieces.lengths) - 1] = self._following(pieces.starts + pieces.lengths)
         return PretrainBatch(tokens, targets)
 
     def _following(self, stops: np.ndarray) -> np.ndarray:

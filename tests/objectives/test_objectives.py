@@ -1,5 +1,6 @@
 """The objectives of a model with anchors."""
 
+import dataclasses
 import datetime
 import functools
 
@@ -203,6 +204,8 @@ def test_a_log_of_one_field_and_no_time_tokens_has_finite_losses(field):
 
 
 def test_one_stray_time_does_not_extend_what_was_observed():
-    events = make_events(200)
-    stray = events.with_columns(events["date"].clone().scatter(0, datetime.datetime(2099, 1, 1)))
-    assert pretraining(stray, 0).rows.source.observed.ends.max() == events["date"].dt.epoch("us").max()
+    corpus, shape = anchored(make_events(200))
+    times = corpus.histories.times.copy()
+    times[-1] += 80 * 365 * DAY
+    timeline = Timeline(dataclasses.replace(corpus.histories, times=times), shape.anchoring, shape.context)
+    assert Observed.of(timeline, corpus.holdout, np.arange(200)).ends.max() == times[:-1].max()
