@@ -45,12 +45,16 @@ class JaxBackend:
 
     @classmethod
     def of(cls, saved: SavedModel) -> Self:
-        """On this host's devices and in fp32, whatever the model was trained in."""
-        model = JointFusionModel(saved.config.transformer.replace(attention="auto"))
-        if saved.config.head is not None:
-            assert saved.config.target is not None and saved.featurizer is not None
-            sizes = saved.config.target.num_outputs, saved.featurizer.cardinalities
-            model = JointFusionModel(model.config, saved.config.head, *sizes)
+        """Runs a saved model on this host's devices and in fp32, whatever it was trained in."""
+        config = saved.config
+        model = JointFusionModel(config.transformer.replace(attention="auto"))
+        if config.head is not None:
+            assert config.target is not None and saved.featurizer is not None
+            model = model.clone(
+                head_config=config.head,
+                num_outputs=config.target.num_outputs,
+                cardinalities=saved.featurizer.cardinalities,
+            )
         return cls(model, saved.params, jax.local_devices())
 
     def embed(self, rows: WindowRows) -> np.ndarray:
@@ -68,10 +72,11 @@ class JaxBackend:
         return self._map(_head(head_of(self.model)), self.placed["head"], rows, batch_size)
 
     def typical_embedding(self) -> np.ndarray:
+        """The mean embedding in training, or zero for a head that does not keep it."""
         return np.asarray(self.params["head"].get("center", np.float32(0)))
 
     def singly(self) -> Self:
-        """For one row at a time, with the least delay: on one device, and with no padding."""
+        """A backend for one row at a time, with the least delay: on one device, and with no padding."""
         return dataclasses.replace(self, devices=(self.devices or jax.local_devices())[:1], is_single=True)
 
     @functools.cached_property
@@ -88,15 +93,22 @@ class JaxBackend:
         return jax.tree.map(rows.by_example, self._map(function, params, rows, batch_size))
 
     def _map(self, function: Any, params: Params, rows: training.Rows, batch_size: int) -> Any:
-        # By default accelerators round the inputs of an fp32 product to 8 or 11 bits. On a TPU `high` keeps 16, in
-        # half the time of `highest`; on a GPU it is the default.
-        precision = jax.config.values["jax_default_matmul_precision"]
-        if precision is None and self.model.dtype == np.float32:
-            precision = "high" if self._platform == "tpu" else "highest"
-        with jax.default_matmul_precision(precision):
+        with jax.default_matmul_precision(matmul_precision(self._platform, self.model.dtype)):
             if self.is_single:
                 return jax.device_get(_on_one_row(function)(params, rows[0]))
             return training.map_rows(function, params, rows, batch_size, devices=self.devices, pad=True)
+
+
+def matmul_precision(platform: str, dtype: Any) -> str | None:
+    """The precision that the caller has set, or else one that keeps fp32 from being rounded.
+
+    By default accelerators round the inputs of an fp32 product to 8 or 11 bits. On a TPU `high` keeps 16, in half the
+    time of `highest`; on a GPU it is the default.
+    """
+    chosen = jax.config.values["jax_default_matmul_precision"]
+    if chosen is not None or dtype != np.float32:
+        return chosen
+    return "high" if platform == "tpu" else "highest"
 
 
 def rows_per_device(platform: str, positions: int, entries: int) -> int:

@@ -86,10 +86,9 @@ def test_the_ceiling_is_set_by_the_products_or_by_the_traffic():
 
 @pytest.mark.slow
 def test_sharded_weights_travel_and_rows_do_not(tmp_path, monkeypatch):
-    """So twice as many rows, in as many more blocks of the loss, send no more."""
-    monkeypatch.setattr("jaxdomain.objectives.causal._MAX_LOGITS", 2**10)
+    """So twice as many rows send no more, though at this context the loss takes each in several blocks."""
     keys = dict(parallelism="fsdp", gradient_accumulation_steps=1)
-    model = dict(layout="flat", attention="xla", context=256, dropout=0)
+    model = dict(layout="flat", attention="xla", context=8192, dropout=0)
     path = write_run(tmp_path, model=model, pretrain=keys, finetune=keys | {"mode": "frozen"})
     monkeypatch.setattr("jaxdomain.training.devices._SMALL", 0)
     (stage,) = accelerator_stages(Inputs.read(jd.RunConfig.read(path)))

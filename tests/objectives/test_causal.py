@@ -8,7 +8,7 @@ from flax.training.train_state import TrainState
 
 import jaxdomain as jd
 from jaxdomain.batch import EOS, PAD
-from jaxdomain.objectives import causal as objectives
+from jaxdomain.objectives.causal import add_up_in_blocks
 from jaxdomain.training.devices import make_mesh
 from tests.synthetic import fit_tokenizer, make_events, model_config
 
@@ -23,13 +23,15 @@ def build(layout):
     return tokenizer, model, jax.tree.map(lambda x: rng.standard_normal(x.shape, np.float32) / 2, shapes), batch
 
 
-def sums(tokenizer, model, params, batch):
-    return jax.device_get(jax.jit(jd.causal_lm_loss(tokenizer), static_argnums=1)(params, model.apply, batch, None))
+def sums(tokenizer, hidden, embedding, batch):
+    """The loss of a model that gives these two factors of its logits."""
+    loss_fn = jax.jit(jd.causal_lm_loss(tokenizer), static_argnums=1)
+    return jax.device_get(loss_fn((hidden, embedding), lambda variables, *_, **__: variables["params"], batch, None))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", ["event", "flat"])
-def test_the_loss_matches_its_definition_also_in_blocks(layout, monkeypatch):
+def test_the_loss_matches_its_definition_also_in_blocks(layout):
     tokenizer, model, params, batch = build(layout)
     batch = batch._replace(targets=batch.targets.copy())
     batch.targets[0, 0], batch.targets[0, 0, 0] = PAD, EOS
@@ -40,11 +42,15 @@ def test_the_loss_matches_its_definition_also_in_blocks(layout, monkeypatch):
         for part in parts:
             if len(mine := ids[(ids != PAD) & (ids >= part.start) & (ids < part.stop)]):
                 losses.append(-scipy.special.log_softmax(row[part.start : part.stop])[mine - part.start].mean())
-    for limit in (10**9, 1500):
-        monkeypatch.setattr(objectives, "_MAX_LOGITS", limit)
-        total, weight, aux = sums(tokenizer, model, params, batch)
+    hidden, embedding = jax.jit(functools.partial(model.apply, method="factored_logits"))(
+        {"params": params}, *batch.tokens
+    )
+    for repeats in (1, 501):  # so long a row has millions of logits, and is taken in blocks
+        longer, long_hidden = jax.tree.map(lambda x, n=repeats: np.repeat(x, n, axis=1), (batch, hidden))
+        total, weight, aux = sums(tokenizer, long_hidden, embedding, longer)
         by_field = sum(value[0] for name, value in aux.items() if name.startswith("loss/"))
-        assert (total, by_field, weight) == pytest.approx((sum(losses), sum(losses), len(losses)), rel=1e-5)
+        assert (total, by_field) == pytest.approx((repeats * sum(losses),) * 2, rel=1e-4)
+        assert weight == repeats * len(losses)
 
 
 @pytest.mark.slow
@@ -78,15 +84,15 @@ def test_an_unknown_task_is_refused():
         jd.label_loss("binery")
 
 
-def test_the_blocks_gradients_add_up_in_fp32_on_each_device(monkeypatch):
-    monkeypatch.setattr(objectives, "_MAX_LOGITS", 1)  # a block for each position; bf16 cannot count beyond 256
+def test_the_blocks_gradients_add_up_in_fp32_on_each_device():
+    """With so large a vocabulary each position is a block. In bf16, adding a 1 or a 2 to 512 changes nothing."""
+    hidden = np.tile(np.array([1, 1, 512, 1, 1], jax.numpy.bfloat16)[None, :, None], (4, 1, 1))
 
     def total(embedding):
-        ones = np.ones((4, 1024, 1), embedding.dtype)
-        return objectives.add_up_in_blocks(lambda hidden, table, _: (hidden * table[None]).sum(), ones, embedding, ones)
+        return add_up_in_blocks(lambda hidden, table, _: (hidden * table[0, 0]).sum(), hidden, embedding, hidden)
 
     with jax.set_mesh(make_mesh()):
-        assert jax.jit(jax.grad(total))(np.ones((1, 1), jax.numpy.bfloat16)) == 4 * 1024
+        assert jax.jit(jax.grad(total))(np.ones((2**20, 1), jax.numpy.bfloat16))[0, 0] == 4 * 516
 
 
 @pytest.mark.parametrize(("platform", "rows", "blocked"), [("cpu", 1, True), ("tpu", 8, False), ("tpu", 32, True)])
@@ -95,5 +101,5 @@ def test_an_accelerator_takes_blocks_only_to_bound_its_memory(platform, rows, bl
     device = jax.sharding.AbstractDevice("", None, platform)
     mesh = jax.sharding.AbstractMesh((2,), ("data",), (jax.sharding.AxisType.Auto,), abstract_device=device)
     with jax.sharding.use_abstract_mesh(mesh):
-        program = jax.make_jaxpr(functools.partial(objectives.add_up_in_blocks, lambda hidden, *_: hidden.sum()))
+        program = jax.make_jaxpr(functools.partial(add_up_in_blocks, lambda hidden, *_: hidden.sum()))
         assert ("scan" in str(program(hidden, embedding, hidden))) == blocked

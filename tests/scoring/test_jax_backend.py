@@ -3,26 +3,23 @@ import numpy as np
 import pytest
 
 import jaxdomain as jd
-from jaxdomain import training
-from jaxdomain.batch import Features
-from jaxdomain.scoring.jax_backend import JaxBackend, rows_per_device
+from jaxdomain.scoring.jax_backend import JaxBackend, matmul_precision, rows_per_device
 
 
 @pytest.mark.parametrize(
     ("platform", "chosen", "expected"),
     [("cpu", None, "highest"), ("gpu", None, "highest"), ("tpu", None, "high"), ("tpu", "bfloat16", "bfloat16")],
 )
-def test_weights_are_sent_once_and_products_keep_their_precision(platform, chosen, expected, monkeypatch):
-    def note(fn, params, *_, **__):
-        return params["w"], jax.config.values["jax_default_matmul_precision"]
-
-    monkeypatch.setattr(training, "map_rows", note)
-    monkeypatch.setattr(JaxBackend, "_platform", platform)
-    model = jd.JointFusionModel(jd.DomainTransformerConfig.from_preset("tiny", vocab_size=9))
-    backend, rows = JaxBackend(model, {"head": {"w": np.ones(3)}}), np.ones((1, 1))
+def test_products_keep_their_precision_unless_the_caller_chooses_another(platform, chosen, expected):
     with jax.default_matmul_precision(chosen):
-        (first, precision), (second, _) = (backend.head(rows, Features(rows, rows)) for _ in range(2))
-    assert first is second and first.devices() == set(jax.devices()) and precision == expected
+        assert matmul_precision(platform, np.float32) == expected
+
+
+def test_weights_are_sent_to_all_devices_once():
+    model = jd.JointFusionModel(jd.DomainTransformerConfig.from_preset("tiny", vocab_size=9))
+    backend = JaxBackend(model, {"head": {"w": np.ones(3)}})
+    first, second = (backend.placed["head"]["w"] for _ in range(2))
+    assert first is second and first.devices() == set(jax.devices())
 
 
 @pytest.mark.parametrize(("visit_size", "expected"), [(1, 32), (8, 4), (64, 1)])
