@@ -102,7 +102,8 @@ def test_pmap_gives_the_loss_and_the_gradient_of_jit(tmp_path):
     by_device = jax.tree.map(lambda x: x.reshape(4, 2, *x.shape[1:]), batch)
     _, expected = jax.jit(step)(state, batch, jax.random.key(0))
     _, metrics = mapped(state, by_device, jax.random.key(0))
-    assert (metrics["loss"], metrics["grad_norm"]) == pytest.approx((expected["loss"], expected["grad_norm"]), 1e-4)
+    for name in ("loss", "grad_norm"):
+        np.testing.assert_allclose(metrics[name], expected[name], rtol=1e-4)
 
 
 @pytest.mark.parametrize(("mode", "trained"), [("lora", {"adapters", "head"}), ("frozen", {"head"})])
