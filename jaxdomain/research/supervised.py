@@ -1,7 +1,7 @@
 """One call to train or judge any Flax model on inputs and labels. It is `train` with a loss and rows made to fit."""
 
 import dataclasses
-import hashlib
+import functools
 import inspect
 import math
 import os
@@ -18,17 +18,18 @@ from jaxtyping import Array, PyTree
 
 from jaxdomain import storage
 from jaxdomain.config.training import TrainConfig
-from jaxdomain.errors import InputError, check_count
+from jaxdomain.errors import ChangedError, InputError, check_count
 from jaxdomain.research import losses
 from jaxdomain.research.losses import Measure
-from jaxdomain.research.modes import Modes
-from jaxdomain.training.batches import PADDING, Arrays, BatchedRows, Rows, take
+from jaxdomain.research.modes import Forward
+from jaxdomain.research.pairs import Data, WeightedRows, as_rows, quick_digest
+from jaxdomain.training.batches import Arrays, Rows, take
 from jaxdomain.training.devices import map_rows
 from jaxdomain.training.log import LogRecord
 from jaxdomain.training.loop import Run, train
+from jaxdomain.training.options import Evaluation, Job
 from jaxdomain.training.state import unwrap
 
-Data = tuple[Any, Any] | Rows
 Measures = str | Measure | Sequence[str | Measure] | Mapping[str, str | Measure]
 Optimizer: TypeAlias = str | optax.GradientTransformation | Callable[[float], optax.GradientTransformation]
 
@@ -70,7 +71,7 @@ def fine_tune(
         metrics: As for `evaluate`. Adds `eval_NAME` for each, on `validation_data`.
         shuffle: Anew in each epoch.
         seed: Decides the shuffle and dropout.
-        checkpoint_dir: Each epoch is saved there, and the same call resumes from it.
+        checkpoint_dir: Each epoch is saved there, and the same call resumes from it. Another call is refused.
 
     Example:
         >>> x = np.random.default_rng(0).normal(size=(64, 2))
@@ -79,21 +80,20 @@ def fine_tune(
         >>> evaluate(model, run.params, data)["accuracy"] > 0.9
         True
     """
-    epochs, batch_size = check_count("epochs", epochs), check_count("batch_size", batch_size)
-    params, rows, forward = unwrap(params), _as_rows(data), _Forward(model.apply, Modes.of(model))
-    valid = None if validation_data is None else _as_rows(validation_data)
-    measures = _named(metrics)
-    if measures and valid is None:
-        raise InputError("metrics are computed on validation_data. Give it, or leave metrics out.")
-    tx, measure = _make_optimizer(optimizer, learning_rate), _checked(loss, forward, params, rows)
+    epochs = check_count("epochs", epochs)
+    batch_size = check_count("batch_size", batch_size)
+    params = unwrap(params)
+    rows = as_rows(data)
+    forward = Forward.of(model)
+    tx = _make_optimizer(optimizer, learning_rate)
+    evaluation = _evaluation(forward, validation_data, metrics, batch_size)
+    pads = len(rows) % batch_size > 0 and len(rows) > batch_size
+    loss_of_each = _loss_of_each(loss, forward, params, rows, pads)
 
     def loss_fn(params: PyTree, apply_fn: Any, batch: PyTree, key: Array | None) -> tuple[Array, Array, dict]:
         pairs, weights = batch
-        return jnp.sum(measure(*forward(params, pairs, key)) * weights), weights.sum(), {}
-
-    def eval_fn(params: PyTree) -> dict[str, float]:
-        assert valid is not None
-        return {f"eval_{name}": x for name, x in _measure(forward, params, valid, measures, batch_size).items()}
+        outputs, labels = forward(params, pairs, key)
+        return jnp.sum(loss_of_each(outputs, labels) * weights), weights.sum(), {}
 
     def on_record(record: LogRecord) -> Any:
         return callback(int(record["epoch"]), record["loss"]) if callback and _ends_epoch(record) else None
@@ -112,23 +112,31 @@ def fine_tune(
         save_steps=steps_per_epoch,
         seed=seed,
     )
+    # `train` tells any change of its inputs. These name the common ones in the caller's own terms.
     choices = dict(model=model, loss=loss, optimizer=optimizer, learning_rate=learning_rate, batch_size=batch_size)
     fingerprint = {name: _describe(choice) for name, choice in choices.items()}
-    run = train(
-        model.apply,
-        params,
-        _Weighted(rows),
-        config,
-        loss_fn=loss_fn,
-        stage="fine_tune",
-        eval_rows=None if valid is None else _Weighted(valid),
-        eval_fn=eval_fn if measures else None,
-        tx=tx,
-        fingerprint=None if checkpoint_dir is None else fingerprint | {"data": _digest(rows)},
-        callback=on_record,
-        shuffle=shuffle,
-        devices=devices,
-    )
+    if checkpoint_dir is not None:
+        fingerprint["data"] = quick_digest(rows)
+    try:
+        run = train(
+            model.apply,
+            params,
+            WeightedRows(rows),
+            config,
+            loss_fn=loss_fn,
+            tx=tx,
+            evaluation=evaluation,
+            job=Job("fine_tune", fingerprint),
+            callback=on_record,
+            shuffle=shuffle,
+            devices=devices,
+        )
+    except ChangedError as error:
+        raise ChangedError(
+            f"Cannot resume from {checkpoint_dir}, because this has changed: {error.changes}. "
+            "Undo the change to resume, or choose another checkpoint_dir to start anew.",
+            changes=error.changes,
+        ) from None
     history = [record | {"epoch": int(record["epoch"])} for record in run.history if _ends_epoch(record)]
     return dataclasses.replace(run, history=history)
 
@@ -136,87 +144,70 @@ def fine_tune(
 def evaluate(
     model: nn.Module, params: PyTree, data: Data, *, metrics: Measures = "accuracy", batch_size: int = 32
 ) -> dict[str, float]:
-    """The metrics of a model on `data`, without dropout. `model`, `params` and `data` are as for `fine_tune`.
+    """Returns the metrics of a model on `data`, without dropout. `model`, `params` and `data` are as for `fine_tune`.
 
     A metric is a name from `losses.METRICS` or a function `metric(outputs, labels)`. It is called once, with NumPy
     arrays [N, ...] of all examples, and the mean of what it returns is reported. Give one, several, or a dict that
     names them.
     """
     measures = _named(metrics)
-    return _measure(_Forward(model.apply, Modes.of(model)), unwrap(params), _as_rows(data), measures, batch_size)
+    return _measure(Forward.of(model), as_rows(data), measures, batch_size, unwrap(params))
 
 
-@dataclasses.dataclass(frozen=True)
-class _Forward:
-    """From a batch's inputs and labels to its outputs and labels. Those of one model are equal, so it compiles once."""
-
-    apply_fn: Callable[..., Any]
-    modes: Modes
-
-    def __call__(self, params: PyTree, pairs: PyTree, key: Array | None = None) -> tuple[PyTree, PyTree]:
-        inputs, labels = pairs
-        return self.apply_fn({"params": params}, inputs, **self.modes.arguments(key)), labels
-
-
-class _Weighted(BatchedRows):
-    """Rows with a weight of 1. Padding is a real row with a weight of 0, since zeros might make a loss NaN."""
-
-    def __init__(self, rows: Rows) -> None:
-        self._rows = rows
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def take(self, indices: np.ndarray) -> PyTree:
-        return take(self._rows, np.maximum(indices, 0)), (indices != PADDING).astype(np.float32)
+def _evaluation(forward: Forward, data: Data | None, metrics: Measures, batch_size: int) -> Evaluation:
+    measures = {f"eval_{name}": measure for name, measure in _named(metrics).items()}
+    if data is None:
+        if measures:
+            raise InputError("metrics are computed on validation_data. Give it, or leave metrics out.")
+        return Evaluation()
+    rows = as_rows(data)
+    fn = functools.partial(_measure, forward, rows, measures, batch_size) if measures else None
+    return Evaluation(WeightedRows(rows), fn)
 
 
-def _as_rows(data: Data) -> Rows:
-    rows: Any = data
-    if isinstance(data, tuple | list) and len(data) == 2:
-        rows = Arrays(jax.tree.map(np.asarray, tuple(data), is_leaf=lambda x: isinstance(x, list)))
-    sized = hasattr(rows, "__len__") and hasattr(rows, "__getitem__") and not isinstance(rows, Mapping)
-    if sized and not len(rows):
-        raise InputError("The data has no examples.")
-    if not sized or not isinstance(rows[0], tuple | list) or len(rows[0]) != 2:
-        raise InputError("The data must be (inputs, labels), or a Grain MapDataset of such pairs, not batched.")
-    if len(rows) >= 2**62:
-        raise InputError("The dataset has no end. Leave out .repeat(), and set epochs.")
-    for leaf in jax.tree.leaves(rows[0]):
-        if np.asarray(leaf).dtype.kind in "OUS":
-            raise InputError(f"Inputs and labels must be numbers, but the first example has {leaf!r}. Encode it.")
-    return rows
-
-
-def _checked(loss: str | Measure, forward: _Forward, params: PyTree, rows: Rows) -> Measure:
-    """The loss as a function that gives one number for each example, tried on a few before anything is trained."""
+def _loss_of_each(loss: str | Measure, forward: Forward, params: PyTree, rows: Rows, pads: bool) -> Measure:
+    """Returns the loss as a function that gives one number for each example, after trying it on a few."""
     measure = losses.look_up(loss, losses.LOSSES)
     sample = take(rows, np.arange(_SAMPLE) % len(rows))
     outputs, labels = jax.eval_shape(forward, params, sample)
     shape = jax.eval_shape(measure, outputs, labels).shape
     if measure is losses.categorical_crossentropy and isinstance(rows, Arrays) and labels.shape != outputs.shape:
-        wrong = np.setdiff1d(rows.arrays[1], np.arange(outputs.shape[-1]))
-        if len(wrong):
-            raise InputError(
-                f"The label {wrong[0]} is no class of the model, which has 0 to {outputs.shape[-1] - 1}. "
-                "Renumber the labels, or choose another loss."
-            )
+        _, all_labels = rows.arrays
+        _check_classes(all_labels, num_classes=outputs.shape[-1])
+
+    @jax.vmap
+    def one_by_one(outputs: PyTree, labels: PyTree) -> Array:
+        batch_of_one = jax.tree.map(lambda x: x[None], (outputs, labels))
+        return jnp.mean(measure(*batch_of_one))
+
+    @jax.jit
+    def treats_examples_separately(params: PyTree, batch: PyTree) -> Array:
+        outputs, labels = forward(params, batch)
+        together = jnp.mean(measure(outputs, labels))
+        return jnp.isclose(together, one_by_one(outputs, labels).mean(), rtol=1e-2, atol=1e-5, equal_nan=True)
+
     if shape[:1] == (_SAMPLE,):
+        if pads and callable(loss) and not treats_examples_separately(params, sample):
+            raise InputError(
+                "loss couples the examples of a batch, so it would count the padding of an epoch's last batch. "
+                f"Choose a batch_size that divides the {len(rows):,} examples, or use train or train_step."
+            )
         return lambda outputs, labels: losses.per_example(measure(outputs, labels))
-
-    # A mean over the batch would count the padding, so such a loss is given the examples one by one.
-    one_by_one = jax.vmap(lambda *pair: measure(*jax.tree.map(lambda x: x[None], pair)))
-
-    def is_a_mean(params: PyTree, batch: PyTree) -> Array:
-        pair = forward(params, batch)
-        return jnp.isclose(measure(*pair), one_by_one(*pair).mean(), rtol=1e-2, atol=1e-5, equal_nan=True)
-
-    if shape or not jax.jit(is_a_mean)(params, sample):
+    if shape or not treats_examples_separately(params, sample):
         raise InputError(
             "loss must return a value for each example, or the mean of such values, not their sum. "
             "For a loss that couples examples, use train or train_step."
         )
-    return one_by_one
+    return one_by_one  # a mean over the batch would count the padding
+
+
+def _check_classes(labels: np.ndarray, num_classes: int) -> None:
+    wrong = np.setdiff1d(labels, np.arange(num_classes))
+    if len(wrong):
+        raise InputError(
+            f"The label {wrong[0]} is no class of the model, which has 0 to {num_classes - 1}. "
+            "Renumber the labels, or choose another loss."
+        )
 
 
 def _make_optimizer(optimizer: Optimizer, learning_rate: float) -> optax.GradientTransformation:
@@ -227,8 +218,10 @@ def _make_optimizer(optimizer: Optimizer, learning_rate: float) -> optax.Gradien
                 "Leave it out, or give the optimizer as a name or a function, such as optax.sgd."
             )
         return optimizer
-    make: Any = getattr(optax, optimizer.lower(), None) if isinstance(optimizer, str) else optimizer
-    if isinstance(optimizer, str) and not (callable(make) and "learning_rate" in inspect.signature(make).parameters):
+    if not isinstance(optimizer, str):
+        return optimizer(learning_rate)
+    make = getattr(optax, optimizer.lower(), None)
+    if not callable(make) or "learning_rate" not in inspect.signature(make).parameters:
         raise InputError(f"Optax has no optimizer {optimizer!r}. Try adam, adamw, sgd or rmsprop.")
     return make(learning_rate)
 
@@ -243,7 +236,7 @@ def _named(metrics: Measures) -> dict[str, Measure]:
 
 
 def _measure(
-    forward: _Forward, params: PyTree, rows: Rows, measures: Mapping[str, Measure], batch_size: int
+    forward: Forward, rows: Rows, measures: Mapping[str, Measure], batch_size: int, params: PyTree
 ) -> dict[str, float]:
     outputs, labels = map_rows(forward, params, rows, batch_size)
     return {name: float(np.asarray(measure(outputs, labels), float).mean()) for name, measure in measures.items()}
@@ -254,16 +247,8 @@ def _ends_epoch(record: LogRecord) -> bool:
 
 
 def _describe(choice: Any) -> str:
-    """What can be told of a model, loss or optimizer from one process to the next."""
+    """Words a model, a loss or an optimizer in the same way in every process."""
     if isinstance(choice, optax.GradientTransformation):
         return "built by the caller"
-    return " ".join(re.sub(r" (object )?at 0x\w+", "", str(choice)).split())
-
-
-def _digest(rows: Rows) -> str:
-    """Of all arrays in memory, or of a dataset's rows at 64 even distances."""
-    arrays = rows.arrays if isinstance(rows, Arrays) else take(rows, np.linspace(0, len(rows) - 1, 64).astype(int))
-    checksum = hashlib.sha256()
-    for array in jax.tree.leaves(arrays):
-        checksum.update(np.ascontiguousarray(array).view(np.uint8).data)
-    return checksum.hexdigest()[:16]
+    without_addresses = re.sub(r" (object )?at 0x\w+", "", str(choice))
+    return " ".join(without_addresses.split())

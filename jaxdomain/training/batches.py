@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterator
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol, Self, runtime_checkable
 
 import grain
 import jax
@@ -76,6 +76,11 @@ class Arrays(BatchedRows):
         return jax.tree.map(pick, self.arrays)
 
 
+def is_endless(rows: Rows) -> bool:
+    """Tells a dataset that Grain repeats for ever, whose length is the greatest integer."""
+    return len(rows) >= 2**62
+
+
 def take(rows: Rows, indices: np.ndarray) -> PyTree:
     """These rows, stacked, with zeros for `PADDING`."""
     if isinstance(rows, BatchedRows):
@@ -107,14 +112,15 @@ class Batches:
     def __getitem__(self, number: int) -> PyTree:
         epoch, number = divmod(number, self.per_epoch)
         indices = number * self.size + self.slots
-        real = (self.slots < self.size) & (indices < len(self.rows))
+        is_real = (self.slots < self.size) & (indices < len(self.rows))
+        indices[~is_real] = PADDING
         if self.seed is not None:
             seed = int(np.random.SeedSequence([self.seed, epoch]).generate_state(1)[0])
             if isinstance(self.rows, Shuffled):
-                return take(self.rows.shuffled(seed, epoch), np.where(real, indices, PADDING))
-            indices[real] = _shuffle(indices[real], len(self.rows), seed, isinstance(self.rows, BatchedRows))
+                return take(self.rows.shuffled(seed, epoch), indices)
+            indices[is_real] = _shuffle(indices[is_real], self.rows, seed)
         rows = self.rows.in_epoch(epoch) if isinstance(self.rows, Redrawn) else self.rows
-        return take(rows, np.where(real, indices, PADDING))
+        return take(rows, indices)
 
     def read(self, start: int = 0, stop: int | None = None, num_workers: int = 0) -> Iterator[PyTree]:
         """Batches from `start` to `stop`, by default one epoch. Workers are threads that read ahead."""
@@ -131,6 +137,11 @@ class Split:
     num_devices: int
     max_per_device: int
 
+    @classmethod
+    def for_inference(cls, num_rows: int, num_devices: int, max_per_device: int) -> Self:
+        """Batches of one micro-batch each, which is as large as the devices and the rows allow."""
+        return cls(min(num_rows, num_devices * max_per_device), num_devices, max_per_device)
+
     @property
     def num_microbatches(self) -> int:
         return math.ceil(self.batch_size / (self.num_devices * self.max_per_device))
@@ -140,15 +151,25 @@ class Split:
         return math.ceil(self.batch_size / (self.num_devices * self.num_microbatches))
 
     @property
+    def microbatch_size(self) -> int:
+        return self.num_devices * self.per_device
+
+    @property
     def padded_size(self) -> int:
-        return self.num_devices * self.num_microbatches * self.per_device
+        return self.num_microbatches * self.microbatch_size
+
+    def pads(self, num_rows: int) -> bool:
+        """Whether an epoch of this many rows has any padding."""
+        return self.padded_size > self.batch_size or num_rows % self.batch_size > 0
 
 
-def _shuffle(indices: np.ndarray, length: int, seed: int, in_memory: bool) -> np.ndarray:
+def _shuffle(indices: np.ndarray, rows: Rows, seed: int) -> np.ndarray:
     """Grain's shuffle needs no memory but a call for each row, so rows that are in memory anyway get a table."""
-    if in_memory:
-        return _permutation(length, seed)[indices]
-    return np.array([grain.experimental.index_shuffle(i, length - 1, seed, rounds=8) for i in indices.tolist()], int)
+    if isinstance(rows, BatchedRows):
+        return _permutation(len(rows), seed)[indices]
+    # `MapDataset.shuffle` has a stable name but another order, under which a stopped run would see other batches.
+    shuffled = functools.partial(grain.experimental.index_shuffle, max_index=len(rows) - 1, seed=seed, rounds=8)
+    return np.array([shuffled(index) for index in indices.tolist()], int)
 
 
 @functools.lru_cache(maxsize=2)

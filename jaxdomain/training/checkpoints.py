@@ -37,33 +37,47 @@ EPOCH_SAVE_SECONDS = 30
 """An epoch's end is saved unless the last save is more recent than this."""
 
 
-class Checkpoints:
-    """One stage's checkpoints. All hosts call `due` and `save` together."""
+def checkpoint_folder(output_dir: storage.PathLike, stage: str) -> epath.Path:
+    return storage.as_path(output_dir) / "checkpoints" / stage
+
+
+class CheckpointWriter:
+    """Writes and prunes one stage's checkpoints. All hosts call `is_due` and `save` together.
+
+    Orbax's `CheckpointManager` is not used: it takes a damaged step for the latest, would prune older steps before the
+    new one has its checksums, and loses the best step to a score that is NaN.
+    """
 
     def __init__(self, folder: epath.Path, config: TrainConfig, attachments: Mapping[str, bytes]) -> None:
-        self.folder, self._config, self._attachments = folder, config, attachments
-        self._saved_step, self._saved_time = -1, time.monotonic()
+        self.folder = folder
+        self._config = config
+        self._attachments = attachments
+        self._saved_step = -1
+        self._saved_time = time.monotonic()
         # Orbax finds the parts of an OCDBT database by a glob, and writes an unreadable one where a path has brackets.
         self._writer = ocp.StandardCheckpointer(use_ocdbt="[" not in str(folder))
         self._thread = concurrent.futures.ThreadPoolExecutor(1)
         self._saving: concurrent.futures.Future[None] | None = None
         self._unmute: Callable[[], None] | None = _mute_failures()
 
-    def due(self, progress: Progress) -> bool:
+    def is_due(self, progress: Progress) -> bool:
         """Whether this step is one to save. Raises if the save in the background has failed."""
         if self._saving is not None and self._saving.done():
             self.wait()
         if progress.step % self._config.save_steps == 0:
             return True
-        epoch_ends = progress.step % progress.steps_per_epoch == 0
-        return epoch_ends and bool(hosts.greatest(time.monotonic() - self._saved_time > EPOCH_SAVE_SECONDS))
+        if progress.step % progress.steps_per_epoch:
+            return False
+        is_long_ago = time.monotonic() - self._saved_time > EPOCH_SAVE_SECONDS
+        return bool(hosts.greatest(is_long_ago))
 
     def save(self, state: TrainState, best_params: PyTree, progress: Progress, score: float | None) -> None:
         """Copies the state off the devices, and returns while it is being written. A lower `score` is better."""
         if progress.step == self._saved_step:
             return
         self.wait()
-        self._saved_step, self._saved_time = progress.step, time.monotonic()
+        self._saved_step = progress.step
+        self._saved_time = time.monotonic()
         final = self.folder / str(progress.step)
         # A bucket cannot rename a folder. There, the manifest alone marks a checkpoint as whole.
         draft = final if storage.is_remote(final) else self.folder / f"{storage.DRAFT_PREFIX}{progress.step}"
@@ -171,15 +185,12 @@ def read_checkpoint(folder: storage.PathLike) -> tuple[PyTree, dict[str, bytes]]
     """A checkpoint's weights, as nested dicts of NumPy arrays, and its attachments. Any mesh may have written it."""
     path = storage.as_path(folder)
     manifest = storage.verify(path, KIND)
-    names, leaves = [], []
-    for name, shape, dtype in manifest["facts"]["params"]:
-        names.append(tuple(name))
-        leaves.append(np.empty(shape, jnp.dtype(dtype)))
-    targets = _flatten({"params": leaves})
+    blanks = {tuple(name): np.empty(shape, jnp.dtype(dtype)) for name, shape, dtype in manifest["facts"]["params"]}
+    targets = _flatten({"params": list(blanks.values())})
     how = dict.fromkeys(targets, ocp.RestoreArgs(restore_type=np.ndarray))
     with ocp.PyTreeCheckpointer() as reader:
         arrays = reader.restore(path / "arrays", ocp.args.PyTreeRestore(targets, how, partial_restore=True))
-    params = {name: arrays.get(f"params_{i}", leaves[i]) for i, name in enumerate(names)}
+    params = {name: arrays.get(f"params_{i}", blank) for i, (name, blank) in enumerate(blanks.items())}
     attached = [name for name in manifest["checksums"] if name.startswith("attachments/")]
     attachments = {name.removeprefix("attachments/"): (path / name).read_bytes() for name in attached}
     return traverse_util.unflatten_dict(params), attachments
@@ -208,9 +219,12 @@ def _empty(x: Any) -> Any:
 
 
 def _delete(path: epath.Path) -> None:
-    if not storage.is_remote(path):  # renamed first, so that a kill cannot leave half of a checkpoint under its name
-        path = path.rename(path.with_name(f"{storage.DRAFT_PREFIX}old-{path.name}"))
-    path.rmtree()
+    if storage.is_remote(path):
+        path.rmtree()
+        path.rmtree(missing_ok=True)  # where a folder has a placeholder object, the first may remove only that
+        return
+    # It is renamed first, so that a kill cannot leave half of a checkpoint under its name.
+    path.rename(path.with_name(f"{storage.DRAFT_PREFIX}old-{path.name}")).rmtree()
 
 
 def _set_aside(path: epath.Path, error: DamagedError) -> None:
@@ -219,7 +233,8 @@ def _set_aside(path: epath.Path, error: DamagedError) -> None:
 
 def _mute_failures() -> Callable[[], None]:
     """Keeps Orbax's threads from each printing the error that it then raises. Returns the function that undoes this."""
-    absl, hook = logging.getLogger("absl"), sys.unraisablehook
+    absl = logging.getLogger("absl")
+    hook = sys.unraisablehook
 
     def is_news(record: logging.LogRecord) -> bool:
         return not (record.exc_info and "orbax" in record.pathname)

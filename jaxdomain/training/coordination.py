@@ -15,7 +15,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-from jax._src.distributed import global_state  # JAX has no public way to the service's client; Orbax takes this one too
 
 from jaxdomain.errors import InputError, Interrupted, RunError
 
@@ -57,9 +56,14 @@ class Meeting:
     """One outermost block's keys in the service's store, and a thread that watches them for a failure."""
 
     def __init__(self, name: str) -> None:
-        self._name, self._round = name, 0
+        # JAX has no public way to the service's client, and Orbax takes this one too. Only several hosts depend on it.
+        from jax._src.distributed import global_state
+
         self._client: Any = global_state.client
-        self._me, self._size = jax.process_index(), jax.process_count()
+        self._name = name
+        self._round = 0
+        self._me = jax.process_index()
+        self._size = jax.process_count()
         self._failure: str | None = None
         self._over = threading.Event()
         self._watcher = threading.Thread(target=self._watch, daemon=True)
@@ -89,7 +93,8 @@ class Meeting:
         while len(texts := self._read(topic)) < self._size:
             if gives_up and self._failure is not None:
                 raise RunError(self._failure)
-            time.sleep(pause := min(2 * pause, _POLL_SECONDS))
+            pause = min(2 * pause, _POLL_SECONDS)
+            time.sleep(pause)
         return texts
 
     def _read(self, topic: str) -> dict[int, str]:
@@ -102,7 +107,8 @@ class Meeting:
                 return
             self._failure = self._read("failure").get(0)
         # The first host goes last: the service is in its process, and JAX aborts a host that loses it.
-        if not self._over.wait(GRACE_SECONDS + 2 * (self._me == 0)):
+        grace = GRACE_SECONDS + 2 if self._me == 0 else GRACE_SECONDS
+        if not self._over.wait(grace):
             logger.error("%s\nAll hosts end. Run again to resume.", self._failure)
             self._client.key_value_delete(f"{self._name}/left/{self._me}")  # or one that our end frees would go on
             os._exit(1)  # the main thread may be in a collective that will never finish

@@ -60,6 +60,15 @@ def greatest(value: int) -> int:
         return max(meeting.gather(int(value)))
 
 
+def agree(value: Any) -> bool:
+    """Tells whether all hosts have the same value, which JSON must hold."""
+    if not _has_company():
+        return True
+    with meet() as meeting:
+        first, *others = meeting.gather(value)
+    return all(other == first for other in others)
+
+
 def on_first_host(work: Callable[[], Any]) -> Any:
     """Calls `work` on the first host. Every host waits, and gets its result, which JSON must hold, or its error."""
     if not _has_company():
@@ -89,9 +98,12 @@ def _has_company() -> bool:
 
 
 def _slurm_gpus() -> list[int] | None:
-    """All that a Slurm task sees, if they are its own. JAX would give it only the one that SLURM_LOCALID numbers."""
-    variable = os.environ.get
-    if not variable("SLURM_NTASKS") or not variable("CUDA_VISIBLE_DEVICES") or variable("JAX_LOCAL_DEVICE_IDS"):
+    """Numbers all GPUs that a Slurm task sees, if they are its own. JAX would give it only that of SLURM_LOCALID."""
+    num_tasks = os.environ.get("SLURM_NTASKS")
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if not num_tasks or not visible or os.environ.get("JAX_LOCAL_DEVICE_IDS"):
         return None
-    are_its_own = variable("SLURM_GPUS_PER_TASK") or variable("SLURM_NTASKS") == variable("SLURM_STEP_NUM_NODES")
-    return list(range(os.environ["CUDA_VISIBLE_DEVICES"].count(",") + 1)) if are_its_own else None
+    is_alone_on_its_node = num_tasks == os.environ.get("SLURM_STEP_NUM_NODES")
+    if is_alone_on_its_node or os.environ.get("SLURM_GPUS_PER_TASK"):
+        return list(range(len(visible.split(","))))
+    return None

@@ -47,7 +47,8 @@ def appending(output_dir: storage.PathLike) -> contextlib.AbstractContextManager
 
 def rewind(output_dir: storage.PathLike, stage: str, history: Sequence[LogRecord]) -> None:
     """Makes `history` this stage's records, in the place where they were."""
-    path, records = _path(output_dir), read_log(output_dir)
+    path = _path(output_dir)
+    records = read_log(output_dir)
     first = next((i for i, record in enumerate(records) if record["stage"] == stage), len(records))
     records[first:] = [*history, *(record for record in records[first:] if record["stage"] != stage)]
     if _encode(records) != (path.read_bytes() if path.exists() else b""):
@@ -66,11 +67,13 @@ def set_aside(output_dir: storage.PathLike, stage: str) -> None:
 @contextlib.contextmanager
 def _uploading(path: epath.Path, records: list[LogRecord]) -> Iterator[Sink]:
     """An object cannot grow, so a thread replaces it now and then. Training neither waits for that nor fails by it."""
-    over, stored = threading.Event(), len(records)
+    over = threading.Event()
+    stored = len(records)
 
     def upload() -> None:
         nonlocal stored
-        if (count := len(records)) > stored:
+        count = len(records)
+        if count > stored:
             _write(path, records[:count])
             stored = count
 

@@ -3,14 +3,15 @@
 import collections
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import PyTree
 
 from jaxdomain.errors import InputError, RunError
-from jaxdomain.training.compiled import Result
+from jaxdomain.training.compiled import StepResult
 from jaxdomain.training.peaks import PEAK_TFLOPS
 from jaxdomain.training.progress import Progress
 from jaxdomain.training.step import Totals
@@ -20,6 +21,9 @@ LAG = 2
 
 COUNTS = ("events", "tokens")
 """Entries of a loss's `aux` that are logged as rates."""
+
+DATA_WAIT = "data_wait"
+"""The seconds spent waiting for data. As a rate, they are a share of the time."""
 
 Sums = dict[str, list[float]]
 """By name, `[sum]` or `[sum, weight]`."""
@@ -34,8 +38,15 @@ def add(sums: Sums, totals: Totals) -> None:
 
 
 def report(sums: Sums, prefix: str = "") -> dict[str, float]:
-    """Sums as they are and pairs as their ratio. A ratio with no weight behind it is left out."""
-    return {prefix + name: parts[0] / math.prod(parts[1:]) for name, parts in sums.items() if all(parts[1:])}
+    """Returns sums as they are and pairs as their ratio. A ratio with no weight behind it is left out."""
+    metrics = {}
+    for name, parts in sums.items():
+        match parts:
+            case [total]:
+                metrics[prefix + name] = total
+            case [total, weight] if weight:
+                metrics[prefix + name] = total / weight
+    return metrics
 
 
 class Meter:
@@ -45,9 +56,10 @@ class Meter:
     """
 
     def __init__(self, progress: Progress, flops_per_row: float | None, devices: Sequence[Any]) -> None:
-        self._progress, self._flops_per_row = progress, flops_per_row
+        self._progress = progress
+        self._flops_per_row = flops_per_row
         self._peak = PEAK_TFLOPS.get(devices[0].device_kind, 0) * 1e12 * len(devices)
-        self._pending: list[Result] = []
+        self._pending: list[StepResult] = []
         self._latest: dict[str, float] = {}
         self._counts: dict[str, float] = collections.defaultdict(float)
         self._seconds = 0.0
@@ -57,21 +69,33 @@ class Meter:
         """Starts the clock."""
         self._started = time.perf_counter()
 
-    def push(self, result: Result) -> None:
+    def timing(self, batches: Iterable[PyTree]) -> Iterator[PyTree]:
+        """Yields the batches, and counts the time spent waiting for those that came after the devices had run dry."""
+        asked = time.perf_counter()
+        for batch in batches:
+            newest_loss: Any = self._pending[-1].totals.loss_sum if self._pending else None
+            devices_are_busy = newest_loss is not None and not newest_loss.is_ready()
+            self._counts[DATA_WAIT] += 0 if devices_are_busy else time.perf_counter() - asked
+            yield batch
+            asked = time.perf_counter()
+
+    def push(self, result: StepResult) -> None:
         """Takes a step that has been started, and waits for the one `LAG` before it."""
         self._pending.append(result)
         if len(self._pending) > LAG:
-            self._pending[-1 - LAG][0].loss_sum.block_until_ready()
+            self._pending[-1 - LAG].totals.loss_sum.block_until_ready()
 
     def collect(self) -> None:
         """Waits for the steps under way, stops the clock, and raises if any of them was not finite."""
-        progress, results = self._progress, jax.device_get(self._pending)
+        progress = self._progress
+        results = jax.device_get(self._pending)
         self._seconds += time.perf_counter() - self._started
         self._pending.clear()
         for step, (totals, metrics) in enumerate(results, progress.step - len(results) + 1):
+            is_overflow = metrics["skipped"] and metrics.get("loss_scale", 1) > 1  # routine, while the scale can fall
             if math.isfinite(totals.loss_sum) and math.isfinite(metrics["grad_norm"]):
                 add(progress.sums, totals)
-            elif not (metrics["skipped"] and metrics.get("loss_scale", 1) > 1):  # routine, while the scale can fall
+            elif not is_overflow:
                 raise RunError(
                     f"The loss or its gradient is no longer finite at step {step}. No checkpoint was written from "
                     "that step on. Lower learning_rate, or look for extreme values in the data."

@@ -22,7 +22,8 @@ def make_optimizer(
     config: TrainConfig, num_steps: int, learning_rates: Mapping[str, float] | None = None
 ) -> optax.GradientTransformation:
     """Clipping, then AdamW. `learning_rates` gives top-level keys of the weights a peak rate of their own."""
-    if (warmup := config.warmup_for(num_steps)) > num_steps:
+    warmup = config.warmup_for(num_steps)
+    if warmup > num_steps:
         logger.warning(
             "The warm-up of %d steps is longer than the run of %d, so the learning rate never reaches its peak. "
             "Lower warmup_steps, or set warmup_ratio.",

@@ -1,9 +1,8 @@
 """Weights in one safetensors file."""
 
-import hashlib
 import json
 import urllib.parse
-from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +17,7 @@ from jaxdomain import storage
 from jaxdomain.errors import DamagedError, InputError
 from jaxdomain.training import hosts
 from jaxdomain.training.devices import to_host
+from jaxdomain.training.trees import by_name, checksum, is_key, unwrap_keys
 
 _DTYPES = {"BOOL": np.bool_, "BF16": jnp.bfloat16, "C64": np.complex64} | {
     f"{kind.upper()}{8 * size}": np.dtype(f"{kind}{size}")
@@ -29,10 +29,10 @@ _DTYPES = {"BOOL": np.bool_, "BF16": jnp.bfloat16, "C64": np.complex64} | {
 def save_params(params: PyTree, path: storage.PathLike) -> None:
     """Writes a pytree of arrays, with a checksum. The file appears whole or not at all."""
     # safetensors writes an array's memory as it lies, so a transposed view would come out wrong.
-    arrays = {name: np.asarray(x, order="C") for name, x in _by_name(to_host(_unwrap_keys(params))).items()}
+    arrays = {name: np.asarray(x, order="C") for name, x in by_name(to_host(unwrap_keys(params))).items()}
     if hosts.is_first_host():
         with storage.write_file(path) as file:
-            file.write_bytes(safetensors.numpy.save(arrays, metadata={"sha256": _checksum(arrays)}))
+            file.write_bytes(safetensors.numpy.save(arrays, metadata={"sha256": checksum(arrays)}))
 
 
 def load_params(path: storage.PathLike, like: PyTree = None) -> PyTree:
@@ -41,26 +41,23 @@ def load_params(path: storage.PathLike, like: PyTree = None) -> PyTree:
     if like is None:
         paths = {tuple(map(urllib.parse.unquote, name.split("/"))): x for name, x in arrays.items()}
         return arrays[""] if "" in arrays else traverse_util.unflatten_dict(paths)
-    wanted = _by_name(_unwrap_keys(like))
+    wanted = by_name(unwrap_keys(like))
     for name in {**wanted, **arrays}:
-        found, needed = (f"shape {np.shape(tree[name])}" if name in tree else "nothing" for tree in (arrays, wanted))
+        found = _describe(arrays, name)
+        needed = _describe(wanted, name)
         if found != needed:
             raise InputError(f"{path} is of another model: at {name} it has {found}, where the model has {needed}.")
     stored = jax.tree.unflatten(jax.tree.structure(like), [arrays[name] for name in wanted])
-    return jax.tree.map(
-        lambda x, data: jax.random.wrap_key_data(data, impl=jax.random.key_impl(x)) if _is_key(x) else data,
-        like,
-        stored,
-    )
+    return jax.tree.map(_as_key_if, like, stored)
 
 
-def _is_key(x: object) -> bool:
-    return isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+def _describe(arrays: dict[str, np.ndarray], name: str) -> str:
+    return f"shape {np.shape(arrays[name])}" if name in arrays else "nothing"
 
 
-def _unwrap_keys(tree: PyTree) -> PyTree:
-    """Random keys as their integers. Some optimizers keep one in their state, and NumPy has no dtype for it."""
-    return jax.tree.map(lambda x: jax.random.key_data(x) if _is_key(x) else x, tree)
+def _as_key_if(like: Any, data: Any) -> Any:
+    """Turns stored integers back into a random key, where `like` is one."""
+    return jax.random.wrap_key_data(data, impl=jax.random.key_impl(like)) if is_key(like) else data
 
 
 def _read(path: epath.Path) -> dict[str, np.ndarray]:
@@ -73,21 +70,8 @@ def _read(path: epath.Path) -> dict[str, np.ndarray]:
         arrays = {name: np.frombuffer(x["data"], _DTYPES[x["dtype"]]).reshape(x["shape"]) for name, x in views}
     except (safetensors.SafetensorError, KeyError) as error:
         raise DamagedError(f"{path} is damaged, or is not a safetensors file: {error}") from error
-    metadata = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")]).get("__metadata__") or {}
-    if "sha256" in metadata and metadata["sha256"] != _checksum(arrays):
+    header_size = int.from_bytes(data[:8], "little")
+    metadata = json.loads(data[8 : 8 + header_size]).get("__metadata__") or {}
+    if "sha256" in metadata and metadata["sha256"] != checksum(arrays):
         raise DamagedError(f"{path} is damaged: it does not match its checksum.")
     return arrays
-
-
-def _by_name(tree: PyTree) -> dict[str, np.ndarray]:
-    def part(key: object) -> str:
-        return jax.tree_util.keystr((key,), simple=True).replace("%", "%25").replace("/", "%2F")
-
-    return {"/".join(map(part, path)): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
-
-
-def _checksum(arrays: Mapping[str, np.ndarray]) -> str:
-    checksum = hashlib.sha256()
-    for name in sorted(arrays):
-        checksum.update(f"{name}{arrays[name].dtype.name}{arrays[name].shape}".encode() + arrays[name].tobytes())
-    return checksum.hexdigest()

@@ -4,6 +4,9 @@ import dataclasses
 import math
 from typing import Any
 
+Digests = dict[str, dict[str, str | None]]
+"""The digest of each of a run's inputs, grouped by the conditions under which it was taken."""
+
 
 @dataclasses.dataclass
 class Progress:
@@ -29,19 +32,24 @@ class Progress:
     sums: dict[str, list[float]] = dataclasses.field(default_factory=dict)
     """Of the steps since the last record."""
     history: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    digests: Digests = dataclasses.field(default_factory=dict)
+    """Like the settings, they must be equal unless the checkpoint is named."""
 
     @property
     def steps_per_epoch(self) -> int:
         return math.ceil(self.num_rows / self.batch_size)
 
     def rows_at(self, step: int) -> int:
-        """The rows of that step's batch, without padding."""
-        return min(self.batch_size, self.num_rows - (step - 1) % self.steps_per_epoch * self.batch_size)
+        """Counts the rows of that step's batch, without padding."""
+        rows_before = (step - 1) % self.steps_per_epoch * self.batch_size
+        return min(self.batch_size, self.num_rows - rows_before)
 
     def note_score(self, score: float | None) -> bool:
         """Counts an evaluation at this step, and tells whether it is the best so far."""
         if score is None or (self.best_score is not None and score >= self.best_score):
             self.evals_since_best += 1
             return False
-        self.best_step, self.best_score, self.evals_since_best = self.step, score, 0
+        self.best_step = self.step
+        self.best_score = score
+        self.evals_since_best = 0
         return True

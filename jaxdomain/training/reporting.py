@@ -40,22 +40,23 @@ class Reporter(contextlib.ExitStack):
 
     def __init__(self, config: TrainConfig, stage: str, step: int, num_steps: int) -> None:
         super().__init__()
-        self._stage, self._num_steps = stage, num_steps
+        self._stage = stage
+        self._num_steps = num_steps
+        self._first_step = step + 1
         self._sinks: list[Sink] = []
         self._bar: rich.progress.Progress | None = None
         self._profiler = self.enter_context(contextlib.ExitStack())
-        self._profile_folder, self._first_step = None, step + 1
+        self._profile_folder = None
         if config.profile and config.output_dir is not None:
             self._profile_folder = storage.as_path(config.output_dir) / "profile" / stage
         if not hosts.is_first_host():
             return
         self._sinks.append(self._show)
-        if (output := config.output_dir) is not None:
-            self._sinks.append(self.enter_context(log.appending(output)))
-            trackers = {"tensorboard": _tensorboard, "wandb": _wandb}
-            self._sinks += [
-                self.enter_context(trackers[name](config, output, stage, step)) for name in config.report_to
-            ]
+        if config.output_dir is not None:
+            self._sinks.append(self.enter_context(log.appending(config.output_dir)))
+            for name in config.report_to:
+                tracker = {"tensorboard": _tensorboard, "wandb": _wandb}[name]
+                self._sinks.append(self.enter_context(tracker(config, config.output_dir, stage, step)))
         console = rich.console.Console(stderr=True)
         if console.is_terminal:
             self._bar = self.enter_context(_make_bar(console))
@@ -78,9 +79,7 @@ class Reporter(contextlib.ExitStack):
 
     def _show(self, record: LogRecord) -> None:
         numbers = _numbers(record)
-        status = [f"loss {numbers['loss']:.4f}"] if "loss" in numbers else []
-        if unit := next((unit for unit in ("events", "tokens", "rows") if f"{unit}_per_second" in numbers), None):
-            status.append(f"{numbers[f'{unit}_per_second']:,.0f} {unit}/s")
+        status = _status(numbers)
         scores = [f"{name} {x:.4f}" for name, x in numbers.items() if name.startswith("eval_") and "/" not in name]
         where = f"{self._stage} step {record['step']}/{self._num_steps}"
         if self._bar is not None:
@@ -88,10 +87,22 @@ class Reporter(contextlib.ExitStack):
             if scores:
                 self._bar.console.print(f"{where}: {', '.join(scores)}", markup=False, highlight=False)
             return
-        if unit and record["step"] < self._num_steps:
+        if "steps_per_second" in numbers and record["step"] < self._num_steps:
             seconds = (self._num_steps - record["step"]) / numbers["steps_per_second"]
             status.append(f"{datetime.timedelta(seconds=round(seconds))} left")
         logger.info("%s: %s", where, ", ".join(status + scores))
+
+
+def _status(numbers: dict[str, float]) -> list[str]:
+    """Words the loss, the speed, and the share of the time that went on waiting for data."""
+    status = [f"loss {numbers['loss']:.4f}"] if "loss" in numbers else []
+    for unit in ("events", "tokens", "rows"):
+        if f"{unit}_per_second" in numbers:
+            status.append(f"{numbers[f'{unit}_per_second']:,.0f} {unit}/s")
+            break
+    if "data_wait_per_second" in numbers:
+        status.append(f"data wait {numbers['data_wait_per_second']:.0%}")
+    return status
 
 
 def _make_bar(console: rich.console.Console) -> rich.progress.Progress:

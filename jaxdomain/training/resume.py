@@ -16,6 +16,8 @@ from jaxdomain import storage
 from jaxdomain.config.training import TrainConfig
 from jaxdomain.errors import ChangedError, InputError
 from jaxdomain.training import checkpoints, hosts, log
+from jaxdomain.training.checkpoints import checkpoint_folder
+from jaxdomain.training.learner import Learner
 from jaxdomain.training.progress import Progress
 
 logger = logging.getLogger(__name__)
@@ -30,10 +32,7 @@ SETTINGS = {
     "precision",
 }
 """The keys that may change only when `resume_from_checkpoint` names the checkpoint."""
-
-
-def checkpoint_folder(output_dir: storage.PathLike, stage: str) -> epath.Path:
-    return storage.as_path(output_dir) / "checkpoints" / stage
+_MOST_LISTED = 6
 
 
 def set_aside(output_dir: storage.PathLike, stage: str) -> None:
@@ -44,23 +43,20 @@ def set_aside(output_dir: storage.PathLike, stage: str) -> None:
         logger.warning("Moved the earlier checkpoints of %s to %s.", stage, storage.move_aside(folder))
 
 
-def fresh_progress(
-    config: TrainConfig,
-    num_rows: int,
-    num_devices: int,
-    state: TrainState,
-    fingerprint: Mapping[str, Any],
-    learning_rates: Mapping[str, float] | None,
-) -> Progress:
-    """The progress of a run that starts today. Of `state`, only the shapes are used."""
+def fresh_progress(learner: Learner, num_rows: int, num_devices: int, fingerprint: Mapping[str, Any]) -> Progress:
+    """Returns the progress of a run that starts today."""
+    config = learner.config
     batch_size = min(num_rows, config.rows_per_device * num_devices)
+    learning_rates = dict(learner.adaptation.learning_rates or {})
+    state = jax.eval_shape(learner.state_maker(config.warmup_steps + 1), learner.start)  # the same for any length
     return Progress(
         fingerprint=_flatten({**fingerprint, "rows": num_rows, "seed": config.seed, **_shapes_of(state)}),
-        settings=_flatten(config.stored(include=SETTINGS) | {"learning_rates": dict(learning_rates or {})}),
+        settings=_flatten(config.stored(include=SETTINGS) | {"learning_rates": learning_rates}),
         num_rows=num_rows,
         batch_size=batch_size,
         rows_per_device=config.rows_per_device,
         num_steps=config.steps_for(num_rows, batch_size),
+        step=learner.steps_taken,
         origin=str(storage.as_path(config.resume_from_checkpoint)) if config.resume_from_checkpoint else None,
     )
 
@@ -97,7 +93,8 @@ def _choose(config: TrainConfig, stage: str, fresh: Progress) -> str | None:
     newest = None if folder is None else checkpoints.newest_whole(folder)
     saved = None if newest is None else checkpoints.read_progress(newest)
     # Once a run has gone on from the named checkpoint, the same command must resume that run, not start it over.
-    if fresh.origin is None or (saved and (saved.origin, saved.settings) == (fresh.origin, fresh.settings)):
+    is_same_command = saved is not None and saved.origin == fresh.origin and not _changed_settings(saved, fresh)
+    if fresh.origin is None or is_same_command:
         if newest is None or saved is None:
             return None
         _refuse_changes(newest, saved, fresh, config, named=False)
@@ -127,17 +124,40 @@ def _carry_over(path: epath.Path, fresh: Progress, config: TrainConfig) -> Progr
     """The progress stored at `path`, under today's config."""
     saved = checkpoints.read_progress(path)
     num_steps = config.steps_for(fresh.num_rows, saved.batch_size)
-    flat = config.lr_scheduler_type == "constant" and config.warmup_for(num_steps) == config.warmup_for(saved.num_steps)
-    if num_steps != saved.num_steps and not flat:
+    is_same_warmup = config.warmup_for(num_steps) == config.warmup_for(saved.num_steps)
+    is_same_schedule = num_steps == saved.num_steps or (config.lr_scheduler_type == "constant" and is_same_warmup)
+    if not is_same_schedule:
         logger.warning(
             "The run was planned for %d steps and now has %d. It goes on from step %d under a recomputed schedule, "
             "so the result differs from that of a fresh run of %d steps.",
             *(saved.num_steps, num_steps, saved.step, num_steps),
         )
-    return dataclasses.replace(saved, num_steps=num_steps, settings=fresh.settings, origin=fresh.origin or saved.origin)
+    origin = fresh.origin or saved.origin
+    return dataclasses.replace(
+        saved, num_steps=num_steps, settings=fresh.settings, digests=fresh.digests, origin=origin
+    )
 
 
 def _refuse_changes(path: epath.Path, saved: Progress, fresh: Progress, config: TrainConfig, named: bool) -> None:
+    essentials = _changed_essentials(saved, fresh, config)
+    settings = [] if named else _changed_settings(saved, fresh)
+    changes = essentials + settings
+    if not changes:
+        return
+    what = "; ".join(changes[:_MOST_LISTED])
+    if len(changes) > _MOST_LISTED:
+        what += f"; and {len(changes) - _MOST_LISTED} more"
+    anew = "leave resume_from_checkpoint out" if named else f"choose another output or move {path.parent} away"
+    go_on = "" if essentials else f" To go on under the new settings, set resume_from_checkpoint to {path}."
+    raise ChangedError(
+        f"Cannot resume from {path}, because this has changed: {what}. "
+        f"Undo the change to resume, or {anew} to start anew.{go_on}",
+        changes=what,
+    )
+
+
+def _changed_essentials(saved: Progress, fresh: Progress, config: TrainConfig) -> list[str]:
+    """Lists the changes under which no run can go on."""
     changes = _differences(saved.fingerprint, fresh.fingerprint)
     # On another number of devices the same keys give another batch, and the stored one is kept.
     if saved.batch_size != fresh.batch_size and saved.rows_per_device != fresh.rows_per_device:
@@ -148,18 +168,16 @@ def _refuse_changes(path: epath.Path, saved: Progress, fresh: Progress, config: 
     num_steps = config.steps_for(fresh.num_rows, saved.batch_size)
     if not changes and num_steps != saved.num_steps and num_steps <= saved.step:
         changes.append(f"the number of steps (was {saved.num_steps}, now {num_steps}, and {saved.step} are done)")
-    settings = [] if named else _differences(saved.settings, fresh.settings)
-    if not changes and not settings:
-        return
-    listed = changes + settings
-    what = "; ".join(listed[:6]) + (f"; and {len(listed) - 6} more" if len(listed) > 6 else "")
-    anew = "leave resume_from_checkpoint out" if named else f"choose another output or move {path.parent} away"
-    go_on = "" if changes else f" To go on under the new settings, set resume_from_checkpoint to {path}."
-    raise ChangedError(
-        f"Cannot resume from {path}, because this has changed: {what}. "
-        f"Undo the change to resume, or {anew} to start anew.{go_on}",
-        changes=what,
-    )
+    return changes
+
+
+def _changed_settings(saved: Progress, fresh: Progress) -> list[str]:
+    """Lists the changes under which a run goes on only from a checkpoint that is named."""
+    changes = _differences(saved.settings, fresh.settings)
+    for conditions, digests in fresh.digests.items():
+        if conditions in saved.digests:
+            changes += [name for name, digest in digests.items() if saved.digests[conditions].get(name) != digest]
+    return changes
 
 
 def _differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:

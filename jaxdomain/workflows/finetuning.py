@@ -208,25 +208,26 @@ class FinetuningStage(Stage):
         """Trains in our loop. With `restarts`, a change since the last checkpoint starts anew and is not refused."""
         validation = self.tuning.validation
         has_valid = len(validation) > 0
-        train = functools.partial(
-            self._train,
+        job = training.Job(
             fingerprint=fingerprints.of_finetuning(self, self.transformer, self.trained_head),
-            eval_fn=self.evaluate if has_valid else None,
-            eval_at_start=self.trained_head is not None,  # so that these steps can only improve on the earlier ones
-            metric=validation.metric,
-            keep_best=has_valid,
             attachments=self.tuning.untrained.files() | {BASE_FILE: weights_digest(self.transformer).encode()},
             facts=self.facts,
         )
+        evaluation = training.Evaluation(
+            fn=self.evaluate if has_valid else None,
+            metric=validation.metric,
+            keep_best=has_valid,
+            at_start=self.trained_head is not None,  # so that these steps can only improve on the earlier ones
+        )
         try:
-            return train()
+            return self._train(job, evaluation)
         except ChangedError as error:
             output = self.config.output_dir
             if not restarts or output is None:
                 raise
             logger.info("%s: starting anew, because this has changed: %s.", self.name, error.changes)
         training.hosts.on_first_host(lambda: training.set_aside(output, self.name))
-        return train()
+        return self._train(job, evaluation)
 
 
 def check_mode(config: FinetuneConfig) -> None:

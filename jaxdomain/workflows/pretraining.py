@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 
 import flax.linen as nn
 import numpy as np
+from flax.training.train_state import TrainState
 
 from jaxdomain import training
 from jaxdomain.batch import LossFn
@@ -125,8 +126,10 @@ class Pretraining(Stage):
     def to_saved(self, params: Params) -> SavedModel:
         return dataclasses.replace(self.untrained, params=params)
 
-    def train(self, **options: Any) -> tuple[training.Run, SavedModel]:
-        """Trains in our loop, and returns the run and its model. `options` are those of `training.train`."""
+    def train(
+        self, state: TrainState | None = None, callback: training.Callback | None = None
+    ) -> tuple[training.Run, SavedModel]:
+        """Trains in our loop, perhaps going on from a state, and returns the run and its model."""
         config = self.config
         if config.hub_model_id is not None:
             training.hosts.on_first_host(
@@ -134,14 +137,13 @@ class Pretraining(Stage):
             )
         keep_best = config.early_stopping_patience is not None
         fill = f"{self._first_rows.plan.fill:.1%}"
-        run = self._train(
+        job = training.Job(
             fingerprint=fingerprints.of_pretraining(self),
-            eval_rows=self._rows_of(self.held_out),
-            keep_best=keep_best,
             attachments=self.untrained.files(),
             facts={"block_size": self.shape.context, "fill": fill, "layout": self.untrained.layout},
-            **options,
         )
+        evaluation = training.Evaluation(self._rows_of(self.held_out), keep_best=keep_best)
+        run = self._train(job, evaluation, state, callback)
         return run, self.untrained.trained(run.params, run.history, run.best_step if keep_best else None)
 
     @functools.cached_property

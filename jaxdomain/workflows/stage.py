@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 import optax
+from flax.training.train_state import TrainState
 from jaxtyping import PyTree
 
 from jaxdomain import storage, training
@@ -17,10 +18,9 @@ from jaxdomain.config.training import TrainConfig
 from jaxdomain.data import Partitions
 from jaxdomain.errors import InputError
 from jaxdomain.saved import Params, SavedModel, flatten
-from jaxdomain.training.batches import Split
 from jaxdomain.training.chained import Chained
 from jaxdomain.training.datasets import RowDataset
-from jaxdomain.training.devices import local_batches, make_mesh, to_host
+from jaxdomain.training.devices import make_mesh, to_host, training_batches
 from jaxdomain.training.step import PenaltyFn
 
 
@@ -95,10 +95,7 @@ class Stage(abc.ABC):
 
     def batches(self) -> Iterator[PyTree]:
         """This host's share of the batches that `run` trains on, in their order."""
-        mesh = make_mesh()
-        split = Split(self.batch_size, mesh.size, self.config.per_device_batch_size)
-        batches = local_batches(self.rows.source, split, mesh, self.config.seed)
-        return batches.read(0, self.num_steps, self.config.dataloader_num_workers)
+        return training_batches(self.rows.source, self.config, make_mesh(), self.batch_size, range(self.num_steps))
 
     def save(self, params: Params, path: storage.PathLike) -> None:
         """Writes a saved model with these weights, which `jd.load` and the commands open. Every host must call it."""
@@ -115,25 +112,27 @@ class Stage(abc.ABC):
             config or self.config,
             loss_fn=self.loss_fn,
             devices=devices,
-            learning_rates=self.learning_rates,
-            penalty_fn=self.penalty_fn,
-            frozen_shapes=shapes.frozen,
+            adaptation=training.Adaptation(shapes.frozen, self.learning_rates, self.penalty_fn),
         )
 
-    def _train(self, **options: Any) -> training.Run:
-        """Runs our loop on this stage. `options` are those of `training.train`."""
+    def _train(
+        self,
+        job: training.Job,
+        evaluation: training.Evaluation,
+        state: TrainState | None = None,
+        callback: training.Callback | None = None,
+    ) -> training.Run:
+        """Runs our loop on this stage. The job's fingerprint must cover the first weights, the rows and the loss."""
         return training.train(
             self.module.apply,
-            self.params,
+            self.params if state is None else state,
             self.rows.source,
             self.config,
             loss_fn=self.loss_fn,
-            stage=self.name,
-            frozen=self.weights.frozen,
-            learning_rates=self.learning_rates,
-            penalty_fn=self.penalty_fn,
-            flops_per_row=self.flops_per_row or None,
-            **options,
+            adaptation=training.Adaptation(self.weights.frozen, self.learning_rates, self.penalty_fn),
+            evaluation=evaluation,
+            job=dataclasses.replace(job, name=self.name, flops_per_row=self.flops_per_row, vouched=True),
+            callback=callback,
         )
 
     def _checked(self, params: Params) -> Params:

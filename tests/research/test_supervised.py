@@ -79,6 +79,52 @@ def test_a_stopped_run_resumes_exactly_with_dropout(tmp_path):
     assert tune(model=DENSE, params=PARAMS, epochs=1).history[0]["loss"] != whole.history[0]["loss"]
 
 
+def scaled_loss(factors):
+    return lambda outputs, labels: losses.categorical_crossentropy(outputs, labels) * jnp.asarray(factors)[labels]
+
+
+def inputs(**changes):
+    """Built anew each time, as a second process would. The optimizer's rate changes only after the run's end."""
+    x = np.tile(X, (7, 1))
+    return {
+        "params": jax.tree.map(np.copy, PARAMS),
+        "data": grain.MapDataset.source(list(zip(x, changes.pop("labels", x.argmax(1)), strict=True))),
+        "optimizer": optax.sgd(optax.piecewise_constant_schedule(0.1, {50: changes.pop("decay", 0.5)})),
+        "loss": scaled_loss(changes.pop("factors", [1.0, 1.0, 2.0])),
+        "validation_data": (X, Y),
+        "metrics": {"mean": lambda outputs, labels: outputs.mean()},
+        "epochs": 1,
+        "batch_size": 49,
+    } | changes
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("finished")
+    return folder, fine_tune(DENSE, checkpoint_dir=folder, **inputs())
+
+
+def test_equal_inputs_get_the_finished_run_back(finished):
+    folder, run = finished
+    assert fine_tune(DENSE, checkpoint_dir=folder, **inputs()).history == run.history
+
+
+@pytest.mark.parametrize(
+    ("changes", "name"),
+    [
+        ({"params": PARAMS | {"bias": np.float32([0, 0, 1e-6])}}, "the initial weights"),
+        ({"labels": (np.tile(Y, 7) + (np.arange(147) == 1)) % 3}, "the rows"),
+        ({"decay": 0.4}, "the optimizer"),
+        ({"factors": [1.0, 1.0, 3.0]}, "the model or the loss"),
+        ({"validation_data": (X + 1, Y)}, "the held-out rows"),
+        ({"metrics": {"mean": lambda outputs, labels: labels.mean()}}, "the metrics"),
+    ],
+)
+def test_other_inputs_never_get_an_earlier_calls_result(finished, changes, name):
+    with pytest.raises(InputError, match=rf"changed: {name}\. Undo the change .* another checkpoint_dir"):
+        fine_tune(DENSE, checkpoint_dir=finished[0], **inputs(**changes))
+
+
 def test_a_metric_sees_all_examples_at_once():
     scores = evaluate(DENSE, PARAMS, (X, Y), metrics={"count": lambda outputs, labels: len(outputs)}, batch_size=2)
     assert scores == {"count": 21}
@@ -125,6 +171,7 @@ def test_losses_match_their_formulas():
         ((X, Y), {"loss": "mse"}, r"labels have shape \(7,\)"),
         ((X, Y), {"loss": "msee"}, "'msee' is not one of"),
         ((X, X), {"loss": lambda out, y: jnp.sum((out - y) ** 2)}, "not their sum"),
+        ((X, X), {"loss": lambda out, y: jax.nn.logsumexp(out @ y.T, 1), "batch_size": 8}, "divides the 21 examples"),
         ((X, Y), {"optimizer": "adma"}, "no optimizer 'adma'"),
         ((X, Y), {"optimizer": optax.sgd(0.1), "learning_rate": 0.5}, "no effect"),
         ((X, Y), {"metrics": "accuracy"}, "validation_data"),

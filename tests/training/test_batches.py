@@ -40,6 +40,21 @@ def test_order_follows_seed_and_epoch_but_not_workers(in_memory):
     assert len({tuple(order) for order in orders + read(2, stop=3) + read(None)}) == 7
 
 
+def test_the_order_of_a_dataset_is_the_one_that_stored_runs_follow():
+    assert Batches(numbered(10, in_memory=False), 10, np.arange(10), seed=1)[0].tolist() == [
+        6,
+        4,
+        5,
+        3,
+        2,
+        1,
+        9,
+        8,
+        10,
+        7,
+    ]
+
+
 def test_arrays_of_unequal_length_are_refused():
     with pytest.raises(InputError, match=r"\(3,\), \(4,\)"):
         Arrays((np.zeros(3), np.zeros(4)))

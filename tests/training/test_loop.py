@@ -1,5 +1,6 @@
 import functools
 import logging
+import time
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,18 @@ import pytest
 from flax.training.train_state import TrainState
 
 from jaxdomain.errors import InputError
-from jaxdomain.training import Arrays, activation_dtype, make_optimizer, map_rows, meters, trace_step
+from jaxdomain.training import (
+    Adaptation,
+    Arrays,
+    Evaluation,
+    Job,
+    activation_dtype,
+    make_optimizer,
+    map_rows,
+    meters,
+    trace_step,
+)
+from jaxdomain.training.reporting import Reporter
 from jaxdomain.training.step import Totals, train_step
 from tests.training import toy
 from tests.training.toy import CONFIG, VALID, fit
@@ -34,7 +46,7 @@ def test_four_devices_agree_with_one_and_compile_once(parallelism, compilations)
     counts = {}
     run = fit(
         CONFIG.replace(parallelism=parallelism),
-        eval_rows=VALID,
+        evaluation=Evaluation(VALID),
         callback=lambda record: counts.update({record["step"]: len(compilations)}),
     )
     toy.assert_close(run.params, toy.reference().params)
@@ -89,7 +101,7 @@ def test_the_best_weights_are_kept_and_patience_stops_the_run(scores, best, last
         return {"eval_auc": scores[len(seen) - 1]}
 
     config = CONFIG.replace(eval_steps=1, early_stopping_patience=2)
-    run = fit(config, eval_fn=eval_fn, metric="eval_auc", keep_best=True, eval_at_start=True)
+    run = fit(config, evaluation=Evaluation(fn=eval_fn, metric="eval_auc", keep_best=True, at_start=True))
     assert (run.best_step, run.state.step) == (best, last)
     toy.assert_equal(run.params, seen[best])
 
@@ -132,18 +144,24 @@ def test_frozen_weights_are_an_argument_and_the_callers_arrays_survive():
         assert jax.sharding.get_abstract_mesh().axis_names == ("data",)
         return toy.apply(frozen | params, x, key)
 
-    run = fit(apply_fn=apply_fn, params=trained, frozen=frozen, eval_rows=VALID, devices=jax.devices()[:1])
+    run = fit(
+        apply_fn=apply_fn,
+        params=trained,
+        adaptation=Adaptation(frozen),
+        evaluation=Evaluation(VALID),
+        devices=jax.devices()[:1],
+    )
     assert list(run.params) == ["head"] and run.history[-1]["loss"] < run.history[0]["loss"]
     toy.assert_equal(params, toy.make_params())
 
 
 def test_a_state_goes_on_where_it_was_with_the_apply_fn_that_is_given():
     half = fit(callback=toy.stop_at(4))
-    whole = fit(state=half.state.replace(apply_fn=None))
+    whole = fit(params=half.state.replace(apply_fn=None))
     toy.assert_close(whole.params, toy.reference().params)
     toy.assert_equal(half.state.params, half.params)
     with pytest.raises(InputError, match=r"taken 8 steps.*Raise max_steps"):
-        fit(state=whole.state)
+        fit(params=whole.state)
 
 
 @pytest.mark.slow
@@ -153,17 +171,54 @@ def test_only_true_stops_a_run_and_aux_cannot_replace_the_loss():
         return loss_sum, weight, aux | {"loss": loss_sum}
 
     answers = iter([17, "done", np.True_])
-    run = fit(loss_fn=loss_fn, eval_rows=VALID, callback=lambda record: next(answers))
+    run = fit(loss_fn=loss_fn, evaluation=Evaluation(VALID), callback=lambda record: next(answers))
     toy.assert_similar_records(run.history, toy.reference().history[:3])
 
 
 def test_the_opening_message_and_a_batch_that_shrinks(caplog, monkeypatch):
     monkeypatch.setitem(meters.PEAK_TFLOPS, "cpu", 2)
     with caplog.at_level(logging.INFO, "jaxdomain"):
-        run = fit(CONFIG.replace(max_steps=None, num_epochs=2), rows=VALID, facts={"block_size": 7}, flops_per_row=100)
+        run = fit(
+            CONFIG.replace(max_steps=None, num_epochs=2),
+            rows=VALID,
+            job=Job(facts={"block_size": 7}, flops_per_row=100),
+        )
     assert "shrinks to 11 rows" in caplog.text and "events/s" in caplog.text
     assert "41 parameters, 11 rows, block size 7, effective batch 11" in caplog.text and "2 steps" in caplog.text
     assert run.history[-1]["mfu"] == pytest.approx(run.history[-1]["rows_per_second"] * 100 / (4 * 2e12))
+
+
+def test_the_share_of_time_spent_waiting_for_data_is_logged(caplog, monkeypatch):
+    """On a clock of the test's own, a batch takes three seconds to make and a step takes one."""
+    clock = [0.0]
+    monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
+
+    class SlowRows(Arrays):
+        def take(self, indices):
+            clock[0] += 3
+            return super().take(indices)
+
+    def take_a_step(self, step, result):
+        jax.block_until_ready(result)
+        clock[0] += 1
+
+    monkeypatch.setattr(Reporter, "advance", take_a_step)
+    with caplog.at_level(logging.INFO, "jaxdomain"):
+        run = fit(rows=SlowRows(toy.make_arrays()))
+    assert [record["data_wait_per_second"] for record in run.history] == [0.75] * 5
+    assert "data wait 75%" in caplog.text
+
+
+def test_a_loss_that_would_count_padding_is_refused_only_where_there_is_some():
+    def unweighted(params, apply_fn, batch, key):
+        errors = apply_fn(params, batch["x"]) - batch["y"]
+        return jnp.sum(errors**2), len(errors), {}
+
+    whole_batches = Arrays(toy.make_arrays(32))
+    toy.assert_close(fit(rows=whole_batches, loss_fn=unweighted).params, fit(rows=whole_batches).params)
+    for options in [{}, {"rows": whole_batches, "evaluation": Evaluation(VALID)}]:
+        with pytest.raises(InputError, match="gives a batch of such rows the weight 16"):
+            fit(loss_fn=unweighted, **options)
 
 
 def test_microbatches_move_no_rows_between_devices():
@@ -192,9 +247,9 @@ def test_what_cannot_work_is_refused():
     with pytest.raises(InputError, match="output_dir is None"):
         fit(CONFIG.replace(report_to="tensorboard"))
     with pytest.raises(InputError, match="learning_rates would have no effect"):
-        fit(tx=optax.sgd(0.1), learning_rates={"head": 0.1})
+        fit(tx=optax.sgd(0.1), adaptation=Adaptation(learning_rates={"head": 0.1}))
     with pytest.raises(InputError, match="no loss scale"):
-        fit(CONFIG.replace(precision="fp16"), state=TrainState(0, toy.apply, toy.make_params(), optax.sgd(0.1), ()))
+        fit(CONFIG.replace(precision="fp16"), params=TrainState(0, toy.apply, toy.make_params(), optax.sgd(0.1), ()))
     with pytest.raises(InputError, match="batch_size is 0"):
         map_rows(toy.apply, None, VALID, 0)
     with pytest.raises(InputError, match=r"aux\['logits'\] cannot be logged: it has the shape \(3,\)"):

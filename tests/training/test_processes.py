@@ -1,6 +1,7 @@
 import json
 import os
 import pathlib
+import re
 import socket
 import subprocess
 import sys
@@ -18,13 +19,19 @@ pytestmark = pytest.mark.slow
 @pytest.fixture
 def start():
     processes = []
+    settings = {
+        "JAX_PLATFORMS": "cpu",
+        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
+        "JAX_COMPILATION_CACHE_DIR": os.environ["JAXDOMAIN_TEST_CACHE"],
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
 
-    def start(*arguments, **variables):
+    def start(*arguments):
         inherited = {name: x for name, x in os.environ.items() if "proxy" not in name.lower() and "JAX_" not in name}
         process = subprocess.Popen(
             [sys.executable, "-m", "tests.training.worker", *map(str, arguments)],
             cwd=pathlib.Path(__file__).parents[2],
-            env=inherited | {"JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"} | variables,
+            env=inherited | settings,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
@@ -52,7 +59,8 @@ def test_two_hosts_agree_with_one_take_over_from_it_stop_and_fail_together_and_h
     for process in [start("host", tmp_path, address, number) for number in range(2)]:
         output, errors = finish(process, 1)
         assert "Host 1 failed: Its disk is gone.\nAll hosts end." in errors and "Traceback" not in errors, errors
-        toy.assert_close(np.array(json.loads(output.splitlines()[-1])), alone.params["hidden"]["kernel"])
+        (weights,) = re.findall(r"weights: (.*)", output)  # Gloo prints there too
+        toy.assert_close(np.array(json.loads(weights)), alone.params["hidden"]["kernel"])
     assert (tmp_path / "checkpoints/train/7/arrays/ocdbt.process_1").exists()
 
     run = worker.fit(tmp_path)

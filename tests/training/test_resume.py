@@ -6,6 +6,7 @@ import shutil
 import signal
 
 import filelock
+import grain
 import jax
 import numpy as np
 import optax
@@ -13,14 +14,15 @@ import pytest
 
 from jaxdomain import storage
 from jaxdomain.errors import ChangedError, InputError, Interrupted, RunError
-from jaxdomain.training import Arrays, checkpoints, read_checkpoint, read_log, set_aside
+from jaxdomain.training import Adaptation, Arrays, Evaluation, Job, checkpoints, read_checkpoint, read_log, set_aside
 from tests.training import toy
 from tests.training.toy import VALID
 
 
 def fit(folder, options=None, **changes):
     """Saves at steps 1, 3, 6 and 8, so two of the checkpoints fall between records."""
-    usual = {"loss_fn": toy.dropout_loss, "eval_rows": VALID, "keep_best": True, "fingerprint": {"data": "a"}}
+    job = Job(fingerprint={"data": "a"}, attachments={"model/config.json": b"{}"})
+    usual = {"loss_fn": toy.dropout_loss, "evaluation": Evaluation(VALID, keep_best=True), "job": job}
     return toy.fit(toy.CONFIG.replace(output_dir=folder, **changes), **usual | (options or {}))
 
 
@@ -31,7 +33,7 @@ def names(folder):
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
     folder = tmp_path_factory.mktemp("finished")
-    return folder, fit(folder, {"attachments": {"model/config.json": b"{}"}})
+    return folder, fit(folder)
 
 
 @pytest.fixture
@@ -48,7 +50,7 @@ def assert_same(run, folder, finished):
 
 def test_a_finished_run_is_returned_without_training_even_if_logging_changed(folder, finished):
     assert names(folder) == ["3", "6", "8"]
-    run = fit(folder, {"loss_fn": None}, logging_steps=1, save_steps=5, run_name="other")
+    run = fit(folder, {"callback": pytest.fail}, logging_steps=1, save_steps=5, run_name="other")
     assert_same(run, folder, finished)
 
 
@@ -108,12 +110,34 @@ def test_fewer_and_then_more_devices_see_the_same_batches(tmp_path):
     toy.assert_close(run.params, toy.reference().params)
 
 
+def with_one_other_label(arrays):
+    labels = arrays["y"].copy()
+    labels[-2] += 1
+    return Arrays(arrays | {"y": labels})
+
+
+def halved_loss(*arguments):
+    loss_sum, weight, aux = toy.dropout_loss(*arguments)
+    return loss_sum / 2, weight, aux
+
+
+def apply_with_a_fixed_layer(params, x, key):
+    return toy.apply(params | {"hidden": jax.lax.stop_gradient(params["hidden"])}, x, key)
+
+
 @pytest.mark.parametrize(
     ("options", "changes", "message"),
     [
-        ({"fingerprint": {"data": "b"}}, {}, r"data \(was a, now b\)"),
+        ({"job": Job(fingerprint={"data": "b"})}, {}, r"data \(was a, now b\)"),
         ({"params": toy.make_params(4)}, {}, r"hidden/kernel \(was float32\[4, 8\], now float32\[4, 4\]\)"),
         ({"rows": VALID}, {}, r"rows \(was 40, now 11\)"),
+        ({"params": jax.tree.map(np.negative, toy.make_params())}, {}, "changed: the initial weights"),
+        ({"rows": with_one_other_label(toy.make_arrays())}, {}, "changed: the rows"),
+        ({"evaluation": Evaluation(with_one_other_label(VALID.arrays), keep_best=True)}, {}, "changed: the held-out"),
+        ({"evaluation": Evaluation(VALID, maximize=True, keep_best=True)}, {}, "changed: how the best step is chosen"),
+        ({"loss_fn": halved_loss}, {}, "changed: the model or the loss"),
+        ({"apply_fn": apply_with_a_fixed_layer}, {}, "changed: the model or the loss"),
+        ({"adaptation": Adaptation(penalty_fn=optax.tree.norm)}, {}, "changed: the penalty"),
         ({}, {"seed": 1}, "seed"),
         ({}, {"per_device_batch_size": 3}, "per_device_batch_size"),
         ({}, {"max_steps": 5}, "number of steps"),
@@ -125,6 +149,27 @@ def test_a_change_is_refused_by_name_and_nothing_is_touched(folder, finished, op
         fit(folder, options, **changes)
     assert f"has changed: {refused.value.changes}. Undo" in str(refused.value) and "start anew" in str(refused.value)
     assert (names(folder), read_log(folder)) == (["3", "6", "8"], finished[1].history)
+
+
+def test_other_inputs_go_on_from_a_checkpoint_that_is_named_and_then_resume_as_usual(folder, finished):
+    named = {"resume_from_checkpoint": folder / "checkpoints/train/6"}
+    halved = fit(folder, {"loss_fn": halved_loss}, **named)
+    assert halved.history[:-1] == finished[1].history[:-1]
+    assert halved.history[-1]["loss"] == pytest.approx(finished[1].history[-1]["loss"] / 2, rel=0.05)
+    assert fit(folder, {"loss_fn": halved_loss}).history == halved.history
+
+
+def test_a_caller_that_vouches_for_its_inputs_has_only_its_state_checked(tmp_path):
+    vouching = {"job": Job(vouched=True)}
+    first = fit(tmp_path, vouching, max_steps=1)
+    assert fit(tmp_path, vouching | {"loss_fn": None}, max_steps=1).history == first.history
+    with pytest.raises(ChangedError, match="changed: the initial weights"):
+        fit(tmp_path, vouching | {"params": first.state})
+
+
+def test_rows_without_an_end_are_refused_where_checkpoints_are_kept(tmp_path):
+    with pytest.raises(InputError, match=r"Leave out \.repeat\(\)"):
+        fit(tmp_path, {"rows": grain.MapDataset.source(VALID).repeat()})
 
 
 @pytest.mark.slow
@@ -144,7 +189,7 @@ def test_a_named_checkpoint_is_used_once_and_what_came_after_it_is_kept(folder, 
 
 def test_the_best_checkpoint_outlives_the_limit_and_a_restart(tmp_path):
     scores = iter([3, 1, np.nan, 2])
-    options = {"eval_rows": None, "eval_fn": lambda _: {"eval_loss": next(scores)}}
+    options = {"evaluation": Evaluation(fn=lambda _: {"eval_loss": next(scores)}, keep_best=True)}
     changes = {"eval_steps": 2, "save_steps": 2, "save_total_limit": 1}
     fit(tmp_path, options | {"callback": toy.stop_at(6)}, **changes)
     run = fit(tmp_path, options, **changes)
@@ -172,7 +217,7 @@ def test_a_loss_that_is_not_finite_stops_the_run_before_it_is_saved(tmp_path):
 def test_a_failed_save_fails_the_run_with_one_message_and_loses_nothing(tmp_path, caplog):
     """A limit on the size of files makes writes fail as on a full disk."""
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    options = {"params": toy.make_params(2**14), "eval_rows": None}
+    options = {"params": toy.make_params(2**14), "evaluation": Evaluation()}
     fit(tmp_path, options | {"callback": toy.stop_at(2)}, save_total_limit=1)
 
     def fill_disk(record):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jaxdomain.config.training import TrainConfig
-from jaxdomain.training import Arrays, train
+from jaxdomain.training import Arrays, Evaluation, train
 
 
 def make_params(width=8):
@@ -64,7 +64,7 @@ def fit(config=CONFIG, *, apply_fn=apply, params=None, rows=None, loss_fn=loss, 
 def reference():
     """The run that others are compared with: on one device, in one micro-batch, and never stopped."""
     config = CONFIG.replace(per_device_batch_size=16, gradient_accumulation_steps=1)
-    return fit(config, eval_rows=VALID, devices=jax.devices()[:1])
+    return fit(config, evaluation=Evaluation(VALID), devices=jax.devices()[:1])
 
 
 def stop_at(step):

@@ -1,5 +1,6 @@
 """The other processes of test_processes.py: `python -m tests.training.worker FUNCTION ARGUMENTS`."""
 
+import gc
 import json
 import os
 import signal
@@ -12,7 +13,7 @@ import pytest
 from jaxdomain import storage
 from jaxdomain.config.training import DistributedConfig
 from jaxdomain.errors import ChangedError, InputError, Interrupted, RunError
-from jaxdomain.training import coordination, hosts, map_rows, read_checkpoint, read_log, set_aside
+from jaxdomain.training import Evaluation, Job, coordination, hosts, map_rows, read_checkpoint, read_log, set_aside
 from tests.bucket import keep_orbax_here
 from tests.training import toy
 from tests.training.toy import VALID
@@ -27,7 +28,7 @@ def fit(output, **options):
         return {"eval_last_score": map_rows(score, params, VALID, 2)[-1]}
 
     config = toy.CONFIG.replace(output_dir=output, parallelism="fsdp")
-    return toy.fit(config, eval_rows=VALID, eval_fn=eval_fn, keep_best=True, **options)
+    return toy.fit(config, evaluation=Evaluation(VALID, eval_fn, keep_best=True), **options)
 
 
 def host(output, address, number):
@@ -40,9 +41,11 @@ def host(output, address, number):
             os.kill(os.getpid(), signal.SIGTERM)
 
     from_the_start = fit(None, params=jax.device_put(toy.make_params()))
-    print(json.dumps(from_the_start.params["hidden"]["kernel"].tolist()), flush=True)
+    print(f"weights: {from_the_start.params['hidden']['kernel'].tolist()}", flush=True)
+    with pytest.raises(InputError, match="hosts were given different weights"):
+        fit(None, params=jax.tree.map(lambda x: x + jax.process_index(), toy.make_params()))
     with pytest.raises(ChangedError, match="start anew") as refused:
-        fit(output, fingerprint={"data": "other"})
+        fit(output, job=Job(fingerprint={"data": "other"}))
     assert refused.value.changes == "data (was None, now other)"
     with pytest.raises(Interrupted) as stopped:
         fit(output, callback=callback)
@@ -83,7 +86,7 @@ def wait_and_fail_together():
 def in_bucket(output):
     keep_orbax_here()
     config = toy.CONFIG.replace(output_dir=output, save_total_limit=2)
-    first = toy.fit(config, attachments={"note": b"kept"})
+    first = toy.fit(config, job=Job(attachments={"note": b"kept"}))
     stage = storage.as_path(output) / "checkpoints/train"
     params, attachments = read_checkpoint(stage / "8")
     toy.assert_equal(params, first.params)
@@ -97,4 +100,5 @@ def in_bucket(output):
 
 
 if __name__ == "__main__":
+    gc.set_threshold(50_000)  # as in conftest.py
     globals()[sys.argv[1]](*sys.argv[2:])

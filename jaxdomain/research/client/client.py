@@ -101,8 +101,9 @@ class TrainingClient:
         self._microbatch_positions = check_count("microbatch_positions", microbatch_positions)
         self._state = create_state(model, jax.device_put(params), tx).replace(step=jax.device_put(np.int32(0)))
         self._loss_fn = passes.WeightedLoss.of(model, self._state.params, tokenizer, bucket(1, self._max_length))
-        self._grads, self._has_gradient = passes.zeros(self._state.params), False
-        self._next_request_id, self._context = 0, getattr(getattr(model, "config", None), "context", None)
+        self._next_request_id = 0
+        self._context = getattr(getattr(model, "config", None), "context", None)
+        self._clear_gradient()
 
     @property
     def state(self) -> TrainState:
@@ -115,7 +116,7 @@ class TrainingClient:
         return self._grads
 
     def forward(self, data: Sequence[Datum]) -> ForwardResult:
-        """The log-probability of each target, and the loss that `forward_backward` would report."""
+        """Returns the log-probability of each target, and the loss that `forward_backward` would report."""
         result, _ = self._run(data, self._check(data), self._next_request_id)
         return self._commit(result)
 
@@ -123,7 +124,8 @@ class TrainingClient:
         """Adds the gradient of `-sum(weights * logprobs)`. It is a sum: scale the weights to get a mean."""
         items = self._check(data)
         refuse_other_loss_inputs(data)
-        return self._commit(*self._run(data, items, self._next_request_id, self._grads))
+        result, grads = self._run(data, items, self._next_request_id, self._grads)
+        return self._commit(result, grads)
 
     def forward_backward_custom(self, data: Sequence[Datum], loss_fn: CustomLoss) -> ForwardResult:
         """Adds the gradient of any function of all the log-probabilities, which may couple the data.
@@ -154,7 +156,8 @@ class TrainingClient:
             logger.warning("optim_step was skipped, as there is no gradient. Call forward_backward first.")
         state, metrics = passes.update(state, self._grads, self._has_gradient)
         result = OptimStepResult(float(metrics["grad_norm"]), bool(metrics["skipped"]), self._next_request_id)
-        self._state, self._grads, self._has_gradient = state, passes.zeros(state.params), False
+        self._state = state
+        self._clear_gradient()
         self._next_request_id += 1
         return result
 
@@ -165,9 +168,14 @@ class TrainingClient:
     def load_state(self, path: storage.PathLike) -> None:
         """Goes on from what `save_state` wrote, for the same model and kind of optimizer."""
         stored = load_params(path, like=self._stored())
-        self._state, self._grads = jax.device_put((stored["state"], stored["grads"]))
+        self._state = jax.device_put(stored["state"])
+        self._grads = jax.device_put(stored["grads"])
         self._has_gradient = bool(stored["has_gradient"])
         self._next_request_id = int(stored["next_request_id"])
+
+    def _clear_gradient(self) -> None:
+        self._grads = passes.zeros(self._state.params)
+        self._has_gradient = False
 
     def _stored(self) -> dict[str, PyTree]:
         return {
@@ -179,7 +187,8 @@ class TrainingClient:
 
     def _check(self, data: Sequence[Datum]) -> list[Item]:
         items = check_data(data, self._loss_fn.vocabulary, self._max_length)
-        if isinstance(self._context, int) and (longest := max(len(item.targets) for item in items)) > self._context:
+        longest = max(len(item.targets) for item in items)
+        if isinstance(self._context, int) and longest > self._context:
             logger.warning(
                 "A sequence of %d positions is longer than the model's context of %d, beyond which it has not learned. "
                 "Cut the sequences, or raise the config's context.",
@@ -192,7 +201,7 @@ class TrainingClient:
     def _run(
         self, data: Sequence[Datum], items: list[Item], first_id: int, grads: PyTree = None
     ) -> tuple[ForwardResult, PyTree]:
-        """One pass, which goes backward too if there are `grads` to add to. The client is left as it is."""
+        """Runs one pass, which goes backward too if there are `grads` to add to. The client is left as it is."""
         state = self._state.replace(tx=None, opt_state=None)  # so that another optimizer compiles no pass again
         chunks = cut_chunks([item.nbytes for item in items], self._max_chunk_items, self._max_chunk_bytes)
         logprobs: list[Any] = [None] * len(items)
@@ -204,7 +213,8 @@ class TrainingClient:
                 else:
                     grads, totals = passes.backward(state, grads, batch, self._loss_fn)
                 totals = jax.device_get(totals)  # waiting here keeps one micro-batch in memory at a time
-                loss, weight = loss + float(totals.loss_sum), weight + float(totals.weight)
+                loss += float(totals.loss_sum)
+                weight += float(totals.weight)
                 for row, index in enumerate(chunk.start + index for index in indices):
                     logprobs[index] = _unpad(totals.aux["logprobs"][row], data[index], index)
         if grads is not None and not (math.isfinite(loss) and passes.is_finite(grads)):
@@ -214,7 +224,8 @@ class TrainingClient:
 
     def _commit(self, result: ForwardResult, grads: PyTree = None) -> ForwardResult:
         if grads is not None:
-            self._grads, self._has_gradient = grads, True
+            self._grads = grads
+            self._has_gradient = True
         self._next_request_id = result.request_ids[-1] + 1
         return result
 
@@ -230,7 +241,7 @@ def _unpad(row: np.ndarray, datum: Datum, index: int) -> np.ndarray:
 def _differentiate(
     loss_fn: CustomLoss, data: Sequence[Datum], logprobs: list[np.ndarray]
 ) -> tuple[float, dict[str, float], list[np.ndarray]]:
-    """A custom loss's value, its metrics, and its gradient with respect to each datum's log-probabilities."""
+    """Returns a custom loss's value, its metrics, and its gradient with respect to each datum's log-probabilities."""
 
     def with_metrics(logprobs: list[Array]) -> tuple[Array, dict[str, Any]]:
         returned = loss_fn(data, list(logprobs))
@@ -262,5 +273,6 @@ def _with_learning_rate(state: TrainState, learning_rate: float) -> TrainState:
             "The optimizer has no one learning rate to set. Leave learning_rate out, or build the optimizer as "
             "optax.inject_hyperparams(optax.adamw)(learning_rate=1e-3), with a number rather than a schedule."
         )
-    rate = jax.device_put(np.asarray(learning_rate, found[0][1].dtype))
+    ((_, old_rate),) = found
+    rate = jax.device_put(np.asarray(learning_rate, old_rate.dtype))
     return state.replace(opt_state=optax.tree.set(state.opt_state, learning_rate=rate))

@@ -64,7 +64,7 @@ class WeightedLoss:
 
 @functools.partial(jax.jit, static_argnames="loss_fn")
 def forward(state: TrainState, batch: Item, loss_fn: WeightedLoss) -> Totals:
-    """A micro-batch's totals, with its log-probabilities [B, T, S] in `aux`."""
+    """Returns a micro-batch's totals, with its log-probabilities [B, T, S] in `aux`."""
     return compute_totals(state.params, state.apply_fn, batch, None, loss_fn=loss_fn)
 
 
@@ -77,13 +77,13 @@ def backward(state: TrainState, grads: PyTree, batch: Item, loss_fn: WeightedLos
 
 @jax.jit
 def update(state: TrainState, grads: PyTree, has_gradient: bool) -> tuple[TrainState, Metrics]:
-    """A weight of 1 leaves the sum as it is, and a weight of 0 skips the update."""
+    """Applies the summed gradient as it is, by giving it a weight of 1. Without one, a weight of 0 skips the update."""
     return apply_gradients(state, optax.tree.cast_like(grads, state.params), jnp.float32(has_gradient))
 
 
 @jax.jit
 def zeros(params: PyTree) -> PyTree:
-    """An empty gradient, in float32 whatever the weights are, so that many small additions are not lost."""
+    """Returns an empty gradient, in float32 whatever the weights are, so that many small additions are not lost."""
     return optax.tree.zeros_like(params, dtype=jnp.float32)
 
 
