@@ -145,6 +145,11 @@ class LabelsConfig(Spelling, _Labels):
         return self.column or self.label
 
     @property
+    def is_in_log(self) -> bool:
+        """Whether the labels are a column of the log's own files."""
+        return self.column is not None and self.path is None
+
+    @property
     def named_columns(self) -> list[str]:
         """The columns that the lists of features name."""
         used = self.use_features if isinstance(self.use_features, tuple) else ()

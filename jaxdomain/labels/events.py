@@ -12,7 +12,7 @@ from jaxdomain.ingest.names import listing
 from jaxdomain.ingest.times import show
 from jaxdomain.ingest.values import as_text
 from jaxdomain.labels.cutoffs import Moment, parse_cutoff
-from jaxdomain.labels.examples import NO_CUTOFF, Examples
+from jaxdomain.labels.examples import NO_CUTOFF, EventExamples, Examples
 from jaxdomain.labels.matching import check_keys, times_as_given
 from jaxdomain.labels.table import ExampleTable
 from jaxdomain.tables.dates import as_written
@@ -95,7 +95,7 @@ class EventList:
         keys = {} if log.parsing.id is None else {log.parsing.id: self.events["event"]}
         keys[log.schema.user] = log.ids.gather(users)
         keys[log.schema.time] = times_as_given(as_written(times, log.parsing), log.time_type, log)
-        return Examples(
+        return EventExamples(
             keys=pl.DataFrame(keys),
             users=users,
             groups=users,

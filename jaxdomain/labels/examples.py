@@ -1,11 +1,12 @@
 """What a model is asked about: pairs of a user and a cutoff, or events."""
 
 import dataclasses
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import polars as pl
 
+from jaxdomain.config.labels import LabelsConfig
 from jaxdomain.histories import Histories
 from jaxdomain.storage import digest
 from jaxdomain.tables.log import Shard, checksum
@@ -15,7 +16,10 @@ NO_CUTOFF = int(np.iinfo(np.int64).max)
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Examples:
-    """Pairs of a user and a cutoff, or events, in their table's order, with what is known about each."""
+    """Pairs of a user and a cutoff, in their table's order, with what is known about each.
+
+    To the rest of the package an example is an anchor: a user, a time, and the events that it sees.
+    """
 
     keys: pl.DataFrame
     """The user column in its given type, and `cutoff` (null if there is none). For events: any id, user and time."""
@@ -36,13 +40,17 @@ class Examples:
     features: pl.DataFrame
     """Float64 and String columns, null where missing."""
     counts: np.ndarray | None = None
-    """For events: how many of its user's each sees, itself included. Its limit cannot tell, where times are tied."""
+    """If set, how many of its user's events each sees. A limit cannot part events that share a time."""
     split_time: int | None = None
     """Under a split by time, the first cutoff after those of train."""
     notes: tuple[str, ...] = ()
     """What was decided or left out while reading."""
     time_format: str | None = None
     """How the cutoffs were spelled, if that had to be settled."""
+
+    are_events: ClassVar[bool] = False
+    per_pass: ClassVar[int] = 1
+    """About how many examples are scored for the cost of one pass of the Transformer."""
 
     def __len__(self) -> int:
         return len(self.users)
@@ -67,27 +75,33 @@ class Examples:
         )
 
     @property
-    def are_events(self) -> bool:
-        return self.counts is not None
-
-    @property
     def ids(self) -> pl.Series:
         """The id of each example's user, as given."""
         return self.keys.to_series(-2).alias("")
 
     @property
     def asked_from(self) -> np.ndarray:
-        """The time of the first events that could give each label away: an example that is an event is one of them."""
-        return self.cutoffs if self.are_events else self.limits
+        """The time of the first events that could give each label away."""
+        return self.limits
+
+    def least_stride(self, max_length: int) -> int:
+        """How far apart the windows of so many positions must start, for the time to score them to be linear."""
+        return 1
+
+    def settle(self, config: LabelsConfig) -> LabelsConfig:
+        """The config that they were read by, with what their table settled, so that later ones are read alike."""
+        return config.replace(time_format=self.time_format)
 
     def in_order(self) -> np.ndarray:
-        """The examples by user, and then by how much they see."""
+        """The examples' indices by user, and then by how much they see."""
         return np.lexsort((self.limits if self.counts is None else self.counts, self.users))
 
     def locate(self, shard: Shard, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For these examples, whose users the shard owns: the start and end of the events that each sees."""
         starts, ends = shard.locate(self.users[rows], self.limits[rows])
-        return starts, ends if self.counts is None else np.minimum(ends, starts + self.counts[rows])
+        if self.counts is not None:
+            ends = np.minimum(ends, starts + self.counts[rows])
+        return starts, ends
 
     def count_in(self, histories: Histories) -> np.ndarray:
         """How many events each sees."""
@@ -133,3 +147,22 @@ class Examples:
         if self.labels is not None:
             columns.append(self.labels if self.labels.dtype == pl.String else self.labels.cast(pl.Float64))
         return digest([self.features.columns, self.split_time, [checksum(column) for column in columns]])
+
+
+class EventExamples(Examples):
+    """Examples that are events. Each one's cutoff is its own time, and its count includes itself."""
+
+    are_events = True
+    per_pass = 4
+
+    @property
+    def asked_from(self) -> np.ndarray:
+        """An event could give its own label away."""
+        return self.cutoffs
+
+    def least_stride(self, max_length: int) -> int:
+        """A window moves on by half its length, and every event in that half is read out of it."""
+        return max_length // 2
+
+    def settle(self, config: LabelsConfig) -> LabelsConfig:
+        return super().settle(config).replace(column=config.label_column)

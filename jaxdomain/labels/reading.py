@@ -67,7 +67,7 @@ def read_examples(
         wanted = choose_features(tables.examples, tables.features, subject.reserved_columns(log), subject.config)
         examples, found = tables.read(subject.labelled, wanted)
         if tables.examples is not None:
-            subject.check_labels(tables.examples, found, log)
+            subject.check_columns(tables.examples, found, log)
             examples = tables.noting_unused_columns(examples)
     else:
         examples, found = tables.read_for_model(subject.labelled, feature_kinds)
@@ -122,7 +122,7 @@ def read_splits(source: Any, log: EventLog) -> Examples:
     tables = _Tables.labelled(source, None, log, DEFAULT_LABELS)
     assert tables.examples is not None
     examples, found = tables.read(tables.subject.labelled, {})
-    tables.subject.check_labels(tables.examples, found, log)
+    tables.subject.check_columns(tables.examples, found, log)
     return assign_splits(examples, found.splits, log, DEFAULT_LABELS, found.name)
 
 

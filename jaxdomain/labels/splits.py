@@ -11,6 +11,7 @@ import polars as pl
 from jaxdomain.config.durations import microseconds
 from jaxdomain.config.labels import LabelsConfig
 from jaxdomain.errors import InputError
+from jaxdomain.ingest.reader import Table
 from jaxdomain.ingest.times import show
 from jaxdomain.ingest.values import as_text, index_in
 from jaxdomain.labels.cutoffs import parse_cutoff
@@ -50,6 +51,25 @@ def splits_of_files(paths: Sequence[str]) -> dict[str, str]:
             "remove it, or set labels.split_by to pool the files and split them anew."
         )
     return named
+
+
+def refuse_unnamed_splits(table: Table, unexplained: Sequence[str]) -> None:
+    """Stops at a label table that has no splits, if one of its `unexplained` columns holds them."""
+    names = [name for name in unexplained if all(name in part.columns for part in table.parts)]
+    unusable = table.unusable(names)
+    names = [name for name in names if name not in unusable]
+    if not names:
+        return
+    chunk = next(table.chunks(names, peek=True))
+    for name in names:
+        words = as_text(chunk.raw[name].unique()).drop_nulls().str.to_lowercase()
+        splits = set(words.replace_strict(SPELLINGS, default=None))
+        if splits == {"train"} or {"train", "test"} <= splits or {"train", "valid"} <= splits:
+            raise InputError(
+                f"Column '{name}' of {table.name} seems to hold the splits, and without them test examples would be "
+                f"trained on. Set labels.split: {name}, or rename the column to 'split'. To split anew, set "
+                "labels.split_by."
+            )
 
 
 def assign_splits(

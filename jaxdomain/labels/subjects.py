@@ -13,13 +13,13 @@ from jaxdomain.ingest.names import fold
 from jaxdomain.ingest.reader import Table
 from jaxdomain.labels.cutoffs import Moment, limits_of, parse_cutoff, refuse_unnamed_cutoffs
 from jaxdomain.labels.events import EventList, own_fields, sample_negatives
-from jaxdomain.labels.examples import NO_CUTOFF, Examples
+from jaxdomain.labels.examples import NO_CUTOFF, EventExamples, Examples
 from jaxdomain.labels.feature_columns import other_columns
 from jaxdomain.labels.horizons import SET_HORIZON, apart_in_time, apart_within_users, refuse_unknown_overlap
 from jaxdomain.labels.matching import everyone_at, match_users
 from jaxdomain.labels.repeats import without_contradictions, without_copies
 from jaxdomain.labels.rule import apply_rule
-from jaxdomain.labels.splits import assign_splits
+from jaxdomain.labels.splits import assign_splits, refuse_unnamed_splits
 from jaxdomain.labels.table import ExampleTable, Roles, WantedFeatures, read_table
 from jaxdomain.tables.log import EventLog, in_table
 
@@ -63,10 +63,6 @@ class Subject(abc.ABC):
         """The one example to score in a log of one user."""
 
     @abc.abstractmethod
-    def check_labels(self, table: Table, found: ExampleTable, log: EventLog) -> None:
-        """Refuses a label table whose examples would see their labels."""
-
-    @abc.abstractmethod
     def split(self, examples: Examples, table: ExampleTable, log: EventLog) -> Examples:
         """Assigns the splits, and leaves out the examples by which one would give another away."""
 
@@ -79,6 +75,14 @@ class Subject(abc.ABC):
         config = self.config
         roles = [log.schema.user, config.user, "cutoff", config.cutoff, config.label, config.label_column, config.split]
         return [name for name in (*self.key_columns(log), *roles, config.weight) if name is not None]
+
+    def check_columns(self, table: Table, found: ExampleTable, log: EventLog) -> None:
+        """Refuses a label table with a column that seems to play a role that the config gives to none."""
+        if found.splits is None and not self.config.split_key:
+            refuse_unnamed_splits(table, self._unexplained_columns(table, log))
+
+    def _unexplained_columns(self, table: Table, log: EventLog) -> list[str]:
+        return other_columns(table, [*self.reserved_columns(log), *self.config.named_columns])
 
     def _with_label_roles(self, roles: Roles, table: Table) -> Roles:
         config = self.config
@@ -150,10 +154,10 @@ class UsersAtCutoffs(Subject):
         cutoff = parse_cutoff(self.cutoff, log, "the cutoff")
         return Examples.of_one(cutoff, limits_of(np.array([cutoff]), log, self.config.delay).item())
 
-    def check_labels(self, table: Table, found: ExampleTable, log: EventLog) -> None:
+    def check_columns(self, table: Table, found: ExampleTable, log: EventLog) -> None:
+        super().check_columns(table, found, log)
         if not found.has_cutoffs:
-            explained = [*self.reserved_columns(log), *self.config.named_columns]
-            refuse_unnamed_cutoffs(table, other_columns(table, explained))
+            refuse_unnamed_cutoffs(table, self._unexplained_columns(table, log))
 
     def split(self, examples: Examples, table: ExampleTable, log: EventLog) -> Examples:
         config = self.config
@@ -223,10 +227,7 @@ class Events(Subject):
         if not len(scored):
             raise InputError(f"This model scores the newest event of {self.config.table or 'a user'}. Give one.")
         time = shard.times[scored[-1]]
-        return Examples.of_one(time, time + 1, count=scored[-1] + 1)
-
-    def check_labels(self, table: Table, found: ExampleTable, log: EventLog) -> None:
-        """An event's own time is its cutoff, so no column of a table can be one."""
+        return EventExamples.of_one(time, time + 1, count=scored[-1] + 1)
 
     def split(self, examples: Examples, table: ExampleTable, log: EventLog) -> Examples:
         """An event's label is mostly about that event alone, so only labels that seem to overlap need a horizon."""

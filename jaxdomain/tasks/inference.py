@@ -59,7 +59,7 @@ def _choose_task(labels: pl.Series, config: LabelsConfig) -> TaskName:
         return config.task
     if config.rule is not None and config.rule.target in ("count", "sum"):
         return "regression"
-    return infer_task(labels, config.column or config.label)
+    return infer_task(labels, config.label_column)
 
 
 def _check_train(train: pl.Series) -> None:
@@ -74,5 +74,5 @@ def _check_train(train: pl.Series) -> None:
 
 def _source(config: LabelsConfig) -> str:
     if config.path:
-        return f"{config.path}, column '{config.column or config.label}'"
-    return f"The log's column '{config.column}'" if config.column else "The labels"
+        return f"{config.path}, column '{config.label_column}'"
+    return f"The log's column '{config.label_column}'" if config.is_in_log else "The labels"

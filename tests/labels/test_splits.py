@@ -106,6 +106,14 @@ def test_a_users_own_examples_are_kept_apart_under_a_split_by_rows(log):
     assert examples.keys.filter(user=3)["cutoff"].to_list() == table["cutoff"][[0, 3, 6, 7]].to_list()
 
 
+def test_splits_under_another_name_are_not_passed_over(log):
+    table = weekly(lambda user, week: user % 2, lambda user, week: "train" if user < 30 else "Test")
+    table = table.rename({"split": "fold"})
+    with pytest.raises(InputError, match=r"labels\.split: fold"):
+        read_examples(table, log)
+    assert (read_examples(table, log, LabelsConfig(split="fold")).splits == "test").sum() == 80
+
+
 def test_a_held_out_copy_of_a_train_example_is_left_out(log):
     table = pl.DataFrame({"user": [1, 1, 2, 3], "label": [0, 0, 1, 1], "split": ["train", "test", "valid", "test"]})
     examples = read_examples(table, log)
