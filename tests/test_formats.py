@@ -82,7 +82,7 @@ def case(request, tmp_path, monkeypatch):
 def assert_stored_scores(model, tolerance):
     config = jd.RunConfig.read("config.yaml")
     examples = None if config.labels.column else config.labels.path or "../labels.parquet"
-    scores = jd.load(model).predict(config.events.source, examples)
+    scores = jd.load(model).predict(config.events.source, examples).drop("caveat", strict=False)
     assert_frame_equal(scores, pl.read_parquet("scores.parquet"), rel_tol=tolerance, abs_tol=tolerance)
 
 

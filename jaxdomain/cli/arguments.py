@@ -27,6 +27,10 @@ Events = Annotated[
     tyro.conf.UseAppendAction[list[str]],
     tyro.conf.arg(metavar="PATH", help="The log: a file, folder or glob. Or several tables, each as NAME=PATH."),
 ]
+Accept = Annotated[
+    tyro.conf.UseAppendAction[list[str]],
+    tyro.conf.arg(metavar="NAME", help="Score a change that looks like broken input but is real. A refusal names it."),
+]
 
 
 def from_flags(record: type[Keys], keys: dict[str, Any]) -> Keys:

@@ -6,14 +6,16 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from jaxdomain.config.durations import DAY, SECOND
-from jaxdomain.drift.profile import FieldCounts, Inputs, Profile, typical_silence
+from jaxdomain.config.durations import DAY, HOUR, MINUTE, SECOND
+from jaxdomain.drift.profile import FieldCounts, Inputs, Profile, seconds, typical_silence
+from jaxdomain.drift.shares import effective_users
 from jaxdomain.labels import NO_CUTOFF, Examples, Holdout, examples_at
 from jaxdomain.saved import SavedModel
 from jaxdomain.tables import EventLog, Shard
 from jaxdomain.tokenizer import MISSING, UNSEEN, DomainTokenizer, Pieces
 
 _RECENT_EVENTS = 16
+_MANY_MOMENTS = 50
 
 
 def observe(
@@ -33,6 +35,7 @@ def observe(
         num_recent=np.minimum(lengths, _RECENT_EVENTS),
         fields=_count_fields(log, examples, tokenizer),
         **_export_shares(log, examples),
+        log_start=log.start,
         features=pl.DataFrame() if features is None else features,
         scores=scores,
     )
@@ -42,7 +45,7 @@ def profile_log(log: EventLog, holdout: Holdout, tokenizer: DomainTokenizer) -> 
     """The profile of a pre-trained model: every user's history, as far as it may be fitted on."""
     examples = examples_at(log)
     examples = dataclasses.replace(examples, limits=holdout.limits[examples.users])
-    return Profile.of(observe(log, examples, tokenizer), typical_silence=_silence(log, holdout))
+    return _with_silences(Profile.of(observe(log, examples, tokenizer)), log, holdout)
 
 
 def profile_examples(
@@ -50,14 +53,15 @@ def profile_examples(
 ) -> Profile:
     """The profile of a fine-tuned model. Derived features never warn, and those of the time column are left out."""
     assert saved.featurizer is not None
-    sources, recent = saved.featurizer.sources, log.with_shards(_recent(shard, examples) for shard in log.shards())
-    return Profile.of(
+    sources = saved.featurizer.sources
+    recent = log.with_shards(recent_events(shard, examples) for shard in log.shards())
+    profile = Profile.of(
         observe(log, examples, saved.tokenizer, features, scores),
         derived=sources,
         skip=[name for name, source in sources.items() if source == log.schema.time],
-        typical_silence=_silence(log, holdout),
         count_fields=lambda rows: _count_fields(recent, examples.take(rows), saved.tokenizer),
     )
+    return _with_silences(profile, log, holdout)
 
 
 def active_users(log: EventLog, examples: Examples, profile: Profile) -> np.ndarray:
@@ -65,10 +69,10 @@ def active_users(log: EventLog, examples: Examples, profile: Profile) -> np.ndar
 
     Labels are mostly made for active users, while a log keeps all who ever came. That difference is no drift.
     """
+    lengths, last_events = histories_of(log, examples)
     if not profile.recency:
-        return np.arange(len(examples))
-    idle = (as_times(examples.cutoffs) - histories_of(log, examples)[1]) / np.timedelta64(1, "s")
-    return np.flatnonzero(idle <= profile.recency[-1])
+        return np.flatnonzero(lengths)
+    return np.flatnonzero(seconds(as_times(examples.cutoffs) - last_events) <= profile.recency[-1])
 
 
 def as_times(microseconds: np.ndarray) -> np.ndarray:
@@ -83,7 +87,7 @@ def _count_fields(log: EventLog, examples: Examples, tokenizer: DomainTokenizer)
     counts = {name: np.zeros(len(tokens[name]), np.int64) for name in encoders}
     negative, num_events = {name: 0 for name in encoders if fields[name].type == "amount"}, 0
     for shard in log.shards():
-        recent = _recent(shard, examples)
+        recent = recent_events(shard, examples)
         num_events += len(recent.times)
         for name, encoder in encoders.items():
             counts[name] += _histogram(encoder.encode(recent), len(counts[name]))
@@ -104,22 +108,37 @@ def _count_fields(log: EventLog, examples: Examples, tokenizer: DomainTokenizer)
 
 
 def _export_shares(log: EventLog, examples: Examples) -> dict[str, Any]:
-    """Of the examples' most recent events, the shares that are repeated and that have the commonest time of day.
-
-    That is midnight for dates, unless they were given an hour or moved to another zone.
-    """
-    repeated, moments, seconds = 0, 0, np.zeros(DAY // SECOND, np.int64)
+    """The `repeated`, `dates_only` and `hours` of the examples' most recent events."""
+    repeated, moments = 0, 0
+    by_second = np.zeros(DAY // SECOND, np.int64)
+    hours = []  # since 1970
     for shard in log.shards():
         recent = _is_recent(shard, examples)
-        columns = [pl.Series(shard.owners), pl.Series(shard.times), *shard.fields]
-        rows = pl.DataFrame({str(number): column for number, column in enumerate(columns)})
+        fields = {str(number): column for number, column in enumerate(shard.fields)}
+        rows = pl.DataFrame({"user": shard.owners, "time": shard.times, **fields})
+        repeated += int(rows.hash_rows().is_duplicated().to_numpy()[recent].sum())
+        moments += rows.select("user", "time").filter(pl.Series(recent)).n_unique()
+
         times = pl.Series(shard.times[recent]).cast(pl.Datetime("us", "UTC"))
         local = times.dt.convert_time_zone(log.parsing.time_zone or "UTC").dt.replace_time_zone(None).dt.epoch("s")
-        seconds += np.bincount(local.to_numpy() % len(seconds), minlength=len(seconds))
-        repeated += int(rows.hash_rows().is_duplicated().to_numpy()[recent].sum())
-        moments += rows.select("0", "1").filter(pl.Series(recent)).n_unique()
-    total, usual = int(seconds.sum()), int(seconds.max() if moments >= 50 else seconds[0])  # a few prove nothing
-    return {"repeated": repeated / total, "dates_only": usual / total} if total else {}
+        by_second += np.bincount(local.to_numpy() % len(by_second), minlength=len(by_second))
+        hours.append(shard.times[recent] // HOUR)
+    if not (total := int(by_second.sum())):
+        return {}
+    # Dates stand at midnight, unless they were given an hour or moved to another zone. A few at one hour prove nothing.
+    at_one_time = by_second.max() if moments >= _MANY_MOMENTS else by_second[0]
+    return {
+        "repeated": repeated / total,
+        "dates_only": int(at_one_time) / total,
+        "hours": _by_hour(np.concatenate(hours)),
+    }
+
+
+def _by_hour(hours: np.ndarray) -> np.ndarray | None:
+    """Each hour of the day's share, unless the events fall on a few occasions, such as the matches of a season."""
+    if effective_users(hours) < _MANY_MOMENTS:
+        return None
+    return np.bincount(hours % 24, minlength=24) / len(hours)
 
 
 def histories_of(log: EventLog, examples: Examples) -> tuple[np.ndarray, np.ndarray]:
@@ -133,12 +152,12 @@ def histories_of(log: EventLog, examples: Examples) -> tuple[np.ndarray, np.ndar
     return lengths, as_times(last_events)
 
 
-def _recent(shard: Shard, examples: Examples) -> Shard:
+def recent_events(shard: Shard, examples: Examples) -> Shard:
+    """The events that are among the last few of any example."""
     return shard.filter(_is_recent(shard, examples))
 
 
 def _is_recent(shard: Shard, examples: Examples) -> np.ndarray:
-    """The events that are among the last few of any example."""
     mine = shard.owns(examples.users)
     starts, ends = examples.locate(shard, mine)
     edges = np.zeros(len(shard.times) + 1, np.int64)
@@ -147,10 +166,19 @@ def _is_recent(shard: Shard, examples: Examples) -> np.ndarray:
     return np.cumsum(edges)[:-1] > 0
 
 
-def _silence(log: EventLog, holdout: Holdout) -> float:
-    minute = 60_000_000  # coarse enough that the distinct times of any log fit in memory
-    times = [np.unique(holdout.apply(shard).times // minute) for shard in log.shards()]
-    return typical_silence(as_times(np.concatenate(times) * minute))
+def _with_silences(profile: Profile, log: EventLog, holdout: Holdout) -> Profile:
+    """The profile, with how long the log and each of its tables are quiet in the normal course of things."""
+    found: dict[str | None, list[np.ndarray]] = {table: [] for table in (None, *log.parsing.tables)}
+    for shard in map(holdout.apply, log.shards()):
+        for table, minutes in found.items():  # minutes are few enough that those of any log fit in memory
+            minutes.append(np.unique(shard.of_table(table).times // MINUTE))
+    times = {table: as_times(np.concatenate(minutes) * MINUTE) for table, minutes in found.items()}
+    live = {}
+    for table in log.parsing.tables:
+        usual = typical_silence(times[table])
+        if usual and seconds(times[None].max() - times[table].max()) <= max(2 * usual, DAY / SECOND):
+            live[table] = usual
+    return profile.replace(typical_silence=typical_silence(times[None]), table_silences=live)
 
 
 def _histogram(ids: np.ndarray | Pieces, size: int) -> np.ndarray:

@@ -58,6 +58,10 @@ class Inputs:
     """The share of those events that equal another of their user's in time and in every field."""
     dates_only: float | None = None
     """The share of them at the commonest time of day, as where a time is only a date."""
+    hours: np.ndarray | None = None
+    """The share of them in each hour of the day."""
+    log_start: int | None = None
+    """The time of the log's first event, in microseconds."""
     features: pl.DataFrame = dataclasses.field(default_factory=pl.DataFrame)
     """Raw features, as float or String columns."""
     scores: np.ndarray | None = None
@@ -196,7 +200,20 @@ class Profile(Record):
     """Seconds for which the whole log may be quiet in the normal course of things."""
     repeated: float | None = None
     dates_only: float | None = None
-    """As in `Inputs`."""
+    hours: tuple[float, ...] = ()
+    log_start: int | None = None
+    """These four are as in `Inputs`."""
+    longest_idle: float | None = None
+    """The most seconds from any example's last event to its cutoff."""
+    table_silences: dict[str, float] = {}  # noqa: RUF012 (pydantic copies it)
+    """The `typical_silence` of each of several tables, but for those that had ceased before the log's end."""
+
+    @property
+    def idle_limit(self) -> float:
+        """Seconds without an event, beyond which a user is unlike any example of training."""
+        if self.longest_idle is not None:
+            return self.longest_idle
+        return 2 * self.recency[-1] if self.recency else np.inf
 
     @classmethod
     def of(
@@ -247,6 +264,9 @@ class Profile(Record):
             typical_silence=typical_silence,
             repeated=inputs.repeated,
             dates_only=inputs.dates_only,
+            hours=() if inputs.hours is None else inputs.hours.round(5).tolist(),
+            log_start=inputs.log_start,
+            longest_idle=recency.max() if len(recency) else None,
         )
 
 

@@ -78,3 +78,16 @@ class Judge(NamedTuple):
 
 def _divergence(share: np.ndarray, expected: np.ndarray) -> np.ndarray:
     return share * np.log(share / expected) + (1 - share) * np.log((1 - share) / (1 - expected))
+
+
+def against(before: float, after: float) -> str:
+    """Two shares, in words."""
+    return f"{after:.1%}, against {before:.1%} in training"
+
+
+def span(seconds: float) -> str:
+    """A length of time, in words."""
+    for unit, length in (("days", 86_400), ("hours", 3_600), ("minutes", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:,.0f} {unit}"
+    return f"{seconds:,.0f} seconds"

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import numpy as np
 import polars as pl
 
-from jaxdomain.batch import Features
 from jaxdomain.data import FinetuneDataset
 from jaxdomain.scoring.scorer import Scorer
 from jaxdomain.tables import Shard
@@ -20,13 +19,12 @@ _RARE_POSITIVES = 100
 class ShuffledSample:
     """A sample of a dataset's valid examples, which gives the `ShuffledScores` of a report."""
 
-    def __init__(self, dataset: FinetuneDataset, scorer: Scorer, scored: np.ndarray, embeddings: np.ndarray) -> None:
-        """Takes the `embeddings` of the examples with the sorted indices `scored`, among which the valid ones are."""
+    def __init__(self, dataset: FinetuneDataset, scorer: Scorer) -> None:
         self.dataset = dataset
         self.scorer = scorer
         self.sample = _draw_sample(dataset)
         self.fields: Sequence[str] = list(dataset.corpus.log.schema.fields)
-        self._embeddings = embeddings[scored.searchsorted(self.sample)]
+        self._embeddings = scorer.embed_examples(dataset.corpus.log, dataset.examples.take(self.sample))
         self._shards = _events_seen(dataset, self.sample)
 
     def with_field_shuffled(self, name: str) -> np.ndarray:
@@ -39,8 +37,7 @@ class ShuffledSample:
 
         log = self.dataset.corpus.log.with_shards(map(shuffled, self._shards))
         examples = self.dataset.examples.take(self.sample)
-        features = self.dataset.featurizer.features(log, examples)
-        return self._scores(self.scorer.embed_examples(log, examples), features)
+        return self.dataset.target.rescale(self.scorer.predict_partition(log, examples))
 
     def with_features_shuffled(self, names: Sequence[str]) -> np.ndarray:
         """The sample's scores when its examples swap these features."""
@@ -50,10 +47,7 @@ class ShuffledSample:
         for values, known in zip(features, (featurizer.numeric_names, featurizer.categorical_names), strict=True):
             columns = [place for place, name in enumerate(known) if name in names]
             values[:, columns] = values[:, columns][order]
-        return self._scores(self._embeddings, features)
-
-    def _scores(self, embeddings: np.ndarray, features: Features) -> np.ndarray:
-        return self.dataset.target.rescale(self.scorer.outputs(embeddings, features))
+        return self.dataset.target.rescale(self.scorer.outputs(self._embeddings, features))
 
 
 def _draw_sample(dataset: FinetuneDataset) -> np.ndarray:

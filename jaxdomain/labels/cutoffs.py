@@ -77,16 +77,20 @@ def holds_dates(column: pl.Series, time_format: str | None = None) -> bool:
     return any(parse_times(text, each, None)[0].count() >= 0.9 * len(text) for each in formats)
 
 
-def refuse_unnamed_cutoffs(table: Table, unexplained: Sequence[str]) -> None:
-    """Stops at a label table that has no cutoffs, if one of its `unexplained` columns may be them."""
+def possible_cutoffs(table: Table, unexplained: Sequence[str]) -> list[str]:
+    """Those of a table's `unexplained` columns that may hold its cutoffs."""
     names = [name for name in unexplained if all(name in part.columns for part in table.parts)]
     unusable = table.unusable(names)
     names = [name for name in names if name not in unusable and not _NAMED_LIKE_A_STANDING_FACT.search(name.lower())]
     if not names:
-        return
+        return []
     chunk = next(table.chunks(names, peek=True))
-    dates = [name for name in names if _may_be_cutoffs(name, chunk.raw[name], table.parsing.time_format)]
-    if dates:
+    return [name for name in names if _may_be_cutoffs(name, chunk.raw[name], table.parsing.time_format)]
+
+
+def refuse_unnamed_cutoffs(table: Table, unexplained: Sequence[str]) -> None:
+    """Stops at a label table that has no cutoffs, if one of its `unexplained` columns may be them."""
+    if dates := possible_cutoffs(table, unexplained):
         raise InputError(
             f"{table.name} has no cutoffs, so each example would see its own future, but it has dates in "
             f"{listing(dates)}. Set labels.cutoff: {dates[0]} if each label is predicted as of that time, or rename "

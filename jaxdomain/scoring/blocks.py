@@ -3,29 +3,14 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Protocol
 
 import numpy as np
 
-from jaxdomain.batch import Features
 from jaxdomain.labels import Examples
 from jaxdomain.rows.windows import WindowRows
 from jaxdomain.saved import SavedModel
 from jaxdomain.tables import EventLog, Shard
 from jaxdomain.tables.log import Partition
-
-
-class Backend(Protocol):
-    """A model's two halves in some framework."""
-
-    def embed(self, rows: WindowRows) -> np.ndarray: ...
-
-    def head(self, embeddings: np.ndarray, features: Features) -> np.ndarray: ...
-
-    def typical_embedding(self) -> np.ndarray: ...
-
-    def singly(self) -> "Backend": ...
-
 
 _PART = 131_072  # examples whose features are in memory at once, unless one user has more
 _BLOCK = 32_768  # examples whose embeddings are
@@ -38,13 +23,15 @@ def by_partition(log: EventLog, examples: Examples) -> Iterator[tuple[Partition,
     users = np.maximum(examples.users[order], 0)
     for partition in log.partitions:
         first, last = users.searchsorted([partition.first_user, partition.users[-1] + 1])
-        for start, stop in itertools.pairwise(np.unique([*users.searchsorted(users[first:last:_PART]), last])):
+        starts = users.searchsorted(users[first:last:_PART])  # a part begins with a user's first example
+        for start, stop in itertools.pairwise(np.unique([*starts, last])):
             load = functools.partial(_of_users, partition.load, np.unique(users[start:stop]))
             yield partition._replace(load=load), order[start:stop]
 
 
 def _of_users(load: Callable[[], Shard], users: np.ndarray) -> Shard:
-    return (shard := load()).filter(np.isin(shard.first_user + shard.owners, users))
+    shard = load()
+    return shard.filter(np.isin(shard.first_user + shard.owners, users))
 
 
 def rows_of(
@@ -52,15 +39,16 @@ def rows_of(
 ) -> Iterator[tuple[np.ndarray, WindowRows]]:
     """Blocks of examples and their rows. `shared` and `pooled` are those of `Windowing.rows`."""
     shape = saved.config.transformer
-    windowing, capacity = saved.config.windowing, READOUTS
-    if examples.are_events and (
-        saved.config.head is None or saved.config.labels.column
-    ):  # a row moves on by half its length, and every event in that half is read out of it
+    windowing = saved.config.windowing
+    capacity = READOUTS
+    if examples.are_events and (saved.config.head is None or saved.config.labels.column):
+        # A row moves on by half its length, and every event in that half is read out of it.
         windowing = windowing.replace(stride=windowing.max_length // 2)
         capacity = windowing.stride * (1 if pooled else shape.kind.visit_size)
     for partition, indices in by_partition(log, examples):
         histories = saved.tokenizer.encode_shard(partition.load())
         for block in np.split(indices, range(_BLOCK, len(indices), _BLOCK)):
-            users, limits = examples.users[block] - partition.first_user, examples.limits[block]
+            users = examples.users[block] - partition.first_user
+            limits = examples.limits[block]
             counts = None if examples.counts is None else examples.counts[block]
             yield block, windowing.rows(histories, shape.anchoring, users, limits, shared, capacity, counts, pooled)

@@ -4,8 +4,8 @@ import dataclasses
 import functools
 import logging
 import re
-from collections.abc import Collection
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -15,8 +15,11 @@ from jaxdomain import storage, workers
 from jaxdomain.errors import InputError
 from jaxdomain.labels import Examples
 from jaxdomain.scoring.blocks import by_partition
+from jaxdomain.scoring.caveats import with_caveats
 from jaxdomain.scoring.loading import load
-from jaxdomain.scoring.scorer import Scorer
+from jaxdomain.scoring.predictor import Predictor
+from jaxdomain.scoring.products import Product
+from jaxdomain.scoring.workload import Workload, in_order
 from jaxdomain.tables import EventLog, write_table
 from jaxdomain.tables.log import Partition
 
@@ -25,30 +28,56 @@ logger = logging.getLogger(__name__)
 _PART = re.compile(r"part-\d+-of-\d+-(\w+)\.parquet")
 
 
-class Job(NamedTuple):
-    """What a task needs beside its partition."""
+class _Part(NamedTuple):
+    """Some users' events, the indices of their examples, and the file to write their rows to, if any."""
+
+    partition: Partition
+    indices: np.ndarray
+    path: epath.Path | None = None
+
+
+class _Task(NamedTuple):
+    """All that a worker needs of one part."""
+
+    partition: Partition
+    examples: Examples
+    caveats: pl.Series | None
+    path: epath.Path | None
+
+
+class _Shared(NamedTuple):
+    """What all tasks of a job share, which a node is sent once."""
 
     model: str
+    key: str
+    product: Product
     log: EventLog
-    options: dict[str, Any]
-    """Those of `Scorer.answer`."""
+    """Without its events."""
+
+
+@dataclasses.dataclass(frozen=True)
+class DividedJob:
+    """A workload whose partitions are scored apart, each by a worker that opens the model's folder itself."""
+
+    workload: Workload
+    model: str
     key: str
     """A digest of all that decides the result."""
 
-    def table(self, examples: Examples) -> pl.DataFrame:
-        """A row for each example, in order."""
-        parts = list(by_partition(self.log, examples))
-        items = ((partition, examples.take(indices), None) for partition, indices in parts)
-        tables = workers.each("Scoring", _score, items, self._for_tasks(), total=len(parts))
-        return pl.concat(tables)[np.argsort(np.concatenate([indices for _, indices in parts]))]
+    def table(self) -> pl.DataFrame:
+        """The rows of all examples, in order."""
+        parts = [_Part(*each) for each in by_partition(self.workload.log, self.workload.examples)]
+        return in_order(list(self._run(parts)), [part.indices for part in parts])
 
-    def fill(self, folder: epath.Path, examples: Examples, done: Collection[str], host: int, num_hosts: int) -> None:
+    def fill(self, folder: epath.Path, done: Collection[str], host: int, num_hosts: int) -> None:
         """Writes this host's share of the files, but for those that are `done`."""
-        parts = list(by_partition(self.log, examples))
-        names = (f"part-{number:05}-of-{len(parts):05}-{self.key}.parquet" for number in range(len(parts)))
-        left = [(name, *part) for name, part in zip(names, parts, strict=True) if name not in done][host::num_hosts]
-        items = ((partition, examples.take(np.sort(indices)), folder / name) for name, partition, indices in left)
-        list(workers.each("Scoring", _score, items, self._for_tasks(), total=len(left)))
+        everything = list(by_partition(self.workload.log, self.workload.examples))
+        left = []
+        for number, (partition, indices) in enumerate(everything):
+            name = f"part-{number:05}-of-{len(everything):05}-{self.key}.parquet"
+            if name not in done:
+                left.append(_Part(partition, np.sort(indices), folder / name))
+        list(self._run(left[host::num_hosts]))
 
     def claim(self, folder: epath.Path) -> list[str]:
         """The files that this job has finished. Another job's are moved aside, and any other file is refused."""
@@ -64,19 +93,28 @@ class Job(NamedTuple):
             logger.info("Kept the %s files that are finished already.", f"{len(names):,}")
         return names
 
-    def _for_tasks(self) -> "Job":
-        return self._replace(log=dataclasses.replace(self.log, partitions=(), sources=(), dimensions=()))
+    def _run(self, parts: Sequence[_Part]) -> Iterator[pl.DataFrame]:
+        empty_log = dataclasses.replace(self.workload.log, partitions=(), sources=(), dimensions=())
+        shared = _Shared(self.model, self.key, self.workload.product, empty_log)
+        return workers.each("Scoring", _score, map(self._task, parts), shared, total=len(parts))
+
+    def _task(self, part: _Part) -> _Task:
+        caveats = None if self.workload.caveats is None else self.workload.caveats[part.indices]
+        return _Task(part.partition, self.workload.examples.take(part.indices), caveats, part.path)
 
 
-def _score(item: tuple[Partition, Examples, epath.Path | None], job: Job) -> pl.DataFrame:
-    partition, examples, path = item
-    table = _scorer(job.model, job.key).answer(job.log.with_shards([partition.load()]), examples, **job.options).table
-    if path is not None:
-        write_table(table, path)
-    return table if path is None else table.clear()
+def _score(task: _Task, shared: _Shared) -> pl.DataFrame:
+    """The task's rows, or none if they went to its file."""
+    partition = shared.log.with_shards([task.partition.load()])
+    results = shared.product.make(_predictor(shared.model, shared.key), partition, task.examples)
+    table = with_caveats(results.table, task.caveats)
+    if task.path is None:
+        return table
+    write_table(table, task.path)
+    return table.clear()
 
 
 @functools.lru_cache(maxsize=1)
-def _scorer(model: str, _key: str) -> Scorer:
+def _predictor(model: str, _key: str) -> Predictor:
     """A worker outlives a job, and the folder may hold another model by the next."""
     return load(model)

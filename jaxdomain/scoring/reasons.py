@@ -6,42 +6,24 @@ two sets are tried: the events of the last moment, and those that a bisection fi
 """
 
 import dataclasses
-import re
 from collections.abc import Iterator
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
 from jaxdomain.batch import UNSEEN, Features
-from jaxdomain.features import Featurizer
 from jaxdomain.features.timelines import changes
 from jaxdomain.ingest.names import quote
 from jaxdomain.ingest.times import show
 from jaxdomain.labels import Examples
-from jaxdomain.saved import SavedModel
 from jaxdomain.schema import TABLE
-from jaxdomain.scoring.blocks import Backend
+from jaxdomain.scoring.predictor import Predictor
 from jaxdomain.tables import EventLog, Shard
 
 _BLOCK = 16_384  # examples at a time
 _MAX_COPIED = 2_000_000  # events
 _SHOWN_EVENTS = 3
-_CATEGORY = re.compile(r"(?:' = |' for )('(?:[^']|'')*')")
-
-
-class Model(Protocol):
-    """A `Scorer`."""
-
-    @property
-    def saved(self) -> SavedModel: ...
-
-    @property
-    def backend(self) -> Backend: ...
-
-    def embed_examples(self, log: EventLog, examples: Examples) -> np.ndarray: ...
-
-    def outputs(self, embeddings: np.ndarray, features: Features) -> np.ndarray: ...
 
 
 class Reason(NamedTuple):
@@ -63,33 +45,14 @@ def reason_columns(reasons: list[list[Reason]], count: int) -> pl.DataFrame:
     return pl.DataFrame(columns)
 
 
-def explain(model: Model, log: EventLog, examples: Examples, count: int) -> list[list[Reason]]:
+def explain(model: Predictor, log: EventLog, examples: Examples, count: int) -> list[list[Reason]]:
     """Each example's largest reasons, for a log of one shard. With several classes, of the likeliest one's chance."""
     blocks = (examples.take(slice(start, start + _BLOCK)) for start in range(0, len(examples), _BLOCK))
     return [reasons for block in blocks for reasons in _Explainer(model, log, block).reasons(count)]
 
 
-def group_features(featurizer: Featurizer, time: str) -> list[list[str]]:
-    """A given feature stands alone. Summaries go by their field and category or, if of the times, by what they tell."""
-    groups: dict[object, list[str]] = {name: [name] for name in featurizer.given}
-    # The times of all events mostly repeat those of the first table, which is usually the largest.
-    first_table = next(iter(featurizer.plan.tables), "") if featurizer.plan else ""
-    for name, source in featurizer.sources.items():
-        if source == time:
-            table, _, rest = name.removeprefix(featurizer.prefix).rpartition(": ")
-            kind: object = (
-                table or first_table,
-                "of cutoff" in rest,
-                any(word in rest for word in ("since", "current gap")),
-            )
-        else:
-            kind = match[1] if (match := _CATEGORY.search(name)) and "same " not in name else None
-        groups.setdefault((source, kind), []).append(name)
-    return list(groups.values())
-
-
 class _Explainer:
-    def __init__(self, model: Model, log: EventLog, examples: Examples) -> None:
+    def __init__(self, model: Predictor, log: EventLog, examples: Examples) -> None:
         assert model.saved.featurizer is not None
         self.model, self.log, self.examples, self.featurizer = model, log, examples, model.saved.featurizer
         (self.shard,) = log.shards()
@@ -103,7 +66,7 @@ class _Explainer:
         self.scores = self._picked(outputs)
 
     def reasons(self, count: int) -> Iterator[list[Reason]]:
-        groups = group_features(self.featurizer, self.log.schema.time)
+        groups = self.featurizer.groups
         spans = list(self._event_effects())
         effects = np.column_stack([*(each[0] for each in spans), *map(self._feature_effects, groups)])
         shown = [self._most_unusual(group) for group in groups]
@@ -123,8 +86,7 @@ class _Explainer:
         return self.model.saved.config.target.rescale(outputs[np.arange(len(outputs)), self.classes[rows]])
 
     def _score(self, log: EventLog, examples: Examples, rows: np.ndarray) -> np.ndarray:
-        features = self.featurizer.features(log, examples)
-        return self._picked(self.model.outputs(self.model.embed_examples(log, examples), features), rows)
+        return self._picked(self.model.predict_partition(log, examples), rows)
 
     def _feature_effects(self, group: list[str]) -> np.ndarray:
         numeric, categorical = (each.copy() for each in self.features)

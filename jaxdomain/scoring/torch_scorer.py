@@ -14,6 +14,8 @@ from jaxdomain.ingest.opening import is_table
 from jaxdomain.labels import read_examples, subject_of
 from jaxdomain.labels.reading import open_labels
 from jaxdomain.scoring.blocks import rows_of
+from jaxdomain.scoring.products import Embeddings, Scores
+from jaxdomain.scoring.request import Request
 from jaxdomain.scoring.scorer import Scorer
 from jaxdomain.tables import EventLog
 
@@ -58,7 +60,8 @@ class TorchScorer(Scorer):
         featurizer, target, columns = self.saved.featurizer, self.saved.config.target, {}
         needed = featurizer.given if featurizer else {}
         if split is None:
-            log, examples = self._read(events, examples, features, None, needed, None)
+            product = Scores() if featurizer else Embeddings()
+            log, examples = product.read(self, Request(events, examples, features))
         elif target is None:
             raise InputError("This model is only pre-trained, so it has no head to train on labels. Leave `split` out.")
         else:

@@ -14,7 +14,6 @@ from jaxdomain.evaluation.report import plain
 from jaxdomain.judging.reports import cases_of, facts_of, overlap_warnings, write_report
 from jaxdomain.judging.shuffling import ShuffledSample
 from jaxdomain.labels.splits import SPLITS
-from jaxdomain.scoring.blocks import READOUTS
 from jaxdomain.scoring.loading import load
 from jaxdomain.scoring.scorer import Scorer
 from jaxdomain.storage.runs import MODEL
@@ -58,26 +57,21 @@ class _HeldOut(NamedTuple):
 
     indices: np.ndarray
     """Their places in the partition."""
-    embeddings: np.ndarray
     scores: np.ndarray
     predictions: pl.DataFrame
     """Their rows of predictions.parquet."""
-    share_cut: float
-    """The share of them whose history is longer than the context."""
 
     @classmethod
-    def score(cls, dataset: FinetuneDataset, scorer: Scorer, capacity: int | None = None) -> Self:
+    def score(cls, dataset: FinetuneDataset, scorer: Scorer) -> Self:
         indices = np.flatnonzero(dataset.examples.splits != "train")
-        rows = dataset.rows(indices, scorer.saved.config.transformer.anchoring, capacity).windows
-        embeddings = scorer.backend.embed(rows)
-        outputs = scorer.outputs(embeddings, dataset.features.take(indices))
-
         examples = dataset.examples.take(indices)
+        outputs = scorer.predict_partition(dataset.corpus.log, examples, dataset.features.take(indices))
+
         predictions = examples.keys.with_columns(split=pl.Series(examples.splits), label=examples.labels)
         predictions = predictions.hstack(dataset.target.decode(outputs))
         if dataset.config.labels.weight is not None:
             predictions = predictions.with_columns(weight=examples.weights)
-        return cls(indices, embeddings, dataset.target.rescale(outputs), predictions, rows.windows.is_cut.mean())
+        return cls(indices, dataset.target.rescale(outputs), predictions)
 
 
 def _assess(
@@ -91,7 +85,7 @@ def _assess(
         tree_features=dataset.featurizer.for_trees(dataset.corpus.log, dataset.examples),
         without_transformer=task.rescale(without_transformer),
     )
-    shuffled = ShuffledSample(dataset, scorer, held_out.indices, held_out.embeddings)
+    shuffled = ShuffledSample(dataset, scorer)
     return assess(ScoredExamples.of(task, dataset.examples, scores, dataset.counts), rivals, run, shuffled)
 
 
@@ -100,11 +94,12 @@ def _describe(
 ) -> RunDescription:
     saved, examples = scorer.saved, dataset.examples
     unseen = unseen_shares(prepared.log, scorer.tokenizer)
+    is_cut = dataset.windows.is_cut[held_out.indices]
     facts = facts_of(prepared.log, saved, unseen)
     facts["Data"] |= {
         "Given features": len(dataset.featurizer.given),
         "Derived features": len(dataset.featurizer.sources),
-        "Histories longer than the context": f"{held_out.share_cut:.0%}",
+        "Histories longer than the context": f"{is_cut.mean():.0%}",
         "Split by time": "no" if examples.split_time is None else "yes",
     }
     if examples.notes:
@@ -138,7 +133,7 @@ def _predict_all(
     numbers = np.flatnonzero(np.add(stored.counts("valid"), stored.counts("test"))).tolist()
     predictions, places = [], []
     for number in workers.progress("evaluate", numbers, len(numbers)):
-        held_out = _HeldOut.score(datasets[number], scorer, READOUTS) if number else first
+        held_out = _HeldOut.score(datasets[number], scorer) if number else first
         predictions.append(held_out.predictions)
         places.append(stored.places(number)[held_out.indices])
     return pl.concat(predictions)[np.argsort(np.concatenate(places))]

@@ -16,7 +16,9 @@ from jaxdomain.labels.matching import match_users
 from jaxdomain.labels.table import ExampleTable
 from jaxdomain.objectives.forecast import horizons
 from jaxdomain.saved import SavedModel
-from jaxdomain.scoring import answers
+from jaxdomain.scoring.jax_backend import JaxBackend
+from jaxdomain.scoring.predictor import Predictor
+from jaxdomain.scoring.pretrained import Forecasts
 from jaxdomain.tables import EventLog
 from jaxdomain.tokenizer.unseen import unseen_shares, unseen_warnings
 from jaxdomain.workflows.prepare import Prepared
@@ -42,7 +44,7 @@ def evaluate_forecasts(prepared: Prepared, users: np.ndarray, saved: SavedModel,
 
 def _assess(log: EventLog, users: np.ndarray, saved: SavedModel, run: RunDescription) -> dict[str, Any]:
     try:
-        answers.check(saved, "forecast")
+        Forecasts().check_model(saved)
     except InputError as error:
         return without_forecasts(f"There are no forecasts to judge. {error}", run)
     if not len(users):
@@ -55,7 +57,8 @@ def _assess(log: EventLog, users: np.ndarray, saved: SavedModel, run: RunDescrip
     if examples is None:
         reason = "The held-out users have too little history to judge the forecasts on. Raise pretrain.eval_share."
         return without_forecasts(reason, run)
-    forecasts = answers.forecast(saved, log, examples).select("^(p_any|count|amount)$")
+    predictor = Predictor(saved, JaxBackend.of(saved))
+    forecasts = Forecasts().make(predictor, log, examples).table.select("^(p_any|count|amount)$")
     return assess_forecasts(_beside_outcomes(forecasts, log, examples, ahead), run)
 
 

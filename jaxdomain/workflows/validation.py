@@ -11,7 +11,7 @@ from jaxdomain.drift import monitoring
 from jaxdomain.rows.windows import WindowRows
 from jaxdomain.saved import SavedModel
 from jaxdomain.scoring.jax_backend import JaxBackend
-from jaxdomain.scoring.scorer import average_members
+from jaxdomain.scoring.predictor import average_members
 from jaxdomain.workflows.experts import effective_size, fit_votes
 
 

@@ -146,13 +146,48 @@ def test_a_run_without_labels_ends_with_a_report(folder):
     [
         ("surprise", "tuned/model", (), "Give the run's `pretrained`"),
         ("forecast", "run/pretrained", (), "Give --cutoff"),
-        ("predict", "tuned/model", ("--cutoff", "2024-01-05"), "give `since`"),
+        ("predict", "tuned/model", ("--cutoff", "2024-01-05"), "`since` takes those"),
         ("embed", "run/pretrained", ("--since", "2024-01-05"), "Give this one a `cutoff`"),
     ],
 )
 def test_the_wrong_question_gets_its_remedy(folder, cli, command, model, flags, remedy):
     files = "--events", folder / "log.parquet", "--output", folder / "no.csv"
     assert remedy in cli(command, folder / model, *files, *flags, status=2).err
+
+
+@pytest.mark.parametrize(
+    ("command", "model", "flags"),
+    [
+        ("predict", "tuned/model", ()),
+        ("embed", "run/pretrained", ()),
+        ("surprise", "run/pretrained", ()),
+        ("forecast", "run/pretrained", ("--cutoff", "2024-02-01")),
+    ],
+)
+def test_every_command_refuses_cents_and_leaves_its_earlier_output(folder, tmp_path, cli, command, model, flags):
+    LOG.with_columns(pl.col("amount") * 100).write_parquet(tmp_path / "cents.parquet")
+    outputs = tmp_path / "out"
+    line = command, folder / model, *flags, "--output", outputs / "rows.csv", "--events"
+
+    def written():
+        return {path.name: path.read_bytes() for path in outputs.iterdir()}
+
+    assert "--accept=amount" in cli(*line, tmp_path / "cents.parquet", status=2).err
+    assert list(written()) == ["rows.drift.json"]
+    cli(*line, folder / "log.parquet")
+    earlier = written()
+    cli(*line, tmp_path / "cents.parquet", status=2)
+    assert written() == earlier
+    cli(*line, tmp_path / "cents.parquet", "--accept=amount")
+    assert written()["rows.csv"] != earlier["rows.csv"]
+
+
+def test_strict_also_refuses_a_mere_shift(folder, tmp_path, cli):
+    LOG.with_columns(pl.col("amount") * 1.4).write_parquet(tmp_path / "dearer.parquet")
+    line = "predict", folder / "tuned/model", "--events", tmp_path / "dearer.parquet", "--output", tmp_path / "out.csv"
+    assert "Field 'amount'" in cli(*line, "--strict", status=2).err
+    assert not (tmp_path / "out.csv").exists()
+    assert "warning: Field 'amount'" in cli(*line).err
 
 
 def test_a_model_without_the_objective_is_refused(folder):

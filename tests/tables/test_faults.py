@@ -10,13 +10,10 @@ from jaxdomain.config.labels import LabelsConfig
 from jaxdomain.config.tables import Parsing
 from jaxdomain.drafting import propose_schema
 from jaxdomain.drafting.label_columns import propose_columns
-from jaxdomain.drift import Profile, compare
-from jaxdomain.drift.monitoring import observe
 from jaxdomain.errors import InputError
-from jaxdomain.labels import examples_at, read_examples, read_unlabelled
+from jaxdomain.labels import read_examples, read_unlabelled
 from jaxdomain.record import FIRST_DEFAULTS
 from jaxdomain.tables import read_events
-from tests.synthetic import SCHEMA, fit_tokenizer, make_events
 
 TIMES = [datetime(2023, 12, 1, 5, 7) + timedelta(hours=31 * row) for row in range(60)]
 LOG = pl.DataFrame({"user": np.arange(60) % 6, "time": TIMES, "amount": np.arange(60) * 1.5, "shop": "a"})
@@ -139,23 +136,6 @@ def test_a_compact_cutoff_and_an_odd_split_do_not_become_features(log, tmp_path)
     table.drop("snapshot").with_columns(month=pl.lit("2024-01")).write_csv(config.path)
     with pytest.raises(InputError, match="has dates in month"):
         propose_columns(config, log)
-
-
-def test_a_doubled_export_and_one_of_dates_alone_warn():
-    events = make_events().with_columns(pl.col("date") + pl.duration(minutes=pl.int_range(pl.len())))
-    tokenizer = fit_tokenizer(events=events)
-
-    def seen(frame):
-        return observe(log := read_events(frame, SCHEMA), examples_at(log), tokenizer)
-
-    profile = Profile.of(seen(events))
-    assert compare(profile, seen(events))["warnings"] == []
-    for each in (profile, profile.replace(repeated=None)):
-        assert "repeat another" in compare(each, seen(pl.concat([events, events])))["warnings"][0]
-    for dates in (pl.col("date").dt.date(), pl.col("date").dt.truncate("1d") - timedelta(hours=1)):
-        assert "cut to dates" in compare(profile, seen(events.with_columns(dates)))["warnings"][0]
-    assert compare(profile, seen(events[1]))["rows"]["dates_only"]["warning"] is None
-    assert "repeat another" in compare(profile, seen(pl.concat([events, events[::3]])))["warnings"][0]
 
 
 def test_odd_separators_endings_and_nested_keys(read_text, rows_of, schema):

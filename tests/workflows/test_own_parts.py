@@ -132,7 +132,7 @@ def test_own_parts_are_trained_reported_and_scored_but_never_stored(tmp_path, cl
     weights = scorer.saved.params["transformer"]
     assert "layers" not in weights and weights["backbone"]["Dense_0"]["kernel"].any()
     predictions = pl.read_parquet(tmp_path / "run/predictions.parquet").drop("split", "label")
-    assert_frame_equal(scorer.predict(make_events(), held), predictions, abs_tol=1e-5)
+    assert_frame_equal(scorer.predict(make_events(), held)[predictions.columns], predictions, abs_tol=1e-5)
     for backbone in (None, Mean("other")):
         with pytest.raises(jd.InputError, match=r"backbone=Mean\(flaw=''\)"):
             jd.load(tmp_path / "run/model", backbone=backbone)

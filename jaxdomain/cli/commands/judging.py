@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxdomain.cli.arguments import Events, Model, ParsingFlags, from_flags
+from jaxdomain.cli.arguments import Accept, Events, Model, ParsingFlags, from_flags
 from jaxdomain.config.tables import Parsing
 
 
@@ -12,6 +12,7 @@ def backtest(
     events: Events,
     output: str,
     parsing: ParsingFlags,
+    accept: Accept,
     labels: str | None = None,
     features: str | None = None,
     label: str | None = None,
@@ -36,9 +37,8 @@ def backtest(
 
     named = dict(label=label, cutoff=cutoff, split=split, weight=weight)
     columns = {key: name for key, name in named.items() if name is not None}
-    print_verdict(
-        backtest_files(model, events, output, labels, features, from_flags(Parsing, parsing), since=since, **columns)
-    )
+    keys = from_flags(Parsing, parsing)
+    print_verdict(backtest_files(model, events, output, labels, features, keys, since=since, accept=accept, **columns))
     print(f"The report is {output}/report.html.")
 
 

@@ -1,8 +1,6 @@
 """The commands that put a model to work: `predict`, `embed`, `surprise` and `forecast`."""
 
-from typing import Any
-
-from jaxdomain.cli.arguments import DistributedFlags, Events, Model, ParsingFlags, from_flags
+from jaxdomain.cli.arguments import Accept, DistributedFlags, Events, Model, ParsingFlags, from_flags
 from jaxdomain.config.tables import Parsing
 from jaxdomain.config.training import DistributedConfig
 
@@ -13,6 +11,7 @@ def predict(
     events: Events,
     output: str,
     parsing: ParsingFlags,
+    accept: Accept,
     examples: str | None = None,
     features: str | None = None,
     cutoff: str | None = None,
@@ -29,13 +28,18 @@ def predict(
         examples: A table with the user column and cutoff, or with event ids, and any features.
         features: A table of more features.
         cutoff: In place of examples: score every user as of this date or time.
-        strict: Fail if the input differs much from that of training.
+        strict: Also refuse sound input whose users have shifted from those of training.
         since: For a model of events: only those from this date or time on. The rest are history.
         reasons: Also write so many reasons for each score, each with its effect.
         cluster: The address of a Ray cluster to do the work on, such as auto.
     """
-    options = dict(examples=examples, features=features, cutoff=cutoff, since=since, strict=strict, cluster=cluster)
-    _score(model, events, output, parsing, distributed, reasons=reasons, **options)
+    from jaxdomain.scoring.files import Delivery, score_files
+    from jaxdomain.scoring.products import Scores
+    from jaxdomain.scoring.request import Request
+
+    request = Request(events, examples, features, cutoff, since, from_flags(Parsing, parsing), accept)
+    delivery = Delivery(output, strict, cluster, from_flags(DistributedConfig, distributed))
+    score_files(model, Scores(reasons), request, delivery)
 
 
 def embed(
@@ -44,6 +48,7 @@ def embed(
     events: Events,
     output: str,
     parsing: ParsingFlags,
+    accept: Accept,
     examples: str | None = None,
     cutoff: str | None = None,
     strict: bool = False,
@@ -57,25 +62,34 @@ def embed(
         output: A .parquet or .csv file, or a folder/ for a file for each partition. The drift report goes beside it.
         examples: A table with the user column and cutoff. By default, every user's whole history.
         cutoff: In place of examples: embed every user as of this date or time.
-        strict: Fail if the input differs much from that of training.
+        strict: Also refuse sound input whose users have shifted from those of training.
         since: For a model of events: only those from this date or time on. The rest are history.
         cluster: The address of a Ray cluster to do the work on, such as auto.
     """
-    options = dict(examples=examples, cutoff=cutoff, since=since, strict=strict, cluster=cluster, embed=True)
-    _score(model, events, output, parsing, distributed, **options)
+    from jaxdomain.scoring.files import Delivery, score_files
+    from jaxdomain.scoring.products import Embeddings
+    from jaxdomain.scoring.request import Request
+
+    request = Request(events, examples, cutoff=cutoff, since=since, parsing=from_flags(Parsing, parsing), accept=accept)
+    delivery = Delivery(output, strict, cluster, from_flags(DistributedConfig, distributed))
+    score_files(model, Embeddings(), request, delivery)
 
 
-def surprise(model: Model, /, events: Events, output: str, parsing: ParsingFlags, since: str | None = None) -> None:
+def surprise(
+    model: Model, /, events: Events, output: str, parsing: ParsingFlags, accept: Accept, since: str | None = None
+) -> None:
     """Writes how odd each event is.
 
     Args:
-        output: A .parquet or .csv file.
+        output: A .parquet or .csv file, or a folder/ for a file for each partition. The drift report goes beside it.
         since: Only the events from this date or time on. The rest are history.
     """
-    from jaxdomain.workflows.predict import answer_files
+    from jaxdomain.scoring.files import Delivery, score_files
+    from jaxdomain.scoring.pretrained import Surprises
+    from jaxdomain.scoring.request import Request
 
-    keys = from_flags(Parsing, parsing)
-    answer_files(lambda scorer, log: scorer.surprise(log, since=since, parsing=keys), model, output, events)
+    request = Request(events, since=since, parsing=from_flags(Parsing, parsing), accept=accept)
+    score_files(model, Surprises(), request, Delivery(output))
 
 
 def forecast(
@@ -84,32 +98,20 @@ def forecast(
     events: Events,
     output: str,
     parsing: ParsingFlags,
+    accept: Accept,
     examples: str | None = None,
     cutoff: str | None = None,
 ) -> None:
     """Writes forecasts.
 
     Args:
-        output: A .parquet or .csv file.
+        output: A .parquet or .csv file, or a folder/ for a file for each partition. The drift report goes beside it.
         examples: A table with the user column and cutoff.
         cutoff: In place of examples: forecast every user from this date or time on.
     """
-    from jaxdomain.workflows.predict import answer_files
+    from jaxdomain.scoring.files import Delivery, score_files
+    from jaxdomain.scoring.pretrained import Forecasts
+    from jaxdomain.scoring.request import Request
 
-    options: dict[str, Any] = dict(cutoff=cutoff, parsing=from_flags(Parsing, parsing))
-    answer_files(lambda scorer, log: scorer.forecast(log, examples, **options), model, output, events, examples)
-
-
-def _score(
-    model: str, events: list[str], output: str, parsing: dict[str, Any], hosts: dict[str, Any], **options: Any
-) -> None:
-    from jaxdomain.workflows.predict import score_files
-
-    score_files(
-        model,
-        events,
-        output,
-        parsing=from_flags(Parsing, parsing),
-        distributed=from_flags(DistributedConfig, hosts),
-        **options,
-    )
+    request = Request(events, examples, cutoff=cutoff, parsing=from_flags(Parsing, parsing), accept=accept)
+    score_files(model, Forecasts(), request, Delivery(output))
