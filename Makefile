@@ -1,9 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
+TOPOLOGY ?= h100:8
+CUDA = $(VENV)-cuda
 BIN = $(VENV)/bin
 WORKERS = -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test quick lint test-newest plan notebooks
+.PHONY: demo test quick lint test-newest plan plan-tpu plan-gpu notebooks
 
 demo: $(VENV)/.main
 	$(BIN)/jaxdomain demo
@@ -25,10 +27,23 @@ test-newest:
 	$(MAKE) PYTHON=python3.13 VENV=.venv-3.13 .venv-3.13/.test-core
 	.venv-3.13/bin/pytest $(WORKERS)
 
+plan: $(if $(filter v%,$(TOPOLOGY)),plan-tpu,plan-gpu)
+
 # With libtpu installed JAX looks for a TPU at every start, so it gets an environment of its own.
-plan:
+plan-tpu:
 	$(MAKE) VENV=.venv-tpu .venv-tpu/.tpu
-	.venv-tpu/bin/python benchmarks/memory.py
+	.venv-tpu/bin/python benchmarks/memory.py $(TOPOLOGY)
+
+plan-gpu: $(VENV)/.test $(CUDA)/.installed
+	PYTHONPATH=$(CUDA) $(BIN)/pytest tests/hardware/test_plan.py -k gpu
+	PYTHONPATH=$(CUDA) $(BIN)/python benchmarks/memory.py $(TOPOLOGY)
+
+# Only what compiling needs, in a folder that nothing else has on its path.
+$(CUDA)/.installed: $(VENV)/.test
+	version=$$($(BIN)/python -c "import jaxlib.version; print(jaxlib.version.__version__)") && \
+	$(BIN)/pip install --upgrade --no-deps --target $(CUDA) jax-cuda13-plugin==$$version jax-cuda13-pjrt==$$version \
+		'nvidia-cudnn-cu13<10' 'nvidia-cuda-nvcc<14' 'nvidia-nvvm<14'
+	touch $@
 
 notebooks: $(VENV)/.test $(VENV)/.notebooks
 	mkdir -p runs/notebooks

@@ -1,5 +1,6 @@
-"""Compiles the paper's configs and the largest wide preset for a v5e:2x4 slice, as `plan` does: make plan"""
+"""Compiles the large configs as `plan` does: python benchmarks/memory.py TOPOLOGY [CONFIG ...]"""
 
+import argparse
 import pathlib
 import tempfile
 
@@ -7,15 +8,19 @@ from common import accelerator_configs
 
 from jaxdomain.hardware.plan import plan
 
-NAMES = ("paper_24m", "paper_330m", "paper_330m_fsdp", "default_330m_wide")
+NAMES = ("paper_24m", "paper_330m", "paper_330m_fsdp", "default_24m_wide", "default_330m_wide")
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("topology", help="such as h100:8 or v5e:2x4")
+    parser.add_argument("names", nargs="*", default=NAMES, metavar="CONFIG", help=f"by default {', '.join(NAMES)}")
+    arguments = parser.parse_args()
     fits = True
     with tempfile.TemporaryDirectory() as folder:
         configs = accelerator_configs(pathlib.Path(folder))
-        for name in NAMES:
-            for stage in plan(configs[name], "v5e:2x4", search=False):
+        for name in arguments.names:
+            for stage in plan(configs[name], arguments.topology, search=False):
                 print(name, stage, flush=True)
                 fits &= stage.fits
     raise SystemExit(0 if fits else "A shipped config does not fit.")

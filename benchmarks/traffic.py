@@ -2,8 +2,7 @@
 
 The steps are compiled in bf16 and never run. They are counted as XLA's partitioner leaves them, since the CPU's later
 passes widen bf16 to fp32. XLA's attention stands in for the fused kernels: each works on a device's own rows, and sends
-nothing. The ceiling on MFU is `plan`'s estimate for v5e chips, from this traffic and the step as it is traced with
-splash attention. The last line is a JSON object of the GB that a device sends in a step.
+nothing. The last line is a JSON object of the GB that a device sends in a step.
 """
 
 import argparse
@@ -15,9 +14,7 @@ import jax
 from common import accelerator_configs
 
 from jaxdomain.hardware import costs
-from jaxdomain.hardware.chips import TPUS
 from jaxdomain.hardware.lowering import accelerator_stages
-from jaxdomain.hardware.sizing import mfu_ceiling
 from jaxdomain.workflows.inputs import Inputs
 
 NUM_DEVICES = 8
@@ -45,16 +42,12 @@ def main() -> None:
             parser.error(f"there is no config {unknown.pop()}; choose from: {', '.join(configs)}")
         for name in names or configs:
             config = configs[name]
-            on_cpu, on_tpu = (
-                accelerator_stages(Inputs.read(config.replace(model=config.model.replace(attention=kernel))))
-                for kernel in ("xla", "splash")
-            )
-            for stage, fused in zip(on_cpu, on_tpu, strict=True):
+            config = config.replace(model=config.model.replace(attention="xla"))
+            for stage in accelerator_stages(Inputs.read(config)):
                 kinds = costs.traffic(partitioned(stage.trace(jax.devices())), NUM_DEVICES)
-                flops, sent = stage.flops_per_row * stage.config.rows_per_device, sum(kinds.values())
-                ceiling = mfu_ceiling(fused.trace(jax.devices()), flops, sent, NUM_DEVICES, TPUS["v5e"])
+                sent = sum(kinds.values())
                 parts = ", ".join(f"{kind} {size / 1e9:.2f}" for kind, size in kinds.items())
-                print(f"{name} {stage.name}: {sent / 1e9:.2f} GB ({parts}); MFU at most {ceiling:.0%}", flush=True)
+                print(f"{name} {stage.name}: {sent / 1e9:.2f} GB ({parts})", flush=True)
                 gigabytes[name if stage.name == "pretrain" else f"{name}_{stage.name}"] = round(sent / 1e9, 2)
     print(json.dumps(gigabytes))
 

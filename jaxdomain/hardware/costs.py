@@ -21,12 +21,13 @@ _PASSES = {jax.lax.Precision.HIGH: 3, jax.lax.Precision.HIGHEST: 6}  # of bf16, 
 
 
 def traffic(hlo: str, num_devices: int) -> dict[str, float]:
-    """The bytes that a device sends around a ring of all devices, for each kind of collective.
+    """Counts the bytes that a device sends around a ring of all devices, for each kind of collective.
 
     `hlo` is the text of a partitioned program whose loops are scans, such as `Compiled.as_text()`.
     """
     found = _COMPUTATION.findall(hlo)
-    bodies, others = {name: body for _, name, body in found}, (num_devices - 1) / num_devices
+    bodies = {name: body for _, name, body in found}
+    others = (num_devices - 1) / num_devices  # the share of an array that is on other devices
     shares = {"all-reduce": 2 * others, "reduce-scatter": num_devices - 1, "collective-permute": 1}
     sent: dict[str, float] = collections.defaultdict(float)
 
@@ -44,19 +45,21 @@ def traffic(hlo: str, num_devices: int) -> dict[str, float]:
 
 
 def matrix_flops(jaxpr: Any, num_devices: int, width: int) -> float:
-    """The FLOPs for which the products occupy a device's matrix unit, which is a square of this width.
+    """Counts the FLOPs for which the products occupy a device's matrix unit, a square of this width.
 
     Unlike a model's FLOPs, they include what is recomputed, and the zeros that fill the unit beside a narrow matrix.
     """
     total = 0.0
     for equation in jaxpr.eqns:
-        name, params = equation.primitive.name, equation.params
+        name = equation.primitive.name
+        params = equation.params
         if name == "dot_general":
             total += _product_flops(equation, width) / num_devices
         sharers = 1 if name == "shard_map" else num_devices
         inner = [matrix_flops(each, sharers, width) for each in jaxprs_in_params(params)]
         if name == "pallas_call":  # splash attention, which skips the blocks above the diagonal
-            *_, blocks = grid = params["grid_mapping"].grid
+            grid = params["grid_mapping"].grid
+            blocks = grid[-1]
             total += sum(inner) * math.prod(grid) * (blocks + 1) / (2 * blocks)
         elif inner:
             total += max(inner) * (params["length"] if name == "scan" else 1)
@@ -64,9 +67,11 @@ def matrix_flops(jaxpr: Any, num_devices: int, width: int) -> float:
 
 
 def matmul_peak(dtype: Any = "float32") -> float:
-    """The FLOP/s that a large matrix product reaches on one device: what to set those costs against."""
+    """Measures the FLOP/s that a large matrix product reaches on one device: what to set those costs against."""
     size = 2048 if jax.default_backend() == "cpu" else 8192
-    x, product, times = jnp.ones((size, size), dtype), jax.jit(jnp.matmul), []
+    x = jnp.ones((size, size), dtype)
+    product = jax.jit(jnp.matmul)
+    times = []
     for _ in range(5):
         start = time.perf_counter()
         product(x, x).block_until_ready()
@@ -75,8 +80,12 @@ def matmul_peak(dtype: Any = "float32") -> float:
 
 
 def _bytes(shape: str) -> float:
-    arrays = _ARRAY.findall(shape)
-    return sum(int(bits or 8) / 8 * math.prod(map(int, re.findall(r"\d+", sizes))) for bits, sizes in arrays)
+    """Adds up the arrays in an HLO shape, such as `(bf16[8,128], pred[4])`."""
+    total = 0.0
+    for bits, sizes in _ARRAY.findall(shape):
+        count = math.prod(int(size) for size in sizes.split(",") if size)
+        total += count * int(bits or 8) / 8
+    return total
 
 
 def _trips(line: str, bodies: dict[str, str]) -> int:
@@ -91,8 +100,10 @@ def _product_flops(equation: Any, width: int) -> int:
     """The right operand lies in the unit, in whole tiles, and the rows of the left one stream through."""
     left, right = (each.aval for each in equation.invars)
     (contracted, _), (batched, _) = equation.params["dimension_numbers"]
-    depth, count = (math.prod(left.shape[axis] for axis in axes) for axes in (contracted, batched))
-    rows, columns = (each.size // max(depth * count, 1) for each in (left, right))
+    depth = math.prod(left.shape[axis] for axis in contracted)
+    count = math.prod(left.shape[axis] for axis in batched)
+    rows = left.size // max(depth * count, 1)
+    columns = right.size // max(depth * count, 1)
     tiles = math.ceil(depth / width) * math.ceil(columns / width)
     precision = equation.params["precision"]
     passes = _PASSES.get(precision[0], 1) if isinstance(precision, tuple) and left.dtype == "float32" else 1

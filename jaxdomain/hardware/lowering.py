@@ -12,10 +12,12 @@ from jaxdomain.workflows.stage import Stage
 
 
 def accelerator_stages(inputs: Inputs) -> Iterator[Stage]:
-    """Each stage that trains the Transformer."""
-    config, corpus = inputs.setup.config, inputs.corpus()
+    """Yields each stage that trains the Transformer."""
+    config = inputs.setup.config
+    corpus = inputs.corpus()
     for name in ("pretrain", "finetune"):
-        if (settings := getattr(config, name)).precision == "auto":  # which would choose for this machine
+        settings = getattr(config, name)
+        if settings.precision == "auto":  # which would choose for this machine
             config = config.replace(**{name: settings.replace(precision="bf16")})
     setup = dataclasses.replace(inputs.setup, config=config)
 

@@ -59,12 +59,14 @@ def selftest(
         raise InputError(f"`selftest` checks one host, and here are {jax.process_count()}. Run it on a smaller slice.")
     preset = preset or ("tiny" if jax.default_backend() == "cpu" else "24m-wide")
     config = PretrainConfig(max_steps=2 * _HALF, logging_steps=_HALF, precision=precision).sized(preset, num_rows=1)
-    context, dtype = SHAPES[preset]["context"], np.dtype(activation_dtype(precision))
+    context = SHAPES[preset]["context"]
+    dtype = np.dtype(activation_dtype(precision))
     yield f"{jax.device_count()} x {jax.devices()[0].device_kind}, JAX {jax.__version__}, {preset} in {dtype}"
     checks = [check_attention(context, head_size, dtype) for head_size in (16, 128)]
     yield from map(str, checks)
 
-    events, _ = demo.generate(2 * _HALF * config.rows_per_device * jax.device_count() * context // _EVENTS_PER_USER)
+    num_rows = 2 * _HALF * config.rows_per_device * jax.device_count()
+    events, _ = demo.generate(num_rows * context // _EVENTS_PER_USER)
     log = read_events(events, _SCHEMA)
     tokenizer = DomainTokenizer.fit(log, _SCHEMA)
     shape = DomainTransformerConfig.from_preset(preset, vocab_size=tokenizer.vocab_size, anchoring=Anchoring(visit=0))
@@ -80,7 +82,8 @@ def selftest(
 
 def check_attention(length: int, head_size: int, dtype: Any) -> Check:
     """The default kernel's output and gradients on packed rows, one on each device, against the definition in fp32."""
-    rng, mesh = np.random.default_rng(0), make_mesh()
+    rng = np.random.default_rng(0)
+    mesh = make_mesh()
     inputs = rng.normal(size=(4, mesh.size, length, 2, head_size)).astype(dtype)
     segment_ids = np.sort(rng.integers(1, 4, (mesh.size, length), np.int32))
     segment_ids[:, -5:] = 0
@@ -116,7 +119,8 @@ def check_resume(train: Callable[..., ModelRun], config: PretrainConfig, whole: 
 
 def check_scoring(scorer: Scorer, log: EventLog) -> Check:
     """Embeddings as `embed` gives them, against those without a fused kernel and with no product rounded."""
-    model, examples = JaxBackend.of(scorer.saved).model, examples_at(log)
+    model = JaxBackend.of(scorer.saved).model
+    examples = examples_at(log)
     plain = JaxBackend(model.clone(config=model.config.replace(attention="xla")), scorer.saved.params)
     with jax.default_matmul_precision("highest"):
         expected = Scorer(scorer.saved, plain).embed_examples(log, examples)
@@ -146,6 +150,7 @@ def _norm(tree: PyTree, origin: PyTree = None) -> float:
 def _speed(record: dict[str, Any], dtype: Any) -> str:
     flops = record["flops_per_second"]
     line = f"{record['events_per_second']:,.0f} events/s, {flops / 1e12:.3g} TFLOP/s"
+    line += f", data wait {record['data_wait_per_second']:.0%}"
     if "mfu" in record:
         return f"{line}, MFU {record['mfu']:.1%}"
     peak = matmul_peak(dtype) * (1 if jax.default_backend() == "cpu" else jax.device_count())  # CPU devices share cores

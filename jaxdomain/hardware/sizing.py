@@ -1,74 +1,136 @@
-"""What the compiler's program says of a stage on some chips: its memory, its traffic and the most MFU it allows."""
+"""What a stage would take on some chips: its memory, its traffic, and the most MFU that they and their host allow."""
 
 import bisect
 import dataclasses
 import functools
+import math
 import re
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from jaxdomain.config.training import TrainConfig
 from jaxdomain.hardware import costs
-from jaxdomain.hardware.chips import Chip
+from jaxdomain.hardware.topology import Topology
+from jaxdomain.training.batches import Rows, take
 from jaxdomain.workflows.stage import Stage
 
 _GIB = 2**30
+_TIMED_ROWS = 32
 
 
 class StepPlan(NamedTuple):
-    """A step with one size of micro-batch, on one chip. What the compiler did not say, as it refused it, is None."""
+    """A step with one size of micro-batch, on one chip. If the compiler refused it, only its memory may be known.
+
+    Attributes:
+        needed: Its memory, in GiB.
+        sent: The bytes that it sends.
+        seconds: The time of its matrix products or of its traffic, whichever is the slower.
+    """
 
     config: TrainConfig
     fits: bool
     needed: float | None
-    """In GiB."""
-    traffic: float | None = None
-    """The GB that it sends."""
-    ceiling: float | None = None
-    """On MFU."""
+    sent: float = math.nan
+    seconds: float = math.nan
+
+
+class Speed(NamedTuple):
+    """The most that one host and its chips can do, in rows a second.
+
+    Attributes:
+        peak: What the chips would take at an MFU of 100%.
+        chips: What they can take, by their matrix products and their traffic.
+        core: What one core makes.
+        threads: How many make rows.
+    """
+
+    peak: float
+    chips: float
+    core: float
+    threads: int
 
     @property
-    def speed(self) -> str:
-        return f"{self.traffic:.2f} GB sent by each chip in a step; MFU at most {self.ceiling:.0%} (an estimate)"
+    def ceiling(self) -> float:
+        """On the MFU."""
+        return min(self.peak, self.chips, self.core * self.threads) / self.peak
+
+    @property
+    def cores_needed(self) -> int:
+        """How many cores it would take to keep the chips busy."""
+        return math.ceil(min(self.peak, self.chips) / self.core)
+
+    def __str__(self) -> str:
+        limit = "the host" if self.cores_needed > self.threads else "the chips"
+        return (
+            f"MFU at most {self.ceiling:.1%} (an estimate), set by {limit}: a core here makes {self.core:,.0f} rows a "
+            f"second, and a host's chips could take those of {self.cores_needed:,}."
+        )
 
 
 @dataclasses.dataclass(frozen=True)
 class StagePlan:
-    """A stage's step as it is configured, and with the largest micro-batch that fits and gives the same batch."""
+    """A stage's step as it is configured, and with the largest micro-batch that fits and gives the same batch.
+
+    Attributes:
+        rows_per_core: How many rows one core of this machine makes in a second.
+        largest: That of one row if none fits, and None if it was not looked for.
+    """
 
     stage: str
-    available: float
-    """In GiB."""
+    topology: Topology
+    flops_per_row: float
+    rows_per_core: float
     given: StepPlan
     largest: StepPlan | None = None
-    """That of one row if none fits, and None if it was not looked for."""
 
     @property
     def fits(self) -> bool:
         return self.given.fits
 
+    def speed(self, step: StepPlan) -> Speed:
+        num_chips = self.topology.chips_per_host
+        return Speed(
+            peak=num_chips * self.topology.chip.peak / self.flops_per_row,
+            chips=num_chips * step.config.rows_per_device / step.seconds,
+            core=self.rows_per_core,
+            threads=max(step.config.dataloader_num_workers, 1),
+        )
+
     def __str__(self) -> str:
         return "\n  ".join(self._lines())
 
     def _lines(self) -> Iterator[str]:
-        given, largest, config, flag = self.given, self.largest, self.given.config, f"--{self.stage}."
+        config = self.given.config
         batch = f"{config.per_device_batch_size} rows x {config.gradient_accumulation_steps} micro-batches"
-        needed = "more than it has" if given.needed is None else f"{given.needed:.2f} GiB"
+        needed = "more than it has" if self.given.needed is None else f"{self.given.needed:.2f} GiB"
         verdict = "it fits" if self.fits else "it does not fit"
-        yield f"{self.stage}: {batch} need {needed} on each chip, of {self.available:g} GiB: {verdict}."
+        usable = self.topology.chip.usable_memory
+        yield f"{self.stage}: {batch} need {needed} on each chip, of {usable:.3g} GiB: {verdict}."
         if self.fits:
-            yield given.speed
-        if largest is None:
-            return
-        if self.fits and largest is given:
+            yield from self._costs(self.given)
+        if self.largest is not None:
+            yield from self._advice(self.largest)
+
+    def _costs(self, step: StepPlan) -> Iterator[str]:
+        yield f"Each chip sends {step.sent / 1e9:.2f} GB in a step."
+        yield str(self.speed(step))
+
+    def _advice(self, largest: StepPlan) -> Iterator[str]:
+        config = largest.config
+        flag = f"--{self.stage}."
+        if self.fits and largest is self.given:
             yield "No larger micro-batch fits and gives the same batch."
         elif largest.fits:
-            rows, steps = largest.config.per_device_batch_size, largest.config.gradient_accumulation_steps
             yield f"The largest micro-batch that fits and gives the same batch needs {largest.needed:.2f} GiB:"
-            yield f"  {flag}per-device-batch-size {rows} {flag}gradient-accumulation-steps {steps}"
-            yield f"  {largest.speed}"
+            yield (
+                f"  {flag}per-device-batch-size {config.per_device_batch_size} "
+                f"{flag}gradient-accumulation-steps {config.gradient_accumulation_steps}"
+            )
+            yield from (f"  {line}" for line in self._costs(largest))
         else:
             yield "Not even one row fits. Try:"
             if not config.gradient_checkpointing:
@@ -78,43 +140,52 @@ class StagePlan:
             yield "  a shorter --model.context, or chips with more memory"
 
 
-def plan_stage(stage: Stage, devices: Sequence[Any], chip: Chip, search: bool = True) -> StagePlan:
+def plan_stage(stage: Stage, topology: Topology, search: bool = True) -> StagePlan:
     """Compiles the step as configured, and with `search` bisects the micro-batches that divide a device's rows."""
-    total, usual = stage.config.rows_per_device, stage.config.per_device_batch_size
+    assert stage.flops_per_row is not None
+    total = stage.config.rows_per_device
+    usual = stage.config.per_device_batch_size
 
     @functools.cache
     def step(rows: int) -> StepPlan:
         config = stage.config.replace(per_device_batch_size=rows, gradient_accumulation_steps=total // rows)
-        return plan_step(stage.trace(devices, config), config, stage.flops_per_row, devices, chip)
+        return plan_step(stage.trace(topology.devices, config), config, topology)
 
+    plan = StagePlan(stage.name, topology, stage.flops_per_row, _rows_per_core(stage.rows.source), step(usual))
     if not search:
-        return StagePlan(stage.name, chip.memory, step(usual))
+        return plan
     sizes = [rows for rows in range(1, total + 1) if total % rows == 0]
-    low, high = (sizes.index(usual) + 1, len(sizes)) if step(usual).fits else (0, sizes.index(usual))
-    fitting = bisect.bisect_left(sizes, True, low, high, key=lambda rows: not step(rows).fits)
-    return StagePlan(stage.name, chip.memory, step(usual), step(sizes[max(fitting - 1, 0)]))
+    place = sizes.index(usual)
+    low, high = (place + 1, len(sizes)) if plan.fits else (0, place)
+    num_fitting = bisect.bisect_left(sizes, True, low, high, key=lambda rows: not step(rows).fits)
+    return dataclasses.replace(plan, largest=step(sizes[max(num_fitting - 1, 0)]))
 
 
-def plan_step(
-    traced: jax.stages.Traced, config: TrainConfig, flops_per_row: float, devices: Sequence[Any], chip: Chip
-) -> StepPlan:
+def plan_step(traced: jax.stages.Traced, config: TrainConfig, topology: Topology) -> StepPlan:
+    """Compiles a traced step, and reads its costs off the program."""
+    chip = topology.chip
+    num_devices = len(topology.devices)
     try:
-        compiled = traced.lower().compile()
+        compiled = traced.lower().compile(topology.compiler_options)
     except RuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
         used = re.search(r"(?:Used |temporaries \()([\d.]+)G", str(error))
-        return StepPlan(config, False, float(used[1]) if used else None)
+        return StepPlan(config, fits=False, needed=float(used[1]) if used else None)
+
     usage: Any = compiled.memory_analysis()
     kept = usage.argument_size_in_bytes + usage.output_size_in_bytes - usage.alias_size_in_bytes
     needed = (kept + usage.temp_size_in_bytes + usage.generated_code_size_in_bytes) / _GIB
-    sent = sum(costs.traffic(compiled.as_text() or "", len(devices)).values())
-    ceiling = mfu_ceiling(traced, flops_per_row * config.rows_per_device, sent, len(devices), chip)
-    return StepPlan(config, needed <= chip.memory, needed, sent / 1e9, ceiling)
+    sent = sum(costs.traffic(compiled.as_text() or "", num_devices).values())
+    multiplying = costs.matrix_flops(traced.jaxpr, num_devices, chip.width) / chip.peak
+    sending = sent / (chip.ring * 1e9)
+    return StepPlan(config, needed <= chip.usable_memory, needed, sent, seconds=max(multiplying, sending))
 
 
-def mfu_ceiling(traced: jax.stages.Traced, flops: float, sent: float, num_devices: int, chip: Chip) -> float:
-    """The MFU of a step in which a chip does these FLOPs and sends these bytes, if only the slower took any time."""
-    peak = chip.tflops * 1e12
-    seconds = max(costs.matrix_flops(traced.jaxpr, num_devices, chip.width) / peak, sent / (chip.ring * 1e9))
-    return flops / peak / seconds
+def _rows_per_core(rows: Rows) -> float:
+    """Times the making of a batch, after one that loads whatever is loaded only once."""
+    indices = np.arange(2 * _TIMED_ROWS) % len(rows)
+    take(rows, indices[:_TIMED_ROWS])
+    start = time.process_time()
+    take(rows, indices[_TIMED_ROWS:])
+    return _TIMED_ROWS / max(time.process_time() - start, 1e-6)

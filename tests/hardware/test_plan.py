@@ -1,5 +1,9 @@
-"""What `plan` makes of programs that are compiled for CPUs. `make plan` asks a TPU's compiler."""
+"""What `plan` makes of programs compiled for CPUs, and for GPUs where the plugin of `make plan` is installed."""
 
+import dataclasses
+import importlib.util
+import subprocess
+import sys
 import types
 
 import jax
@@ -7,11 +11,14 @@ import numpy as np
 import pytest
 
 import jaxdomain as jd
+from jaxdomain.errors import InputError
 from jaxdomain.hardware import costs
 from jaxdomain.hardware.chips import TPUS
 from jaxdomain.hardware.lowering import accelerator_stages
-from jaxdomain.hardware.sizing import mfu_ceiling, plan_stage, plan_step
+from jaxdomain.hardware.sizing import Speed, plan_stage, plan_step
+from jaxdomain.hardware.topology import Topology, describe
 from jaxdomain.training import Arrays
+from jaxdomain.training.datasets import RowDataset
 from jaxdomain.workflows.inputs import Inputs
 from jaxdomain.workflows.stage import Stage, Weights
 from tests.synthetic import write_run
@@ -19,13 +26,17 @@ from tests.synthetic import write_run
 CONFIG, V5E = jd.TrainConfig(per_device_batch_size=4, gradient_accumulation_steps=3), TPUS["v5e"]
 
 
+def cpus_as_v5e(count=4, **changes):
+    return Topology(dataclasses.replace(V5E, **changes), jax.devices()[:count])
+
+
 def planned(compile):
     traced = types.SimpleNamespace(lower=lambda: types.SimpleNamespace(compile=compile))
-    return plan_step(traced, CONFIG, 1, jax.devices(), V5E)
+    return plan_step(traced, CONFIG, cpus_as_v5e())
 
 
 def refusing(message):
-    def compile():
+    def compile(options):
         raise jax.errors.JaxRuntimeError(message)
 
     return compile
@@ -41,7 +52,7 @@ def test_only_a_lack_of_memory_is_taken_for_one():
 def test_a_donated_state_counts_once():
     state = jax.ShapeDtypeStruct((2**14, 2**14), "float32")  # 1 GiB
     traced = jax.jit(lambda x, y: (x + 1, y @ y), donate_argnums=0).trace(state, np.ones((2, 2)))
-    assert plan_step(traced, CONFIG, 1, jax.devices()[:1], V5E).needed == pytest.approx(1, abs=0.01)
+    assert plan_step(traced, CONFIG, cpus_as_v5e(1)).needed == pytest.approx(1, abs=0.01)
 
 
 class SquareStage(Stage):
@@ -50,7 +61,8 @@ class SquareStage(Stage):
     name, config, module = "pretrain", CONFIG, types.SimpleNamespace(apply=None)
 
     def __init__(self, length, flops_per_row=1):
-        self.rows, self.flops_per_row = Arrays(np.ones((1, length), np.int32)), flops_per_row
+        self.rows = RowDataset(Arrays(np.ones((1, length), np.int32)))
+        self.flops_per_row = flops_per_row
 
     def loss_fn(self, params, apply_fn, batch, key):
         return jax.numpy.sin(params["w"][batch.reshape(-1)] @ params["w"]).sum(), 1, {}
@@ -64,10 +76,10 @@ class SquareStage(Stage):
 
 @pytest.mark.slow
 def test_the_largest_micro_batch_fits_and_the_next_does_not():
-    stage, devices = SquareStage(4096), jax.devices()
-    row = plan_stage(stage, devices, V5E, search=False).given.needed / 4
+    stage = SquareStage(4096)
+    row = plan_stage(stage, cpus_as_v5e(), search=False).given.needed / 4
     for rows, expected in [(20, 12), (7, 6), (4.5, 4), (2.5, 2), (0.5, 1)]:
-        plan = plan_stage(stage, devices, V5E._replace(memory=rows * row))
+        plan = plan_stage(stage, cpus_as_v5e(memory=rows * row))
         assert plan.fits == (rows > 4) and plan.largest.config.per_device_batch_size == expected
         advice = {4: "No larger micro-batch", 1: "--pretrain.parallelism fsdp"}.get(expected)
         flags = (
@@ -77,11 +89,46 @@ def test_the_largest_micro_batch_fits_and_the_next_does_not():
         assert flags in str(plan)
 
 
-def test_the_ceiling_is_set_by_the_products_or_by_the_traffic():
-    flops, traced = 2 * 2 * 4096 * 128 * 128, SquareStage(4096).trace(jax.devices())
-    step = plan_step(traced, CONFIG, flops, jax.devices(), V5E._replace(ring=1e6))
-    assert step.ceiling == pytest.approx(2 / 3) and "MFU at most 67% (an estimate)" in step.speed
-    assert mfu_ceiling(traced, V5E.tflops * 1e12, 4 * V5E.ring * 1e9, 4, V5E) == pytest.approx(1 / 4)
+def test_the_chips_are_held_back_by_their_products_or_by_their_traffic():
+    stage = SquareStage(4096, flops_per_row=2 * 2 * 4096 * 128 * 128)  # two of the three products count
+    plan = plan_stage(stage, cpus_as_v5e(ring=1e6), search=False)
+    speed = plan.speed(plan.given)
+    assert speed.chips / speed.peak == pytest.approx(2 / 3)
+    slowly_wired = plan_stage(stage, cpus_as_v5e(ring=1e-3), search=False).given
+    assert slowly_wired.seconds == pytest.approx(slowly_wired.sent / 1e6)
+
+
+@pytest.mark.parametrize(
+    ("core", "threads", "words"),
+    [
+        (50, 1, "5.0% (an estimate), set by the host"),
+        (50, 4, "20.0%"),
+        (900, 1, "80.0% (an estimate), set by the chips"),
+    ],
+)
+def test_no_ceiling_leaves_the_host_out(core, threads, words):
+    speed = Speed(peak=1000, chips=800, core=core, threads=threads)
+    assert f"MFU at most {words}" in str(speed)
+    assert speed.cores_needed == {50: 16, 900: 1}[core]
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("h100", "like h100:8"), ("h100:2x4", "like h100:8"), ("v5e:8", "like v5e:2x4"), ("a100:12", "or a multiple")],
+)
+def test_a_topology_that_cannot_be_is_refused(name, message):
+    with pytest.raises(InputError, match=message):
+        describe(name)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(importlib.util.find_spec("jax_cuda13_plugin") is None, reason="`make plan` installs the plugin")
+@pytest.mark.parametrize(("topology", "usable"), [("h100:8", 59.3), ("a100:16", 29.5)])
+def test_a_run_compiles_for_gpus(tmp_path, topology, usable):
+    path = write_run(tmp_path, finetune={"mode": "frozen"})
+    command = [sys.executable, "-m", "jaxdomain", "plan", path, "--topology", topology, "--no-search"]
+    process = subprocess.run(command, capture_output=True, text=True)
+    assert f"of {usable} GiB: it fits" in process.stdout and "set by the host" in process.stdout, process.stderr
 
 
 @pytest.mark.slow

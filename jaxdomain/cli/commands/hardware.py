@@ -9,10 +9,10 @@ from jaxdomain.config.training import Precision
 
 
 def plan(config: Config, /, topology: str, keys: RunFlags, search: bool = True) -> None:
-    """Prints the memory and the traffic of each stage, and the most MFU that it allows.
+    """Prints the memory and the traffic of each stage, and the most MFU that the chips and their host allow.
 
     Args:
-        topology: A TPU slice, such as v5e:2x4.
+        topology: A TPU slice such as v5e:2x4, or a number of GPUs such as h100:8 or a100:8.
         search: Also find the largest micro-batch that fits, which takes a few more compilations.
     """
     from jaxdomain.hardware.plan import plan
