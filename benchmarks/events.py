@@ -14,7 +14,7 @@ import polars as pl
 from common import Cost, command
 
 import jaxdomain as jd
-from jaxdomain.drafting import propose_config
+from jaxdomain.drafting import Hints, propose_config
 from jaxdomain.tasks.metrics import auc
 
 CARDS = "cards_swapped"
@@ -26,7 +26,8 @@ def run(events: pathlib.Path, folder: pathlib.Path, **flags: str) -> Figures:
     config, note = folder.with_suffix(".yaml"), folder.with_suffix(".cost.json")
     if not note.exists():
         parsing = jd.Parsing(id="event_id") if flags else jd.Parsing()
-        config.write_text(propose_config(str(events), parsing=parsing, output=str(folder), **flags), encoding="utf-8")
+        hints = Hints(parsing=parsing, output=str(folder), **flags)
+        config.write_text(propose_config([str(events)], hints), encoding="utf-8")
         note.write_text(json.dumps(command("run", config)))
     cost = Cost(*json.loads(note.read_text()))
     return {"CPU minutes": cost.cpu_seconds / 60, "GB": cost.gigabytes}

@@ -17,7 +17,7 @@ from common import Cost, command, save_config
 
 import jaxdomain as jd
 from jaxdomain import storage
-from jaxdomain.drafting import propose_config
+from jaxdomain.drafting import Hints, propose_config
 from jaxdomain.evaluation import paired_interval
 
 CARDS, GROCERIES, ICU, SWAPPED = "birmingham_cards", "complete_journey", "physionet2012", "groceries_swapped"
@@ -69,7 +69,7 @@ class Log:
         if not proposed.exists():
             self.output.mkdir(parents=True, exist_ok=True)
             events, labels = map(str, self.tables(draw))
-            proposed.write_text(propose_config(events, labels=labels, parsing=jd.Parsing()), encoding="utf-8")
+            proposed.write_text(propose_config([events], Hints(labels=labels)), encoding="utf-8")
         keys = {section: keys for variant in variants for section, keys in VARIANTS[variant].items()}
         config = jd.RunConfig.read(proposed, keys)
         folder = self.output / ("+".join(variants) or "default")

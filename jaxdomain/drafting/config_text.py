@@ -1,167 +1,141 @@
-"""`jaxdomain init`: a commented config for a log, sized to the data and the machine."""
+"""The lines of the config that `init` prints, with its reasons as comments."""
 
-import logging
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-import polars as pl
 import yaml
 
 from jaxdomain.config.labels import LabelsConfig
 from jaxdomain.config.model import ModelConfig
 from jaxdomain.config.presets import Preset
-from jaxdomain.config.tables import EventsConfig, Parsing
-from jaxdomain.drafting.label_columns import propose_columns
 from jaxdomain.drafting.proposal import Proposal
-from jaxdomain.drafting.several_tables import propose_tables
-from jaxdomain.errors import InputError
 from jaxdomain.ingest.times import show
-from jaxdomain.labels import Examples, read_examples
-from jaxdomain.tables import EventLog, read_events
-from jaxdomain.tokenizer import DomainTokenizer
-from jaxdomain.tokenizer.unseen import unseen_shares, unseen_warnings
-from jaxdomain.workflows.inputs import fit_target
+from jaxdomain.labels import Examples
+from jaxdomain.schema import Field
+from jaxdomain.tables import EventLog
+from jaxdomain.tables.sources import Source
+from jaxdomain.tasks import fit_task
 
-logger = logging.getLogger(__name__)
+NO_LABELS = [
+    "# Without labels, `run` pre-trains a model for `forecast`, `surprise` and `embed`. The log can give labels:",
+    "# labels:",
+    "#   rule: {target: no_event, every: 1mo, active_within: 90d}",
+    "#   horizon: 28d",
+]
 
 _ENOUGH_EVENTS: dict[Preset, int] = {"330m-wide": 2_000_000_000, "24m-wide": 100_000_000, "small": 2_000_000}
-_NO_LABELS = """\
-# Without labels, `run` pre-trains a model for `forecast`, `surprise` and `embed`. Labels can be made from the log:
-# labels:
-#   rule: {target: no_event, every: 1mo, active_within: 90d}
-#   horizon: 28d"""
 
 
-def propose_config(
-    *events: str,
-    parsing: Parsing,
-    labels: str | None = None,
-    features: str | None = None,
-    user: str | None = None,
-    time: str | None = None,
-    output: str | None = None,
-    event_label: str | None = None,
-    columns: Mapping[str, str] = {},
-) -> str:
-    """The config's text. All tables are read in full, so that whatever would stop `run` stops this instead.
-
-    `columns` holds the keys of `labels` that name columns. An empty `cutoff` says that there is none.
-    """
-    if columns and labels is None and (event_label is None or columns.keys() != {"split"}):
-        raise InputError("--label, --cutoff, --split and --label-user name columns of a label table. Give --labels.")
-    if features is not None and labels is None and event_label is None:
-        raise InputError("--features needs --labels or --event-label: features belong to labelled examples.")
-    proposals = propose_tables(
-        events,
-        user,
-        time,
-        parsing,
-        labels=labels,
-        event_label=event_label,
-        split=None if labels else columns.get("split"),
-    )
-    source = _combined(proposals)
-    log = read_events(source.source, source.to_schema(), source.to_parsing())
-    name = next(iter(proposals))
-    lines = [
-        f"# {log.num_events:,} events of {len(log.users):,} users. Check this file, then: jaxdomain run FILE",
-        f"# The log runs from {show(log.start)} to {show(log.end)}.",
-        _line(0, "output", output or f"runs/{name}"),
-    ]
-    examples, label_lines = None, [_NO_LABELS]
-    if labels is not None or event_label is not None:
-        # What the flags say of the log's spelling is the only way to settle the label table's.
-        spelling = parsing.model_dump(include={"encoding", "decimal", "time_format"}, exclude_unset=True)
-        config = LabelsConfig(
-            path=labels, features=features, column=event_label, **spelling if labels or features else {}
-        )
-        config = config.replace(**{key: name for key, name in columns.items() if name})
-        if event_label is not None and source.tables:
-            labelled = (each.name for each in log.sources if each.table.has(event_label) or each.table.parsing.id)
-            config = config.replace(table=next(labelled, None))
-        if labels is not None:
-            config = propose_columns(config, log, has_cutoffs=columns.get("cutoff") != "")
-        examples = read_examples(None, log, config)
-        # A candidate item is one of the log's categories, however much it looks like a number.
-        items = [name for name, field in log.schema.fields.items() if not field.is_numeric]
-        if codes := [name for name in items if examples.features.schema.get(name) == pl.Float64]:
-            config = config.replace(categorical_features=codes)
-        label_lines = list(_labels(config, examples))
-    unseen = unseen_shares(log, DomainTokenizer.fit(log, log.schema, holdout=examples))
-    for warning in unseen_warnings(unseen):
-        logger.warning(warning)
-    return "\n".join([*lines, *_events(proposals, log, unseen), *label_lines, *_sizes(log)]) + "\n"
+def heading(log: EventLog, output: str) -> Iterator[str]:
+    yield f"# {log.num_events:,} events of {len(log.users):,} users. Check this file, then: jaxdomain run FILE"
+    yield f"# The log runs from {show(log.start)} to {show(log.end)}."
+    yield _line("output", output)
 
 
-def _combined(proposals: Mapping[str, Proposal]) -> EventsConfig:
-    first, *others = (each.events for each in proposals.values())
-    tables = {name: each.events.model_dump(exclude_defaults=True) for name, each in proposals.items()}
-    return EventsConfig(user=first.user, tables=tables) if others else first
-
-
-def _events(proposals: Mapping[str, Proposal], log: EventLog, unseen: dict[str, float]) -> Iterator[str]:
+def events_section(proposals: Mapping[str, Proposal], log: EventLog, unseen: Mapping[str, float]) -> Iterator[str]:
+    """`unseen` has, for each category, the share of its values that get no token of their own."""
     yield "events:"
     if log.parsing.tables:
-        yield _line(1, "user", log.schema.user)
-        yield "  tables:"
+        yield from _indented([_line("user", log.schema.user), "tables:"])
     for source, proposal in zip(log.sources, proposals.values(), strict=True):
-        depth, schema, reasons = 3 if source.name else 1, source.schema, proposal.reasons
-        yield from [f"    {_scalar(source.name)}:"] if source.name else []
-        yield _line(depth, "path", proposal.events.path)
-        for key, value in source.table.parsing.model_dump(mode="json", exclude_defaults=True).items():
-            yield _line(depth, key, value, "its values must have been known at each event" if key == "join" else None)
-        yield _line(depth, "user", schema.user, reasons.get(schema.user))
-        yield _line(depth, "time", schema.time, reasons.get(schema.time))
-        yield "  " * depth + ("fields:" if schema.fields else "fields: {}")
-        for name, field in schema.fields.items():
-            share = unseen.get(f"{source.name}.{name}" if source.name else name)
-            reason = reasons[name] + ("" if share is None else f"; {share:.1%} unseen")
-            yield _line(depth + 1, name, field.model_dump() if field.per else field.type, reason)
-        for name, reason in proposal.left_out.items():
-            yield f"{'  ' * depth}  # {_scalar(name)} is left out: {_comment(reason)}"
+        lines = list(_table(source, proposal, unseen))
+        if source.name:
+            lines = _indented([f"{_scalar(source.name)}:", *_indented(lines)])
+        yield from _indented(lines)
 
 
-def _labels(config: LabelsConfig, examples: Examples) -> Iterator[str]:
-    target = fit_target(examples, config)
+def _table(source: Source, proposal: Proposal, unseen: Mapping[str, float]) -> Iterator[str]:
+    yield _line("path", proposal.path)
+    for key, value in source.table.parsing.model_dump(mode="json", exclude_defaults=True, exclude={"join"}).items():
+        yield _line(key, value)
+    yield from _joins(proposal)
+    yield _line("user", proposal.user, proposal.reasons.get(proposal.user))
+    yield _line("time", proposal.time, proposal.reasons.get(proposal.time))
+
+    lines = []
+    for name, field in proposal.fields.items():
+        share = unseen.get(f"{source.name}.{name}" if source.name else name)
+        reason = proposal.reasons[name] if share is None else f"{proposal.reasons[name]}; {share:.1%} unseen"
+        lines.append(_field(name, field, reason))
+    lines += [f"# {_field(name, field, proposal.reasons[name])}" for name, field in proposal.withheld.items()]
+    if proposal.withheld:
+        lines.append("# To use those that never change, name them with init's --unchanging, or uncomment them.")
+    lines += [f"# {_scalar(name)} is left out: {_comment(reason)}" for name, reason in proposal.left_out.items()]
+    yield "fields:" if proposal.fields else "# fields:"
+    yield from _indented(lines)
+
+
+def _joins(proposal: Proposal) -> Iterator[str]:
+    """The joins that the fields need, and as comments those that only the withheld fields need."""
+    joins = [join.model_dump(mode="json", exclude_defaults=True) for join in proposal.parsing.join]
+    spare = [join.model_dump(mode="json", exclude_defaults=True) for join in proposal.spare_joins]
+    if joins:
+        yield "join:  # their values must have been known at each event"
+        yield from _indented([f"- {_scalar(join)}" for join in joins])
+        yield from _indented([f"# - {_scalar(join)}  # for the fields that are commented out" for join in spare])
+    elif spare:
+        yield f"# {_line('join', spare, 'for the fields that are commented out')}"
+
+
+def _field(name: str, field: Field, reason: str) -> str:
+    return _line(name, field.model_dump() if field.per else field.type, reason)
+
+
+def labels_section(
+    config: LabelsConfig, examples: Examples, features: Sequence[str], outcomes: Mapping[str, str]
+) -> Iterator[str]:
+    """`outcomes` are the columns that are no `features` since they may be outcomes, each with its reason."""
+    assert examples.labels is not None
+    task = fit_task(examples.labels, examples.splits == "train", config)
+    keys = config.model_dump(mode="json", exclude_defaults=True, exclude={"task"})
+    lines = [_line(key, value) for key, value in keys.items()]
+    lines.append(_line("task", task.task, f"{len(examples):,} examples"))
+    if isinstance(task.positive, str):
+        lines.append(_line("positive", task.positive, f"the class whose chance is scored, not {task.classes[0]!r}"))
+    if config.horizon is None and config.column is None:
+        lines.append("# horizon: 28d  # how far a label looks ahead, so that no label reaches into a later split")
+    lines += [f"# {_comment(note)}" for note in examples.notes]
+    if features:
+        lines.append("use_features:  # Remove any that is not known at the cutoff: an outcome gives the label away.")
+    elif outcomes:
+        lines.append("# use_features:  # Add only those that are known at the cutoff.")
+    lines += _indented([f"- {_scalar(name)}" for name in features])
+    lines += _indented([f"# - {_scalar(name)}  # left out: {reason}" for name, reason in outcomes.items()])
     yield "labels:"
-    for key, value in (
-        config.replace(time_format=examples.time_format).model_dump(mode="json", exclude_defaults=True).items()
-    ):
-        yield _line(1, key, value)
-    yield _line(1, "task", target.task, f"{len(examples):,} examples")
-    if isinstance(target.positive, str):
-        yield _line(1, "positive", target.positive, f"the class whose chance is scored, not {target.classes[0]!r}")
-    yield from (f"  # {_comment(note)}" for note in examples.notes)
-    if examples.features.width:
-        yield "  use_features:  # Remove any that is not known at the cutoff: an outcome here gives the label away."
-        yield from (f"    - {_scalar(name)}" for name in examples.features.columns)
+    yield from _indented(lines)
 
 
-def _sizes(log: EventLog) -> Iterator[str]:
+def choose_preset(num_events: int, platform: str) -> Preset:
+    """The largest model that so many events can train. A CPU always gets the smallest."""
+    large_enough = (preset for preset, enough in _ENOUGH_EVENTS.items() if num_events >= enough)
+    return "tiny" if platform == "cpu" else next(large_enough, "tiny")
+
+
+def model_section(log: EventLog) -> Iterator[str]:
     import jax
 
-    on_cpu, count = jax.default_backend() == "cpu", jax.device_count()
-    larger = (preset for preset, enough in _ENOUGH_EVENTS.items() if log.num_events >= enough and not on_cpu)
-    preset: Preset = next(larger, "tiny")
-    longest = max(int(np.diff(shard.offsets).max()) for shard in log.shards()) + 1
-    context = min(ModelConfig(preset=preset).to_transformer(1).context, max(1 << (longest - 1).bit_length(), 16))
+    preset = choose_preset(log.num_events, jax.default_backend())
+    longest = int(log.counts.max())
+    fitting_context = max(1 << longest.bit_length(), 16)
+    context = min(ModelConfig(preset=preset).to_transformer(1).context, fitting_context)
+    machine = f"{jax.device_count()} x {jax.devices()[0].device_kind}"
+    why_context = f"events or visits that the Transformer sees; the longest history has {longest:,} events"
+    lines = [_line("preset", preset, f"for this many events on {machine}"), _line("context", context, why_context)]
     yield "model:"
-    yield _line(1, "preset", preset, f"for this many events on {count} x {jax.devices()[0].device_kind}")
-    yield _line(
-        1,
-        "context",
-        context,
-        f"events or visits that the Transformer sees; the longest history has {longest - 1:,} events",
-    )
+    yield from _indented(lines)
     if context > 512:
         yield "# `jaxdomain plan` says whether this fits a TPU, and with how many rows at a time."
     yield "# Each stage sizes its batch and steps from the data. `jaxdomain run --help` lists every key."
 
 
-def _line(depth: int, key: str, value: Any, comment: str | None = None) -> str:
-    return f"{'  ' * depth}{_scalar(key)}: {_scalar(value)}" + (f"  # {_comment(comment)}" if comment else "")
+def _indented(lines: Sequence[str]) -> list[str]:
+    return [f"  {line}" for line in lines]
+
+
+def _line(key: str, value: Any, comment: str | None = None) -> str:
+    line = f"{_scalar(key)}: {_scalar(value)}"
+    return f"{line}  # {_comment(comment)}" if comment else line
 
 
 def _scalar(value: Any) -> str:

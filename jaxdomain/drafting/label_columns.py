@@ -1,56 +1,84 @@
-"""Which columns of a label table are the label, the cutoff and the split, where they go by other names."""
+"""Which columns of a label table are the label, the cutoff and the split, and which may be features."""
+
+from collections.abc import Sequence
 
 from jaxdomain.config.labels import LabelsConfig
-from jaxdomain.drafting.roles import STANDING_TIME, time_evidence
-from jaxdomain.drafting.sample import Column, sample_columns
+from jaxdomain.drafting import words
+from jaxdomain.drafting.measures import share_told
+from jaxdomain.drafting.sample import Column, readable_columns, sample_columns
 from jaxdomain.errors import InputError
 from jaxdomain.ingest.header import UNNAMED
 from jaxdomain.ingest.names import fold, listing
-from jaxdomain.ingest.opening import open_table
+from jaxdomain.ingest.reader import Table
+from jaxdomain.labels import Examples
 from jaxdomain.labels.splits import SPELLINGS
 from jaxdomain.tables.log import EventLog
 
-_LABEL = "label target outcome y"
 _MEDS_LABELS = ("boolean_value", "integer_value", "float_value", "categorical_value")
-_CUTOFF = "cutoff cut prediction predict asof as snapshot index reference ref observation scoring"
+_TELLS_TOO_MUCH = 0.1
+"""The `share_told` of a column that alone has an AUC of about 0.7."""
 
 
-def propose_columns(config: LabelsConfig, log: EventLog, has_cutoffs: bool = True) -> LabelsConfig:
-    """Fills in the keys that were not set. Dates that may be the cutoff are never passed over without asking."""
-    user = config.user or log.schema.user
-    keys = [user, config.cutoff, config.column or config.label, config.split, log.parsing.id or user]
-    table = open_table(config.path, config.to_parsing(), "labels", keys)
-    names = [name for name in dict.fromkeys(table.columns) if fold(name) not in map(fold, keys)]
-    names = [
-        name for name in names if not UNNAMED.fullmatch(name) and all(name in each.columns for each in table.parts)
-    ]
-    unusable = table.unusable(names)
-    names = [name for name in names if name not in unusable]
-    columns = sample_columns(table, names) if names else []
-    dates = [column for column in columns if time_evidence(column, config.time_format) > 1 or _is_dated(column)]
+def propose_columns(
+    table: Table, config: LabelsConfig, log: EventLog, has_cutoffs: bool
+) -> tuple[LabelsConfig, list[str]]:
+    """The config with the keys that were not set filled in, and the other columns but for dates.
+
+    Dates that may be the cutoff are never passed over without asking.
+    """
+    keys = [config.user or log.schema.user, config.cutoff, config.label_column, config.split]
     by_event = config.column is not None or (log.parsing.id is not None and table.has(log.parsing.id))
+    if by_event:
+        keys += [log.parsing.id or log.schema.user, log.schema.user, log.schema.time]
+    names, _ = readable_columns(table)
+    names = [name for name in names if fold(name) not in map(fold, keys) and not UNNAMED.fullmatch(name)]
+    columns = sample_columns(table, names) if names else []
+    dates = [column for column in columns if column.holds_times or _holds_compact_dates(column)]
 
     def is_open(key: str) -> bool:
         return key not in config.model_fields_set and not table.has(key)
 
-    likely = [column for column in dates if not column.is_called(STANDING_TIME)]
+    likely = [column for column in dates if not column.is_called(words.STANDING_TIME)]
     if likely and is_open("cutoff") and has_cutoffs and not by_event:
-        named = [column for column in likely if column.is_called(_CUTOFF)]
-        if len(named) != 1:
-            raise InputError(
-                f"{table.name} has no column 'cutoff', but has dates in {listing(each.name for each in likely)}. "
-                "Name with --cutoff the time as of which each label is predicted. With --cutoff '' there is none, "
-                "and each example sees its user's whole history."
-            )
-        config = config.replace(cutoff=named[0].name)
-    if is_open("split") and len(splits := list(filter(_holds_splits, columns))) == 1:
+        config = config.replace(cutoff=_choose_cutoff(likely, table))
+    splits = list(filter(_holds_splits, columns))
+    if is_open("split") and len(splits) == 1:
         config = config.replace(split=splits[0].name)
     rest = [each for each in columns if each not in dates and each.name != config.split and each.text.count()]
     if is_open("label") and config.column is None:
-        named = [column for column in rest if column.is_called(_LABEL) or column.name in _MEDS_LABELS] or rest
-        config = config.replace(label=named[0].name) if len(named) == 1 else config
-    unused = [each.name for each in dates if each.raw.dtype.is_temporal() and each.name != config.cutoff]
-    return config.replace(ignore_features=[name for name in unused if not by_event or name != log.schema.time])
+        named = [column for column in rest if column.is_called(words.LABEL) or column.name in _MEDS_LABELS] or rest
+        if len(named) == 1:
+            config = config.replace(label=named[0].name)
+    config = config.replace(ignore_features=[column.name for column in dates if column.name != config.cutoff])
+    return config, [column.name for column in rest if column.name != config.label]
+
+
+def why_outcomes(names: Sequence[str], examples: Examples, config: LabelsConfig, log: EventLog) -> dict[str, str]:
+    """Those of a label table's columns that may be outcomes too, each with its reason.
+
+    One that is a category of the log names a candidate item, and may well tell much of the label.
+    """
+    assert examples.labels is not None
+    reasons = {}
+    for name in names:
+        column = Column(name, examples.features[name])
+        is_candidate = name in log.schema.fields and not log.schema.fields[name].is_numeric
+        if column.is_called(words.OUTCOME) or column.is_named_after(config.label_column):
+            reasons[name] = "named like an outcome"
+        elif not is_candidate and share_told(column.raw, examples.labels) > _TELLS_TOO_MUCH:
+            reasons[name] = "alone it tells much of the label, as another outcome would"
+    return reasons
+
+
+def _choose_cutoff(dates: Sequence[Column], table: Table) -> str:
+    named = [column for column in dates if column.is_called(words.CUTOFF)]
+    if len(named) != 1:
+        raise InputError(
+            f"{table.name} has no column 'cutoff', but has dates in {listing(each.name for each in dates)}. "
+            "Name with --cutoff the time as of which each label is predicted. With --cutoff '' there is none, "
+            "and each example sees its user's whole history."
+        )
+    return named[0].name
 
 
 def _holds_splits(column: Column) -> bool:
@@ -58,7 +86,6 @@ def _holds_splits(column: Column) -> bool:
     return "train" in names and (not names.has_nulls() or "test" in names or "valid" in names)
 
 
-def _is_dated(column: Column) -> bool:
+def _holds_compact_dates(column: Column) -> bool:
     """Whether it holds months or compact dates, such as 2024-01 or 20240131, whatever its name."""
-    dated = column.distinct.str.contains(r"^(?:19|20)\d\d(?:[-/]?(?:0[1-9]|1[0-2]))(?:0[1-9]|[12]\d|3[01])?$")
-    return bool(len(dated) and dated.all())
+    return column.share(r"^(?:19|20)\d\d(?:[-/]?(?:0[1-9]|1[0-2]))(?:0[1-9]|[12]\d|3[01])?$") == 1

@@ -1,303 +1,238 @@
-"""A schema for a log that has none, with a reason for every choice."""
+"""The user, the time and the fields of one table of events, with a reason for every choice."""
 
-import collections
 import dataclasses
-import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import polars as pl
 
 from jaxdomain.config.durations import DAY
-from jaxdomain.config.tables import ROW_ORDER, EventsConfig, Parsing
-from jaxdomain.drafting.roles import (
-    ID,
-    choose_time,
-    choose_time_of_day,
-    choose_user,
-    has_static_rows,
-    holds_times_of_day,
-    joined_time,
-    other_causes,
-    time_evidence,
-)
-from jaxdomain.drafting.sample import Column, determines, private_share, sample_columns, scale_share
+from jaxdomain.config.tables import Join, Parsing
+from jaxdomain.drafting.field_types import Typed, choose_type, with_scales
+from jaxdomain.drafting.hints import Hints
+from jaxdomain.drafting.left_out import calendar_of, why_redundant, why_useless
+from jaxdomain.drafting.sample import Column, column_named, other_causes, readable_columns, sample_columns
+from jaxdomain.drafting.time_column import choose_time, choose_time_of_day, has_static_rows, joined_time
+from jaxdomain.drafting.undated import why_undated
+from jaxdomain.drafting.user_column import choose_user
 from jaxdomain.errors import InputError
-from jaxdomain.ingest.header import UNNAMED
 from jaxdomain.ingest.joins import Dimension
-from jaxdomain.ingest.names import find_column, fold, listing, quote
-from jaxdomain.ingest.opening import open_table
-from jaxdomain.ingest.parts import empty_error
-from jaxdomain.ingest.reader import Table, time_sources
+from jaxdomain.ingest.names import find_column, fold, quote
+from jaxdomain.ingest.reader import Table
 from jaxdomain.ingest.spelling import settle_decimal, settle_time_format
 from jaxdomain.ingest.times import parse_times, parse_times_of_day, show
 from jaxdomain.schema import MAX_FIELDS, Field
-from jaxdomain.storage import PathLike
-
-_MONEY = (
-    "amount amt price cost sale spend spent revenue total fee disc discount balance paid debit credit withdrawal "
-    "deposit payment charge refund tax tip fare gross net betrag umsatz montant importe importo valor bedrag částka"
-)
-_OCCASION = "session basket invoice receipt visit"
-_NOT_MONEY = "id code key type method count"
-_MEASURE = "quantity qty count unit age duration second minute hour day length size weight distance score rating value"
-_KIND = (
-    "type category cat class group status kind zip postcode mcc sku upc ean gtin store shop branch merchant "
-    "product item channel region country department dept brand terminal currency account"
-)
 
 
 @dataclasses.dataclass(frozen=True)
 class Proposal:
-    """What `propose_schema` returns."""
+    """What `init` would write for one table of events."""
 
-    events: EventsConfig
-    """With the parsing that the data settled."""
+    path: str
+    parsing: Parsing
+    """With what the data settled, and with the joins that are needed."""
+    user: str
+    time: str
+    fields: dict[str, Field]
+    withheld: dict[str, Field]
+    """Fields that are safe only if they never change, which the user must say."""
+    spare_joins: list[Join]
+    """Those that give nothing but withheld fields."""
     reasons: dict[str, str]
-    """Why the user column, the time column and each field were chosen. One line each."""
+    """Why the user, the time and each field were chosen or withheld. One line each."""
     left_out: dict[str, str]
     """Why each other column was not."""
 
+    def to_keys(self) -> dict[str, Any]:
+        """As keys of the config's `events`, or of one of its tables."""
+        keys = {"path": self.path, "user": self.user, "time": self.time, "fields": self.fields}
+        return keys | self.parsing.model_dump(exclude_defaults=True)
 
-def propose_schema(
-    path: PathLike,
-    user: str | None = None,
-    time: str | None = None,
-    parsing: Parsing = Parsing(),  # noqa: B008 (frozen)
-    *,
-    labels: Any = None,
-    event_label: str | None = None,
-    split: str | None = None,
-) -> Proposal:
-    """Proposes the user, the time and the fields from a sample of a log. A label table helps to find the user."""
-    table = open_table(path, parsing, "events", [name for name in (time, *time_sources(time or ""), user) if name])
+
+@dataclasses.dataclass(frozen=True)
+class _Time:
+    """The columns that give the time, and what they give."""
+
+    column: Column
+    parts: list[str]
+    """The table's columns that it is made of. There are none for the order of the rows."""
+    time_of_day: Column | None
+    stamps: pl.Series
+    """The sampled rows' microseconds."""
+
+    @property
+    def has_dates_alone(self) -> bool:
+        return bool((self.stamps % DAY == 0).all())
+
+    def uses(self, column: Column) -> bool:
+        return column in (self.column, self.time_of_day) or fold(column.name) in map(fold, self.parts)
+
+
+def propose_table(own: Table, hints: Hints, label_columns: Sequence[str], is_main: bool = True) -> Proposal:
+    """Proposes from a sample of a table with its joins. The label table's columns help to find the user."""
+    table, lent = _with_joins(own)
+    _check_hints(table, hints)
+    names, left_out = _candidates(table, hints)
+    is_made = hints.time is not None and not table.has(hints.time)
+    columns = sample_columns(table, [*names, str(hints.time)] if is_made else names)
+    if hints.time is None and (joined := joined_time(columns, table)):
+        columns.append(joined)
+
+    user, why_user = _choose_user(columns, hints, label_columns, table)
+    unjoined = [column for column in columns if own.has(column.name) or not table.has(column.name)]
+    time_column = column_named(columns, hints.time) or choose_time(unjoined, user, table)
+    time = _settle_time(time_column, user, columns, table)
+    if len(time.parts) > 1:
+        left_out |= dict.fromkeys(time.parts, "a part of the time")
+
+    rest = [column for column in columns if column is not user and table.has(column.name) and not time.uses(column)]
+    undated = why_undated(columns, user, time.column, lent, hints.unchanging, is_main)
+    left_out |= _why_no_fields(rest, user, time, hints.event_label)
+    typed = {column: choose_type(column) for column in rest if column.name not in left_out}
+    withheld = {column.name: typed.pop(column).field for column in list(typed) if column.name in undated}
+    typed = _best_fields(typed, left_out)
+    if not typed and (is_main or not withheld):
+        reasons = left_out | {name: undated[name] for name in withheld}
+        why = "; ".join(f"'{name}': {reason}" for name, reason in reasons.items()) or "it has no other column"
+        raise InputError(f"{table.name} has no field to learn from ({why}). Add one, such as the kind of event.")
+
+    settle_decimal(table, [column.name for column in typed if typed[column].field.is_numeric])
+    user_name = user.name if user else hints.user or next(name for name in ("user", "user_") if not table.has(name))
+    used = [user_name, *time.parts, *(column.name for column in [*typed, time.time_of_day] if column)]
+    joins = _needed_joins(lent, used)
+    reasons = {user_name: why_user} | _explain_time(time, hints, table)
+    reasons |= {column.name: each.reason for column, each in typed.items()}
+    reasons |= {name: undated[name] for name in withheld}
+    return Proposal(
+        path=own.name,
+        parsing=_settled_parsing(table, joins),
+        user=user_name,
+        time=time.column.name,
+        fields={column.name: each.field for column, each in typed.items()},
+        withheld=withheld,
+        spare_joins=[join for join in _needed_joins(lent, [*used, *withheld]) if join not in joins],
+        reasons=reasons,
+        left_out=left_out,
+    )
+
+
+def _with_joins(table: Table) -> tuple[Table, dict[Join, list[str]]]:
+    """The table with the columns of its joins, and those that each join lends it."""
+    lent = {}
+    for join in table.parsing.join:
+        dimension = Dimension.read(join.path, join, table)
+        lent[join] = [name for name in dimension.frame.columns[1:] if not table.has(name)]
+        table = dimension.attach(table, join.column or join.key)
+    return table, lent
+
+
+def _needed_joins(lent: Mapping[Join, list[str]], used: Sequence[str]) -> list[Join]:
+    """Those that lend one of the used columns, or the key of a later join that does."""
+    needed: list[Join] = []
+    for join in reversed(list(lent)):
+        wanted = [*used, *(later.column or later.key for later in needed)]
+        if any(find_column(name, lent[join]) for name in wanted):
+            needed.insert(0, join)
+    return needed
+
+
+def _check_hints(table: Table, hints: Hints) -> None:
     if len(table.columns) == 1 and table.parts[0].separator:
         raise InputError(
             f"{table.name} seems to have one column: {quote(table.columns[0])}. Give what stands between its columns "
             "as --separator, and if it has no header, their names as --columns."
         )
-    own = set(table.columns)
-    for join in parsing.join:
-        table = Dimension.read(join.path, join, table).attach(table, join.column or join.key)
-    if time is not None:
-        table.require_time(time, f"Give one of those as --time.{other_causes(table)}")
-    flags = {"--time-of-day": parsing.time_of_day, "--user": None if parsing.supplies_user else user}
-    flags |= {"--event-id": parsing.id, "--event-label": event_label if labels is None else None}
+    if hints.time is not None:
+        table.require_time(hints.time, f"Give one of those as --time.{other_causes(table)}")
+    flags = {
+        "--time-of-day": table.parsing.time_of_day,
+        "--user": None if table.parsing.supplies_user else hints.user,
+        "--event-id": table.parsing.id,
+        "--event-label": hints.event_label if hints.labels is None else None,
+    }
     for flag, name in flags.items():
         if name is not None:
             table.require(name, f"Give one of those as {flag}.")
+
+
+def _candidates(table: Table, hints: Hints) -> tuple[list[str], dict[str, str]]:
+    """The columns that can be read and have no role yet, and why each of the others is left out."""
     names, left_out = readable_columns(table)
-    taken = ((parsing.id, "the event's id"), (event_label, "the label"), (split, "the split"))
-    roles = {fold(name): why for name, why in taken if name}
-    left_out |= {name: roles[fold(name)] for name in names if fold(name) in roles}
-    names = [name for name in names if name not in left_out]
-    columns = sample_columns(table, names if time is None or table.has(time) else [*names, time]) if names else []
-    if not columns:
-        raise empty_error(table.name, "holds no events")
-    if time is None and (joined := joined_time(columns, table)):
-        columns.append(joined)
-    evidence = {column.name: time_evidence(column, parsing.time_format) for column in columns}
-
-    users, times = _named(columns, user), _named(columns, time)
-    why_user = "as given" if users else "not a column: the id comes from the config or the file's name"
-    if users is None and not parsing.supplies_user:
-        label_columns = [] if labels is None else open_table(labels, Parsing(), "labels", [*names, "label"]).columns
-        others = [column for column in columns if evidence[column.name] < 2 and column is not times]
-        users, why_user = choose_user(others, label_columns, table)
-    times = times or choose_time(
-        [each for each in columns if each.name in own or not table.has(each.name)], evidence, users, table
-    )
-    sources = table.require_time(times.name, "Give one of those as --time.")
-    left_out |= {name: "a part of the time" for name in sources if name != times.name and len(sources) > 1}
-    if users and "static_rows" not in parsing.model_fields_set and has_static_rows(times, users):
-        table.parsing = table.parsing.replace(static_rows=True)
-    settle_time_format(table, times.name)
-    stamps = parse_times(times.raw, table.time_format, None)[0]
-    rest = [each for each in columns if each not in (users, times) and table.has(each.name)]
-    rest = [column for column in rest if fold(column.name) not in map(fold, sources)]
-    time_of_day = _named(columns, parsing.time_of_day)
-    has_only_dates = bool((stamps % DAY == 0).all())
-    if has_only_dates and sources and "time_of_day" not in parsing.model_fields_set:
-        time_of_day = choose_time_of_day(rest)
-    if time_of_day is not None:
-        table.parsing = table.parsing.replace(time_of_day=time_of_day.name)
-        stamps += parse_times_of_day(time_of_day.raw)
-        rest = [column for column in rest if column is not time_of_day]
-
-    calendar = _calendar(stamps)
-    for column in rest:
-        if has_only_dates and time_of_day is None and holds_times_of_day(column):
-            left_out[column.name] = f"times of day; if they go with '{times.name}', set events.time_of_day to it"
-        elif reason := _why_not(column, users, calendar, evidence[column.name]):
-            left_out[column.name] = reason
-    typed = {column: _choose_type(column) for column in rest if column.name not in left_out}
-    left_out |= _redundant(typed)
-    typed = {column: choice for column, choice in typed.items() if column.name not in left_out}
-    left_out |= {column.name: f"over the limit of {MAX_FIELDS} fields" for column in list(typed)[MAX_FIELDS:]}
-    typed = _with_per(dict(list(typed.items())[:MAX_FIELDS]))
-    if not typed:
-        why = "; ".join(f"'{name}': {reason}" for name, reason in left_out.items()) or "it has no other column"
-        raise InputError(f"{table.name} has no field to learn from ({why}). Add one, such as the kind of event.")
-
-    settle_decimal(table, [column.name for column, (field, _) in typed.items() if field.is_numeric])
-    settled = table.parsing
-    if len(separators := {part.separator for part in table.parts}) == 1:
-        settled = settled.replace(separator=separators.pop())
-    user = users.name if users else user or next(name for name in ("user", "user_") if not table.has(name))
-    events = EventsConfig(
-        path=os.fspath(path),
-        user=user,
-        time=times.name,
-        fields={column.name: field for column, (field, _) in typed.items()},
-        **settled.model_dump(exclude_defaults=True),
-    )
-    why_time = "as given" if time else "holds times"
-    if times.name == ROW_ORDER and not sources:
-        why_time = "each user's rows, in the order of the file, are a second apart from 1970 on"
-    elif stamps.count():
-        first = stamps.is_not_null().arg_true()[0]
-        why_time += f"; the first is read as {show(stamps[first])}"
-    if table.parsing.static_rows:
-        why_time += "; a row without one goes at the start of its user's history"
-    reasons = {user: why_user, times.name: why_time}
-    if time_of_day is not None:
-        reasons[times.name] += f", with the time of day from '{time_of_day.name}'"
-        reasons[time_of_day.name] = f"the time of day of '{times.name}'"
-    return Proposal(events, reasons | {column.name: why for column, (_, why) in typed.items()}, left_out)
-
-
-def _named(columns: Sequence[Column], name: str | None) -> Column | None:
-    found = [] if name is None else find_column(name, [column.name for column in columns])
-    return columns[found[0]] if found else None
-
-
-def readable_columns(table: Table) -> tuple[list[str], dict[str, str]]:
-    left_out = {}
-    for name, count in collections.Counter(table.columns).items():
-        if count > 1:
-            left_out[name] = f"{count} columns have this name"
-        elif lacking := [part.name for part in table.parts if len(find_column(name, part.columns)) != 1]:
-            left_out[name] = f"not in {listing(lacking, 1)}"
-    names = [name for name in table.columns if name not in left_out]
-    left_out |= table.unusable(names)
+    roles = {"the event's id": table.parsing.id, "the label": hints.event_label, "the split": hints.log_split}
+    for role, taken in roles.items():
+        left_out |= {name: role for name in names if taken and fold(name) == fold(taken)}
     return [name for name in names if name not in left_out], left_out
 
 
-def _calendar(times: pl.Series) -> list[np.ndarray]:
-    stamps = times.fill_null(0).cast(pl.Datetime("us"))
-    parts = (times.fill_null(0) // DAY, stamps.dt.hour(), stamps.dt.weekday(), stamps.dt.month(), stamps.dt.day())
-    return [part.to_numpy() for part in parts]
+def _choose_user(
+    columns: Sequence[Column], hints: Hints, label_columns: Sequence[str], table: Table
+) -> tuple[Column | None, str]:
+    if given := column_named(columns, hints.user):
+        return given, "as given"
+    if table.parsing.supplies_user:
+        return None, "not a column: the id comes from the config or the file's name"
+    time = column_named(columns, hints.time)
+    return choose_user([each for each in columns if each is not time or each.holds_times], label_columns, table)
 
 
-def _examples(column: Column) -> str:
-    return ", ".join(quote(value[:30]) for value in column.distinct[:2])
+def _settle_time(column: Column, user: Column | None, columns: Sequence[Column], table: Table) -> _Time:
+    """Records in the table's parsing how its times are spelled, and what goes with them."""
+    given_keys = table.parsing.model_fields_set
+    parts = table.require_time(column.name, "Give one of those as --time.")
+    if user and "static_rows" not in given_keys and has_static_rows(column, user):
+        table.parsing = table.parsing.replace(static_rows=True)
+    settle_time_format(table, column.name)
+    time = _Time(column, parts, None, parse_times(column.raw, table.time_format, None)[0])
+    rest = [each for each in columns if each is not user and table.has(each.name) and not time.uses(each)]
+    time_of_day = column_named(columns, table.parsing.time_of_day)
+    if time.has_dates_alone and parts and "time_of_day" not in given_keys:
+        time_of_day = choose_time_of_day(rest)
+    if time_of_day is None:
+        return time
+    table.parsing = table.parsing.replace(time_of_day=time_of_day.name)
+    return _Time(column, parts, time_of_day, time.stamps + parse_times_of_day(time_of_day.raw))
 
 
-def _why_not(column: Column, users: Column | None, calendar: list[np.ndarray], evidence: int) -> str | None:
-    rows = len(column.text)
-    if column.distinct.is_empty():
-        return "empty"
-    if evidence > 1 or holds_times_of_day(column):
-        return "another time; only one is read"
-    if column.counts[0] == rows >= 10:
-        return f"constant: always {_examples(column)}"
-    if np.bincount(column.codes).max() > 0.999 * rows >= 1000:
-        return "nearly constant"
-    if column.name.lower() in ("label", "target", "split", "cutoff"):
-        return "named like a column of the labels, which a model must not see"
-    if _is_row_id(column):
-        return "a row id: nearly every value is different"
-    if column.is_called(_OCCASION) and column.is_called(ID) and column.is_code and column.uniqueness > 0.05:
-        return "the id of a basket, session or the like"
-    if users is None or len(users.distinct) < 5:
-        return None
-    if private_share(column, users) > 0.95:
-        if determines(users.codes, column.codes) > 0.9:
-            return "restates the user"
-        if column.is_code and len(column.distinct) > len(users.distinct) and _is_id(column):
-            return "the id of a basket, session or the like: no two users share a value"
-    if any(determines(part, column.codes, users.codes) > 0.9 for part in calendar):
-        return "restates the time"
-    return None
+def _why_no_fields(columns: Sequence[Column], user: Column | None, time: _Time, label: str | None) -> dict[str, str]:
+    reasons = {}
+    calendar = calendar_of(time.stamps)
+    for column in columns:
+        if time.has_dates_alone and time.time_of_day is None and column.holds_times_of_day:
+            reasons[column.name] = f"times of day; if they go with '{time.column.name}', set events.time_of_day to it"
+        elif label and column.is_named_after(label):
+            reasons[column.name] = f"named after the label '{label}', which it may give away"
+        elif reason := why_useless(column, user, calendar):
+            reasons[column.name] = reason
+    return reasons
 
 
-def _is_id(column: Column) -> bool:
-    return _choose_type(column)[0].type == "category" or (column.uniqueness < 0.5 and not column.is_called(_MONEY))
+def _best_fields(typed: Mapping[Column, Typed], left_out: dict[str, str]) -> dict[Column, Typed]:
+    """Those that repeat no other and are within the limit. The rest are added to `left_out`."""
+    left_out |= why_redundant(typed)
+    distinct = [column for column in typed if column.name not in left_out]
+    left_out |= {column.name: f"over the limit of {MAX_FIELDS} fields" for column in distinct[MAX_FIELDS:]}
+    return with_scales({column: typed[column] for column in distinct[:MAX_FIELDS]})
 
 
-def _is_row_id(column: Column) -> bool:
-    if column.uniqueness < 0.9 or len(column.distinct) < 10 or not column.is_code:
-        return False
-    if column.numbers is None or column.is_called(f"{ID} index row") or UNNAMED.fullmatch(column.name):
-        return True
-    counting = (np.diff(column.numbers.drop_nulls().to_numpy()) == 1).mean() > 0.9
-    return bool(counting or column.share(r"^\d{9,}$") > 0.9) and not column.is_called(_MONEY)
+def _settled_parsing(table: Table, joins: list[Join]) -> Parsing:
+    separators = {part.separator for part in table.parts}
+    parsing = table.parsing.replace(join=joins)
+    return parsing.replace(separator=separators.pop()) if len(separators) == 1 else parsing
 
 
-def _choose_type(column: Column) -> tuple[Field, str]:
-    count, rows = len(column.distinct), column.text.count()
-    values = f"{count:,} value{'s' * (count > 1)} seen, such as {_examples(column)}"
-    if column.numbers is None:
-        open_ended = (column.counts == 1).sum() >= 0.02 * rows and (count > 50 or column.uniqueness > 0.5)
-        if column.is_wordy and open_ended:
-            return Field(type="text"), f"free text, such as {_examples(column)}"
-        return Field(type="category"), values
-    numbers = column.numbers.drop_nulls().to_numpy()
-    span = f"from {numbers.min():g} to {numbers.max():g}"
-    flag = count <= 2 and rows >= 20
-    if column.share(r"\p{Sc}") > 0.5 or (column.is_called(_MONEY) and not column.is_called(_NOT_MONEY) and not flag):
-        return Field(type="amount"), f"money, {span}"
-    if column.is_whole and _holds_codes(column):
-        return Field(type="category"), f"codes, not quantities: {values}"
-    if numbers.min() < 0 and column.share(r"[.,]\d\d\D*$") > 0.5 and column.share(r"[.,]\d{3,}$") == 0:
-        return Field(type="amount"), f"signed, with two decimals, {span}"
-    return Field(type="number"), f"numbers {span}"
-
-
-def _holds_codes(column: Column) -> bool:
-    """Whether whole numbers name things, as a store's number does, and do not measure them."""
-    if column.is_called("id code key"):
-        return True
-    if column.is_called(_MEASURE) or column.name.lower().startswith(("num", "n_")):
-        return False
-    lengths = column.distinct.str.len_bytes().to_numpy()
-    fixed_width = lengths.min() == lengths.max() >= 4 and column.uniqueness < 0.2
-    return column.is_called(f"{ID} {_KIND}") or len(lengths) <= 12 or fixed_width or lengths.max() >= 13
-
-
-def _redundant(typed: dict[Column, tuple[Field, str]]) -> dict[str, str]:
-    """Columns that repeat another."""
-    left_out: dict[str, str] = {}
-    kept: list[Column] = []
-    for column in sorted(typed, key=lambda each: not each.is_wordy):  # of a code and its description, keep the latter
-        numeric = typed[column][0].is_numeric
-        alike = (other for other in kept if typed[other][0].is_numeric == numeric)
-        if twin := next((other for other in alike if _repeats(column, other, numeric)), None):
-            left_out[column.name] = f"says the same as '{twin.name}'"
-        else:
-            kept.append(column)
-    return left_out
-
-
-def _repeats(column: Column, other: Column, numeric: bool) -> bool:
-    if not 0.6 < len(column.distinct) / len(other.distinct) < 1 / 0.6:
-        return False
-    if numeric:
-        assert column.numbers is not None and other.numbers is not None
-        telling = column.numbers.fill_null(0).ne(0) | other.numbers.fill_null(0).ne(0)
-        return int(column.numbers.eq_missing(other.numbers).filter(telling).sum()) > 0.98 * int(telling.sum())
-    if column.text.equals(other.text):
-        return True
-    return min(determines(column.codes, other.codes), determines(other.codes, column.codes)) > 0.95
-
-
-def _with_per(typed: dict[Column, tuple[Field, str]]) -> dict[Column, tuple[Field, str]]:
-    categories = [each for each, (field, _) in typed.items() if field.type == "category" and len(each.distinct) <= 500]
-    for column, (field, _) in typed.items():
-        if field.type == "number" and column.numbers is not None and categories:
-            shares = [scale_share(column.numbers, category) for category in categories]
-            if max(shares) > 0.6:
-                per = categories[int(np.argmax(shares))].name
-                typed[column] = Field(type="number", per=per), f"its scale depends on '{per}'"
-    return typed
+def _explain_time(time: _Time, hints: Hints, table: Table) -> dict[str, str]:
+    """The reasons for the time column, and for that of the time of day."""
+    name = time.column.name
+    reason = "as given" if hints.time else "holds times"
+    if not time.parts:
+        reason = "each user's rows, in the order of the file, are a second apart from 1970 on"
+    elif time.stamps.count():
+        reason += f"; the first is read as {show(time.stamps.drop_nulls()[0])}"
+    if table.parsing.static_rows:
+        reason += "; a row without one goes at the start of its user's history"
+    if time.time_of_day is None:
+        return {name: reason}
+    return {
+        name: f"{reason}, with the time of day from '{time.time_of_day.name}'",
+        time.time_of_day.name: f"the time of day of '{name}'",
+    }

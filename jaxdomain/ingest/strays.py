@@ -77,7 +77,8 @@ def impossible_days(counted: Sequence[pl.DataFrame]) -> list[int]:
     early = strays.filter(day < sound["day"][0] - _FAR_FOR_MANY)
     ancient = early.filter(day < sound["day"][0] - _LIFETIME)
     zeros = early.filter(day.is_in(_DAYS_ZERO.astype(int).tolist()))
-    if 2 * zeros["count"].sum() < early["count"].sum() - ancient["count"].sum():  # some births among many
+    others = early.filter(day >= sound["day"][0] - _LIFETIME, ~day.is_in(zeros["day"].implode()))
+    if zeros["count"].to_numpy().sum() < others["count"].to_numpy().sum():  # then they are some births among many
         zeros = zeros.clear()
     return pl.concat([future, ancient, zeros])["day"].to_list()
 

@@ -3,9 +3,7 @@ import polars as pl
 import pytest
 
 from jaxdomain.config.tables import Parsing
-from jaxdomain.drafting import propose_schema
 from jaxdomain.errors import InputError
-from jaxdomain.tables import read_events
 
 ROWS = 1200
 
@@ -40,76 +38,78 @@ def purchases():
 
 
 @pytest.mark.parametrize("name", ["log.parquet", "log.csv"])
-def test_a_shop_log(name, purchases, tmp_path):
+def test_a_shop_log(name, purchases, tmp_path, propose, read_proposed):
     path = tmp_path / name
     if name.endswith("csv"):
         purchases.write_csv(path, separator=";", decimal_comma=True, datetime_format="%d/%m/%Y %H:%M")
     else:
         purchases.write_parquet(path)
-    proposal = propose_schema(path)
-    events = proposal.events
-    assert (events.user, events.time) == ("CustomerID", "bought")
-    types = {name: field.type for name, field in events.fields.items()}
+    proposal = propose(path)
+    assert (proposal.user, proposal.time) == ("CustomerID", "bought")
+    types = {name: field.type for name, field in proposal.fields.items()}
     assert types == {"store": "category", "kind": "category", "note": "text", "qty": "number", "paid": "amount"}
     assert sorted([*proposal.reasons, *proposal.left_out]) == sorted(purchases.columns)
     causes = {"line": "row id", "InvoiceNo": "basket", "email": "the user", "week": "the time", "billed": "'paid'"}
     assert all(cause in proposal.left_out[name] for name, cause in causes.items())
     if name.endswith("csv"):
-        assert (events.separator, events.decimal, events.time_format) == (";", ",", "day-first")
-    assert read_events(events.path, events.to_schema(), events.to_parsing()).num_events == ROWS
+        assert (proposal.parsing.separator, proposal.parsing.decimal, proposal.parsing.time_format) == (
+            ";",
+            ",",
+            "day-first",
+        )
+    assert read_proposed(proposal).num_events == ROWS
 
 
-def test_a_value_is_per_the_category_that_sets_its_scale(tmp_path):
+def test_a_value_is_per_the_category_that_sets_its_scale(tmp_path, propose):
     rng = np.random.default_rng(0)
     test = rng.integers(0, 4, ROWS)
     columns = {"who": np.arange(ROWS) // 40, "ts": 1_700_000_000 + rng.integers(0, 10**7, ROWS)}
     columns |= {"ward": rng.choice(["A", "B"], ROWS), "test": np.array(list("wxyz"))[test]}
     columns |= {"result": 10.0**test * rng.lognormal(0, 0.2, ROWS), "noise": rng.random(ROWS)}
     pl.DataFrame(columns).with_columns(tags=[1]).write_ndjson(tmp_path / "log.jsonl")
-    events = propose_schema(tmp_path / "log.jsonl").events
-    assert (events.user, events.time, events.time_format) == ("who", "ts", "epoch-seconds")
-    assert (events.fields["result"].per, events.fields["noise"].per) == ("test", None)
+    proposal = propose(tmp_path / "log.jsonl")
+    assert (proposal.user, proposal.time, proposal.parsing.time_format) == ("who", "ts", "epoch-seconds")
+    assert (proposal.fields["result"].per, proposal.fields["noise"].per) == ("test", None)
 
 
-def test_the_user_is_not_guessed_without_a_sign(purchases, tmp_path):
+def test_the_user_is_not_guessed_without_a_sign(purchases, tmp_path, propose, read_proposed):
     path = tmp_path / "log.csv"
     purchases.select("bought", "paid", "kind", holder="CustomerID").write_csv(path)
     with pytest.raises(InputError, match=r"no user column.*--user.*constant_user"):
-        propose_schema(path)
-    labels = pl.DataFrame({"kind": ["x"], "holder": [100], "label": [1]})
-    assert propose_schema(path, labels=labels).events.user == propose_schema(path, "Holder").events.user == "holder"
-    events = propose_schema(path, parsing=Parsing(constant_user="me")).events
-    assert read_events(path, events.to_schema(), events.to_parsing()).users.to_list() == ["me"]
+        propose(path)
+    assert propose(path, ["kind", "holder", "label"]).user == propose(path, user="Holder").user == "holder"
+    proposal = propose(path, parsing=Parsing(constant_user="me"))
+    assert read_proposed(proposal).users.to_list() == ["me"]
 
 
 @pytest.mark.parametrize("name", ["log.parquet", "log.csv", "log.xlsx"])
-def test_a_date_and_its_time_of_day_are_joined_or_pointed_out(name, purchases, tmp_path):
+def test_a_date_and_its_time_of_day_are_joined_or_pointed_out(name, purchases, tmp_path, propose, read_proposed):
     path, bought = tmp_path / name, pl.col("bought").dt
 
-    def propose(**columns):
+    def with_columns(**columns):
         frame = purchases.select("CustomerID", "paid", Date=bought.date(), **columns)
         {".parquet": frame.write_parquet, ".csv": frame.write_csv, ".xlsx": frame.write_excel}[path.suffix](path)
-        return propose_schema(path)
+        return propose(path)
 
-    events = propose(Time=bought.time()).events
-    assert (events.time, events.time_of_day, list(events.fields)) == ("Date", "Time", ["paid"])
-    log = read_events(path, events.to_schema(), events.to_parsing())
+    proposal = with_columns(Time=bought.time())
+    assert (proposal.time, proposal.parsing.time_of_day, list(proposal.fields)) == ("Date", "Time", ["paid"])
+    log = read_proposed(proposal)
     assert log.end == purchases["bought"].dt.epoch("us").max()
 
-    assert propose_schema(path, parsing=Parsing(time_of_day="")).events.time_of_day is None
+    assert propose(path, parsing=Parsing(time_of_day="")).parsing.time_of_day is None
 
-    unsure = propose(talk_time=bought.time())
-    assert unsure.events.time_of_day is None and "set events.time_of_day" in unsure.left_out["talk_time"]
-    assert propose_schema(path, parsing=Parsing(time_of_day="talk_time")).events.time_of_day == "talk_time"
+    unsure = with_columns(talk_time=bought.time())
+    assert unsure.parsing.time_of_day is None and "set events.time_of_day" in unsure.left_out["talk_time"]
+    assert propose(path, parsing=Parsing(time_of_day="talk_time")).parsing.time_of_day == "talk_time"
 
 
-def test_a_duration_is_a_number_of_seconds(purchases, tmp_path):
+def test_a_duration_is_a_number_of_seconds(purchases, tmp_path, propose, read_proposed):
     purchases.select("CustomerID", "bought", duration=pl.duration(minutes="qty")).write_parquet(tmp_path / "log.pq")
-    events = propose_schema(tmp_path / "log.pq").events
-    (shard,) = read_events(events.path, events.to_schema()).shards()
+    proposal = propose(tmp_path / "log.pq")
+    (shard,) = read_proposed(proposal).shards()
     assert set(shard.fields["duration"]) == {60, 120, 180, 240, 300}
 
 
-def test_a_column_of_raw_bytes_is_left_out(purchases, tmp_path):
+def test_a_column_of_raw_bytes_is_left_out(purchases, tmp_path, propose):
     purchases.with_columns(digest=b"\xff\x00").write_parquet(tmp_path / "log.parquet")
-    assert "not UTF-8 text" in propose_schema(tmp_path / "log.parquet").left_out["digest"]
+    assert "not UTF-8 text" in propose(tmp_path / "log.parquet").left_out["digest"]

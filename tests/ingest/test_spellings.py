@@ -10,7 +10,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from jaxdomain.drafting import propose_schema
 from jaxdomain.errors import InputError
 from jaxdomain.tables import read_events
 
@@ -146,14 +145,14 @@ def test_other_misnamed_files_are_read_or_told_for_what_they_are(read_text):
         read_text("<html><table><tr><td>user</td></tr></table></html>", "log.xls")
 
 
-def test_extension_types_are_read_or_left_out(schema, tmp_path):
+def test_extension_types_are_read_or_left_out(schema, tmp_path, propose):
     months = pd.period_range("2024-01", periods=4, freq="M")
     frame = pd.DataFrame({"user": [1, 1, 2, 2], "time": months.to_timestamp(), "month": months})
     table = pa.Table.from_pandas(frame.assign(band=pd.interval_range(0, 4)))
     table = table.append_column("online", pa.ExtensionArray.from_storage(pa.bool8(), pa.array([1, 0, 0, 1], pa.int8())))
     pq.write_table(table, tmp_path / "log.parquet")
-    proposal = propose_schema(tmp_path / "log.parquet")
-    assert list(proposal.events.fields) == ["online"]
+    proposal = propose(tmp_path / "log.parquet")
+    assert list(proposal.fields) == ["online"]
     assert "pandas.period" in proposal.left_out["month"] and "pandas.interval" in proposal.left_out["band"]
     with pytest.raises(InputError, match=r"'month'.*pandas\.period.*to_timestamp"):
         read_events(tmp_path / "log.parquet", schema.replace(time="month", fields={"online": "category"}))

@@ -1,8 +1,10 @@
 """The commands that look at a log before any training: `init` and `tokenize`."""
 
 import re
+from typing import Any
 
 from jaxdomain.cli.arguments import Config, ParsingFlags, RunFlags, from_flags
+from jaxdomain.config.labels import LabelsConfig, TaskName
 from jaxdomain.config.run import RunConfig
 from jaxdomain.config.tables import Parsing
 from jaxdomain.errors import InputError
@@ -23,6 +25,10 @@ def init(
     cutoff: str | None = None,
     split: str | None = None,
     label_user: str | None = None,
+    task: TaskName | None = None,
+    classes: tuple[str, ...] = (),
+    horizon: str | None = None,
+    unchanging: tuple[str, ...] = (),
 ) -> None:
     """Prints a config.
 
@@ -39,21 +45,48 @@ def init(
         cutoff: Its column of cutoffs, or '' if none of its dates is one.
         split: The column that says train, valid or test.
         label_user: Its user column, if that has another name than the log's.
+        task: The task, if the labels leave it open.
+        classes: Names of classes that would otherwise stand for a missing label, such as NA.
+        horizon: How far a label looks ahead of its cutoff, such as 28d.
+        unchanging: Those columns of a table of users that never change, and so may be fields.
     """
-    from jaxdomain.drafting import propose_config
+    from jaxdomain.drafting import Hints, propose_config
 
-    options = dict(labels=labels, features=features, user=user, time=time, output=output, event_label=event_label)
-    parsing |= {} if event_id is None else {"id": event_id}
-    named = dict(label=label, cutoff=cutoff, split=split, user=label_user)
-    columns = {key: name for key, name in named.items() if name is not None}
+    given = dict(label=label, cutoff=cutoff, split=split, user=label_user, task=task, horizon=horizon)
+    label_keys: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
+    if classes:
+        label_keys["classes"] = classes
+    if event_id is not None:
+        parsing["id"] = event_id
+    from_flags(LabelsConfig, label_keys)
+    hints = Hints(
+        parsing=from_flags(Parsing, parsing),
+        user=user,
+        time=time,
+        unchanging=unchanging,
+        labels=labels,
+        features=features,
+        event_label=event_label,
+        label_keys=label_keys,
+        output=output,
+    )
     try:
-        print(propose_config(*events, parsing=from_flags(Parsing, parsing), columns=columns, **options), end="")
-    except InputError as error:  # there is no config yet in which to set a key
-        flags = {f"events.{key}": key for key in Parsing.model_fields} | {"labels.user": "label_user"}
-        flags |= {f"labels.{key}": key for key in ("label", "cutoff", "split", "encoding", "decimal", "time_format")}
-        keys = [key for key in dict.fromkeys(re.findall(r"\w+\.\w+", str(error))) if key in flags]
-        hints = ", ".join(f"{key} is --{flags[key].replace('_', '-')}" for key in keys)
-        raise InputError(f"{error}\nFor init, {hints}." if hints else str(error)) from None
+        print(propose_config(events, hints), end="")
+    except InputError as error:
+        raise InputError(_with_flags(str(error))) from None
+
+
+def _with_flags(message: str) -> str:
+    """Says which flags stand for the keys in a message, since there is no config yet in which to set them."""
+    from jaxdomain.drafting.draft import SHARED_WITH_LABELS
+
+    flags = {f"events.{key}": key for key in [*Parsing.model_fields, "user", "time"] if key not in ("join", "tables")}
+    flags |= {f"labels.{key}": key for key in ("label", "cutoff", "split", "task", "classes", "horizon")}
+    flags |= {f"labels.{key}": key for key in SHARED_WITH_LABELS}
+    flags["labels.user"] = "label_user"
+    named = re.findall(r"\w+\.\w+", re.sub(r"events\.tables\.[\w-]+", "events", message))
+    notes = [f"{key} is --{flags[key].replace('_', '-')}" for key in dict.fromkeys(named) if key in flags]
+    return f"{message}\nFor init, {', '.join(notes)}." if notes else message
 
 
 def tokenize(config: Config, /, keys: RunFlags, num_users: int = 3, num_events: int = 10) -> None:
