@@ -12,7 +12,8 @@ from jaxdomain.workflows.inputs import Inputs
 def preview(config: RunConfig, num_users: int = 3, num_events: int = 10) -> Iterator[str]:
     """Lines that depend on the log's content alone, not on its file's name or format. Nothing is written."""
     inputs = Inputs.read(config)
-    log, tokenizer = inputs.log, inputs.fit_tokenizer()
+    log = inputs.log
+    tokenizer = inputs.fit_tokenizer()
     yield f"{log.num_events:,} events of {len(log.users):,} users, {tokenizer.vocab_size:,} tokens"
     for whole in log.shards():
         if whole.first_user >= num_users:

@@ -34,7 +34,7 @@ class Chunk:
     def of(
         cls, batch: Sequence[tuple[Part, Rows]], names: Sequence[str], made: dict[str, list[str]], first: int
     ) -> Self:
-        """With the columns of these `names`, and the times that are `made` of them."""
+        """A chunk with the columns of these `names`, and with the times that are `made` of them."""
         files, pieces = zip(*batch, strict=True)
         columns = (
             _clipped(pl.concat(each, rechunk=True)) for each in zip(*(rows.columns for rows in pieces), strict=True)

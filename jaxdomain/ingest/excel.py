@@ -35,7 +35,8 @@ def open_workbook(file: File, wanted: Sequence[str]) -> Part:
         raise InputError(f"events.columns has {len(names)} names, but {file.name} has {frame.width} columns.")
     used = frame.select(pl.any_horizontal(pl.all().cast(pl.String).str.strip_chars() != "")).to_series()
     used = used.fill_null(False)
-    frame, numbers = frame.filter(used), skip + 1 + np.flatnonzero(used)
+    frame = frame.filter(used)
+    numbers = skip + 1 + np.flatnonzero(used)
 
     def read(positions: list[int], _: int) -> Iterator[Rows]:
         yield Rows([frame.to_series(position) for position in positions], numbers)
@@ -49,7 +50,8 @@ def _load(book: fastexcel.ExcelReader, sheet: str, **options: Any) -> pl.DataFra
 
 def _choose_sheet(file: File, book: fastexcel.ExcelReader, wanted: Sequence[str]) -> tuple[str, list[list[str]]]:
     """The config's sheet, or the only one that has the wanted columns, with its first rows as text."""
-    asked, key = file.parsing.sheet, f"{file.section}.sheet"
+    asked = file.parsing.sheet
+    key = f"{file.section}.sheet"
     if asked is not None and asked not in book.sheet_names:
         raise InputError(f"{file.name} has no sheet '{asked}'. Set {key} to one of: {listing(book.sheet_names)}.")
     heads = {}

@@ -70,7 +70,8 @@ def flatten(frame: Frame) -> Frame:
 
 
 def open_lazy(name: str, frame: pl.LazyFrame, height: int | None = None) -> Part:
-    schema = (frame := flatten(frame)).collect_schema()
+    frame = flatten(frame)
+    schema = frame.collect_schema()
 
     def read(positions: list[int], size: int) -> Iterator[Rows]:
         chosen = frame.select(pl.nth(position).alias(str(number)) for number, position in enumerate(positions))

@@ -22,6 +22,26 @@ _SECTION = "events.join"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
+class _Index:
+    """The keys that only one row has, sorted, each with its row."""
+
+    keys: pl.Series
+    rows: np.ndarray
+
+    @classmethod
+    def of(cls, keys: pl.Series) -> Self:
+        frame = pl.DataFrame({"key": keys}).with_row_index().filter(pl.col("key").is_unique()).sort("key")
+        return cls(frame["key"], frame["index"].to_numpy().astype(np.int64))
+
+    def look_up(self, keys: pl.Series) -> np.ndarray:
+        """Each key's row, or -1."""
+        if self.keys.is_empty():
+            return np.full(len(keys), -1)
+        places = self.keys.search_sorted(keys).to_numpy().clip(max=len(self.keys) - 1)
+        return np.where(self.keys.gather(places).eq_missing(keys).to_numpy(), self.rows[places], -1)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Dimension:
     """A joined table in memory."""
 
@@ -51,8 +71,10 @@ class Dimension:
         table.report_skipped()
         if not sum(map(len, frames)):
             raise empty_error(table.name, "has no rows")
-        keys = (frame := pl.concat(frames, how="vertical_relaxed")).to_series().alias("")
-        if len(repeated := keys.filter(keys.is_duplicated())):
+        frame = pl.concat(frames, how="vertical_relaxed")
+        keys = frame.to_series().alias("")
+        repeated = keys.filter(keys.is_duplicated())
+        if len(repeated):
             raise InputError(
                 f"{table.name} has more than one row for {repeated.n_unique():,} keys of '{join.key}', such as "
                 f"{quote(repeated[0])}. Keep one row for each key."
@@ -61,10 +83,11 @@ class Dimension:
 
     def find(self, keys: pl.Series) -> np.ndarray:
         """Each key's row, or -1. A key that is spelled otherwise, such as 007 for 7, matches if only one does."""
-        text, (exact, loose) = as_text(keys), self._indices
-        rows = _look_up(text, *exact)
-        if (lost := (rows < 0) & text.is_not_null().to_numpy()).any():
-            rows[lost] = _look_up(loosely(text.filter(lost)), *loose)
+        text = as_text(keys)
+        rows = self._exact.look_up(text)
+        lost = (rows < 0) & text.is_not_null().to_numpy()
+        if lost.any():
+            rows[lost] = self._loose.look_up(loosely(text.filter(lost)))
         return rows
 
     def attach(self, table: Table, column: str) -> Table:
@@ -88,26 +111,21 @@ class Dimension:
         return Table(table.name, parts, table.parsing, table.section)
 
     def _read(self, part: Part, column: str, names: list[str], positions: list[int], size: int) -> Iterator[Rows]:
-        key, width = find_column(column, part.columns)[0], len(part.columns)
+        key = find_column(column, part.columns)[0]
+        width = len(part.columns)
         own = list(dict.fromkeys([key, *(position for position in positions if position < width)]))
         for rows in part.read(own, size):
             columns = dict(zip(own, rows.columns, strict=True))
             if added := [position for position in positions if position >= width]:
-                places = pl.Series(found := self.find(columns[key])).scatter(np.flatnonzero(found < 0), None)
+                found = self.find(columns[key])
+                places = pl.Series(found).scatter(np.flatnonzero(found < 0), None)
                 columns |= {each: self.frame.get_column(names[each - width]).alias("").gather(places) for each in added}
             yield dataclasses.replace(rows, columns=[columns[position] for position in positions])
 
     @functools.cached_property
-    def _indices(self) -> list[tuple[pl.Series, np.ndarray]]:
-        """Sorted keys with their rows, as they are and loosely."""
-        keys = self.frame.to_series().alias("")
-        frames = (pl.DataFrame({"key": each}).with_row_index() for each in (keys, loosely(keys)))
-        frames = (frame.filter(pl.col("key").is_unique()).sort("key") for frame in frames)
-        return [(frame["key"], frame["index"].to_numpy().astype(np.int64)) for frame in frames]
+    def _exact(self) -> _Index:
+        return _Index.of(self.frame.to_series().alias(""))
 
-
-def _look_up(keys: pl.Series, known: pl.Series, rows: np.ndarray) -> np.ndarray:
-    if known.is_empty():
-        return np.full(len(keys), -1)
-    places = known.search_sorted(keys).to_numpy().clip(max=len(known) - 1)
-    return np.where(known.gather(places).eq_missing(keys).to_numpy(), rows[places], -1)
+    @functools.cached_property
+    def _loose(self) -> _Index:
+        return _Index.of(loosely(self.frame.to_series().alias("")))

@@ -53,8 +53,8 @@ def parse_numbers(values: pl.Series, decimal: str | None) -> pl.Series:
 
 
 def _parse(values: pl.Series, decimal: str) -> pl.Series:
-    point, group = (r"\.", ",") if decimal == "." else (",", r"\.")
-    group = f"(?:{group}|{_SPACE})"
+    point = r"\." if decimal == "." else ","
+    group = f"(?:,|{_SPACE})" if decimal == "." else rf"(?:\.|{_SPACE})"
     whole = rf"[0-9]+|[1-9][0-9]{{0,2}}(?:{group}[0-9]{{3}})+|[1-9][0-9]?(?:{group}[0-9]{{2}})+{group}[0-9]{{3}}"
     body = rf"(?:(?:{whole})(?:{point}[0-9]*)?|{point}[0-9]+)(?:[eE][+-]?[0-9]+)?"
     text = pl.col("text")
@@ -72,7 +72,8 @@ def weigh_decimals(columns: Iterable[pl.Series]) -> tuple[str | None, pl.Series]
     text = pl.concat([pl.Series(dtype=pl.String), *(column.unique() for column in columns)])
     text = text.filter(text.str.contains("[.,]"))
     for sample in (text.gather_every(len(text) // 2000 + 1), text):  # a few values nearly always tell
-        point, comma = _parse(sample, "."), _parse(sample, ",")
+        point = _parse(sample, ".")
+        comma = _parse(sample, ",")
         if lead := comma.null_count() - point.null_count():
             return "." if lead > 0 else ",", text.clear()
     return None, text.filter(point != comma)
@@ -95,7 +96,7 @@ def parse_vectors(texts: pl.Series) -> pl.Series:
 
 
 def show_vectors(vectors: pl.Series) -> pl.Series:
-    """The reverse. A log holds its vectors as such text, so that every field is a number or a text."""
+    """Lists of numbers as texts such as `[0.5,-1]`. A log holds them so, and every field is a number or a text."""
     items = (each.cast(pl.List(pl.Float32)).cast(pl.List(pl.String)) for each in _slices(vectors))
     return pl.concat("[" + each.list.eval(pl.element().fill_null("NaN")).list.join(",") + "]" for each in items)
 

@@ -88,7 +88,8 @@ def from_objects(values: Sequence[Any]) -> pl.Series:
         return from_objects([_plain(value) for value in values])
     if kinds == {decimal.Decimal} and all(value is None or value.is_finite() for value in values):
         return pl.Series(values)
-    if kinds & (lists := {list, tuple, np.ndarray}):  # beside which pandas leaves NaN for a missing one
+    lists = {list, tuple, np.ndarray}
+    if kinds & lists:  # beside which pandas leaves NaN for a missing one
         values = [None if isinstance(value, float) and value != value else value for value in values]
     if kinds & lists and set(map(type, values)) <= lists | {type(None)}:
         with contextlib.suppress(TypeError, ValueError):

@@ -26,7 +26,7 @@ from jaxdomain.tables.dates import settle_dates
 from jaxdomain.tables.lists import from_lists
 from jaxdomain.tables.log import EventLog, Shard
 from jaxdomain.tables.parsing import Parsed, parse_source
-from jaxdomain.tables.partitioning import count_users, order_users, partition
+from jaxdomain.tables.partitioning import Piece, count_users, order_users, partition
 from jaxdomain.tables.sources import ROWS_APART, UNTIMED, Source, open_sources, settled
 from jaxdomain.tables.split_users import check_shared_users, refuse_twins
 from jaxdomain.tables.stored import spill
@@ -54,9 +54,11 @@ def read_events(
     if isinstance(source, EventLog):
         return source
     scratch = Scratch(workers.shared_folder())
-    source, ids = (source, None) if is_table(source) else from_lists(source, schema)
-    if ids is not None and parsing.id_spelling == "loose":  # a list is a user
-        parsing = parsing.replace(id_spelling="exact")
+    ids = None
+    if not is_table(source):
+        source, ids = from_lists(source, schema)
+        if parsing.id_spelling == "loose":  # each list is a user, however their ids are spelled
+            parsing = parsing.replace(id_spelling="exact")
     sources = open_sources(source, schema, parsing, dimensions)
     log = scatter_events(sources, schema, parsing, scratch, shard_events, everyone=ids)
     if ids is not None:
@@ -79,18 +81,16 @@ def scatter_events(
     """
     name = " and ".join(each.table.name for each in sources)
     has_ids = any(each.table.parsing.id for each in sources)
-    found, pieces, members = list[Parsed](), [], []
-    for number, source in enumerate(sources):
-        found += (own := parse_source(source, schema, scratch, shard_events, has_ids))
-        members.append([frame["user"] for each in own for frame in each.spool.users] or [pl.Series(dtype=pl.String)])
-        firsts = np.cumsum([number * ROWS_APART, *(each.num_rows for each in own)]).tolist()
-        pieces += [(piece, first) for each, first in zip(own, firsts, strict=False) for piece in each.spool.pieces]
-    if not (times := [time for each in found for time in each.times]):
-        is_untimed = any(users.height for each in found for users in each.spool.users)
-        raise empty_error(name, "holds no events" + " with a time" * is_untimed)
+    by_table = [parse_source(source, schema, scratch, shard_events, has_ids) for source in sources]
+    found = [each for own in by_table for each in own]
+    counted_users = [users for each in found for users in each.spool.users]
+    times = [time for each in found for time in each.times]
+    if not times:
+        raise empty_error(name, "holds no events with a time" if any(map(len, counted_users)) else "holds no events")
     if len(sources) > 1:
-        check_shared_users(sources, [pl.concat(each).unique() for each in members])
-    users = count_users([users for each in found for users in each.spool.users])
+        check_shared_users(sources, list(map(_users_of, by_table)))
+
+    users = count_users(counted_users)
     shuffled = shuffle_from is not None and users["count"].sum() > shuffle_from
     users = order_users(users, everyone, shuffled)
     if everyone is None:  # where each list is a user, there is no doubt
@@ -105,12 +105,34 @@ def scatter_events(
         start=min(times),
         end=max(times),
         clock=one_clock([each.table for each in sources]),
-        partitions=partition(pieces, users, shard_events, list(schema.fields), scratch),
+        partitions=partition(_numbered_pieces(by_table), users, shard_events, list(schema.fields), scratch),
         shuffled=shuffled,
         sources=sources,
         dimensions=[dimension for each in sources for dimension in each.dimensions],
         time_type=time_types.pop() if len(time_types) == 1 else None,
     )
+    return _with_final_times(log)
+
+
+def _users_of(found: Sequence[Parsed]) -> pl.Series:
+    users = [frame["user"] for each in found for frame in each.spool.users]
+    return pl.concat([pl.Series(dtype=pl.String), *users]).unique()
+
+
+def _numbered_pieces(by_table: Sequence[Sequence[Parsed]]) -> list[tuple[Piece, int]]:
+    """Each spooled piece, with the number in the whole log of its task's first row."""
+    pieces = []
+    for number, found in enumerate(by_table):
+        first_row = number * ROWS_APART
+        for each in found:
+            pieces += [(piece, first_row) for piece in each.spool.pieces]
+            first_row += each.num_rows
+    return pieces
+
+
+def _with_final_times(log: EventLog) -> EventLog:
+    """Settles the times that depend on a user's other events: those of rows in order, of dates and of static rows."""
+    sources = log.sources
     if any(each.schema.time == ROW_ORDER and not each.table.has(ROW_ORDER) for each in sources):
         if len(sources) > 1:
             raise InputError("Several tables are merged by time, so each needs a time column, not `row-order`.")
@@ -122,6 +144,7 @@ def scatter_events(
 
 
 def one_clock(tables: Sequence[Table]) -> Clock:
+    """The clock of a log of these tables. Times with a zone and times without one do not go together."""
     clocks = {table.clock: table for table in tables}
     if "naive" in clocks and "zoned" in clocks:
         raise InputError(
@@ -141,7 +164,8 @@ def events_by_day(log: EventLog) -> tuple[np.ndarray, np.ndarray]:
 def without_strays(log: EventLog) -> EventLog:
     """The same events, with a `start` and an `end` that times far from all others do not set."""
     days, counts = events_by_day(log)
-    if len(sound := days[sound_days(days, counts)]) == len(days):
+    sound = days[sound_days(days, counts)]
+    if len(sound) == len(days):
         return log
     inside = (shard.times[np.isin(shard.times // DAY, sound)] for shard in log.shards())
     ends = np.array([(times.min(), times.max()) for times in inside if len(times)])
@@ -157,7 +181,8 @@ def only_table(log: EventLog, name: str) -> EventLog:
     log = dataclasses.replace(
         log, partitions=[each._replace(load=functools.partial(load, each.load)) for each in log.partitions]
     )
-    if not (ends := [(shard.times.min(), shard.times.max()) for shard in log.shards() if len(shard.times)]):
+    ends = [(shard.times.min(), shard.times.max()) for shard in log.shards() if len(shard.times)]
+    if not ends:
         raise InputError(f"The table {name} holds no events. Check that it is the right file.")
     return dataclasses.replace(log, name=f"the table {name}", start=int(np.min(ends)), end=int(np.max(ends)))
 
@@ -166,14 +191,15 @@ def _retimed(log: EventLog, times_of: Callable[[Shard], np.ndarray]) -> EventLog
     """With times that follow from each user's sorted events."""
 
     def load(load_untimed: Callable[[], Shard]) -> Shard:
-        return dataclasses.replace(shard := load_untimed(), times=times_of(shard))
+        shard = load_untimed()
+        return dataclasses.replace(shard, times=times_of(shard))
 
     partitions = [each._replace(load=functools.partial(load, each.load)) for each in log.partitions]
     return dataclasses.replace(log, partitions=partitions)
 
 
 def place_static_rows(shard: Shard, start: int) -> np.ndarray:
-    """They take the time of their user's first event, or with none that of the log's."""
+    """The shard's times, with each static row at its user's first event, or with none at the log's `start`."""
     users = shard.first_user + np.arange(shard.num_users)
     firsts = shard.locate(users, np.asarray(UNTIMED + 1))[1]
     times = np.where(firsts < shard.offsets[1:], np.append(shard.times, start)[firsts], start)

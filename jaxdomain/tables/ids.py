@@ -65,7 +65,8 @@ def match_ids(ids: pl.Series, known: pl.Series, name: str, known_name: str) -> n
 
 def _match_numbers(ids: pl.Series, known: pl.Series, name: str, known_name: str) -> np.ndarray:
     """7 matches "007" where one side has no leading zeros at all, as integers have none."""
-    bare, known_bare = without_zeros(ids), without_zeros(known)
+    bare = without_zeros(ids)
+    known_bare = without_zeros(known)
     if bare.equals(ids) == known_bare.equals(known):
         return index_in(ids, known)
     for padded, plain, other, source in ((known, known_bare, bare, known_name), (ids, bare, known_bare, name)):

@@ -148,12 +148,13 @@ class EventLog:
 
     @property
     def counts(self) -> np.ndarray:
-        """Of each user's events."""
+        """The number of each user's events."""
         return np.concatenate([np.diff(each.offsets) for each in self.partitions])
 
     def table_number(self, name: str | None, key: str) -> int:
-        """Of the table that the config names with this key. A log of one table needs no name."""
-        if name not in (names := list[str | None](self.parsing.tables) or [None]):
+        """The number of the table that the config names with this key. A log of one table needs no name."""
+        names = list[str | None](self.parsing.tables) or [None]
+        if name not in names:
             remedy = f"Set it to one of: {', '.join(self.parsing.tables)}" if self.parsing.tables else "Remove it"
             raise InputError(f"{key} is {name or 'not set'}, which is not one of events.tables. {remedy}.")
         return names.index(name)
@@ -172,10 +173,12 @@ class EventLog:
 
     def only(self, users: np.ndarray) -> Self:
         """A log in memory, in one shard, of these users in rising order. It starts and ends when this one does."""
-        shards, counts = [], []
+        shards = []
+        counts = []
         for partition in self.partitions:
             if (wanted := np.isin(partition.users, users)).any():
-                shards.append((shard := partition.load()).filter(wanted[shard.owners]))
+                shard = partition.load()
+                shards.append(shard.filter(wanted[shard.owners]))
                 counts.append(np.diff(partition.offsets)[wanted])
         events = pl.concat([shard.to_frame() for shard in shards], how="vertical_relaxed")
         shard = Shard.of(0, np.append(0, np.cumsum(np.concatenate(counts))), events, list(self.schema.fields))

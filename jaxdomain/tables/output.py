@@ -36,7 +36,8 @@ def _cells(column: pl.Series) -> pl.Series:
     if isinstance(column.dtype, pl.Array | pl.List):
         return "[" + column.cast(pl.List(pl.String)).list.join(", ") + "]"
     if isinstance(column.dtype, pl.Datetime):
-        return column.dt.to_string("%Y-%m-%d %H:%M:%S%.f" + "%:z" * bool(column.dtype.time_zone))
+        offset = "%:z" if column.dtype.time_zone else ""
+        return column.dt.to_string(f"%Y-%m-%d %H:%M:%S%.f{offset}")
     if isinstance(column.dtype, pl.Duration):
         return column.dt.to_string("iso")
     return _inert(column.cast(pl.String)) if isinstance(column.dtype, pl.String | pl.Categorical | pl.Enum) else column

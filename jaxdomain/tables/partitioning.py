@@ -44,7 +44,8 @@ class Spool:
     def flush(self, spill: bool) -> None:
         if not self._pending:
             return
-        events, self._pending = pl.concat(self._pending, how="vertical_relaxed"), []
+        events = pl.concat(self._pending, how="vertical_relaxed")
+        self._pending = []
         self.users.append(events.group_by("user").agg(pl.first("id"), count=pl.len().cast(pl.Int64)))
         if sum(map(len, self.users[1:])) > len(self.users[0]):
             self.users = [count_users(self.users)]
@@ -85,10 +86,10 @@ def partition(
     if len(cuts) == 1:
         frames = (_owned(*piece, users["user"]) for piece in pieces)
         return [Partition.of(_sorted(*cuts[0], frames, names))]
-    firsts, blocks = np.array([first for first, _ in cuts]), [list[Block]() for _ in cuts]
-    for (piece, _), (path, edges) in zip(
-        pieces, workers.each("Sorting the log", _scatter, pieces, users["user"], firsts, scratch), strict=True
-    ):
+    firsts = np.array([first for first, _ in cuts])
+    scattered = workers.each("Sorting the log", _scatter, pieces, users["user"], firsts, scratch)
+    blocks = [list[Block]() for _ in cuts]
+    for (piece, _), (path, edges) in zip(pieces, scattered, strict=True):
         for number in np.flatnonzero(np.diff(edges)):
             blocks[number].append((path, int(edges[number]), int(edges[number + 1])))
         if isinstance(piece, epath.Path):
@@ -111,12 +112,14 @@ def _scatter(
     piece: tuple[Piece, int], users: pl.Series, firsts: np.ndarray, scratch: storage.Scratch
 ) -> tuple[epath.Path, np.ndarray]:
     """The file, and where each partition's block starts in it."""
-    events, sizes = _owned(*piece, users), np.zeros(len(firsts) + 1, np.int64)
+    events = _owned(*piece, users)
+    sizes = np.zeros(len(firsts) + 1, np.int64)
     numbers = firsts.searchsorted(events["user"].to_numpy(), "right")
     blocks = events.with_columns(to=numbers).partition_by("to", as_dict=True, include_key=False)
     with scratch.write() as (path, file):
         for (number,), block in sorted(blocks.items()):
-            write_block(block, buffer := io.BytesIO())
+            buffer = io.BytesIO()
+            write_block(block, buffer)
             sizes[number] = file.write(buffer.getbuffer())
     return path, np.cumsum(sizes)
 
@@ -127,7 +130,8 @@ def _gather(first: int, offsets: np.ndarray, blocks: Sequence[Block], names: lis
 
 def _sorted(first: int, offsets: np.ndarray, frames: Iterator[pl.DataFrame], names: list[str]) -> Shard:
     events = pl.concat(frames, how="vertical_relaxed")
-    step, times = np.diff(events["user"].to_numpy()), events["time"].to_numpy()
-    if ((step < 0) | ((step == 0) & (np.diff(times) < 0))).any():
+    user_steps = np.diff(events["user"].to_numpy())
+    time_steps = np.diff(events["time"].to_numpy())
+    if ((user_steps < 0) | ((user_steps == 0) & (time_steps < 0))).any():
         events = events.sort("user", "time", "row")
     return Shard.of(first, offsets, events.drop("user"), names)

@@ -16,6 +16,7 @@ from jaxdomain.ingest.names import fold, listing, quote
 from jaxdomain.ingest.opening import open_table
 from jaxdomain.ingest.reader import Table, time_sources
 from jaxdomain.ingest.spelling import settle_decimal, settle_time_format
+from jaxdomain.ingest.text import SEPARATORS
 from jaxdomain.ingest.values import NO_ID, as_text, loosely, per_distinct
 from jaxdomain.schema import TABLE, Field, Schema, vector_fields
 from jaxdomain.tables.ids import as_given
@@ -45,7 +46,9 @@ class Source:
 
     def settle(self, with_user: bool = True) -> list[str]:
         """Checks the columns and finds out how they are spelled. Returns those to read."""
-        table, schema, keys = self.table, self.schema, self.table.section
+        table = self.table
+        schema = self.schema
+        keys = table.section
         columns = _value_columns(schema, table.parsing)
         table.require_time(schema.time, f"Set {keys}.time to the column of times.")
         if table.parsing.time_of_day is not None:
@@ -85,8 +88,9 @@ class Source:
         return bool(pairs) and are_personal(pl.concat(pairs))
 
     def users(self, chunk: Chunk) -> dict[str, pl.Series]:
-        """As text, and as they were given."""
-        table, column = self.table, self.schema.user
+        """Each row's `user` as text, and its `id` as it was given."""
+        table = self.table
+        column = self.schema.user
         if column not in chunk.raw:
             stems = (pathlib.PurePath(each.name.removesuffix(".gz")).stem for each in chunk.parts)
             chunk.raw[column] = pl.Series([table.parsing.constant_user or stem for stem in stems]).gather(chunk.owners)
@@ -99,8 +103,9 @@ class Source:
         return {"user": per_distinct(users, loosely) if is_loose else users, "id": as_given(chunk.raw[column])}
 
     def fields(self, chunk: Chunk, whole: Schema) -> dict[str, pl.Series]:
-        """The `whole` log's, by their numbers. Those of other tables are null."""
-        columns, own = {}, {f"{self.name}.{name}" if self.name else name: name for name in self.schema.fields}
+        """The values of the `whole` log's fields, by their numbers. Those of other tables are null."""
+        own = {f"{self.name}.{name}" if self.name else name: name for name in self.schema.fields}
+        columns = {}
         for number, (name, field) in enumerate(whole.fields.items()):
             if name in own:
                 columns[str(number)] = self.table.values(chunk, own[name], field)
@@ -116,27 +121,29 @@ def dtype_of(field: Field) -> pl.DataType:
 
 def tables_of(schema: Schema, parsing: Parsing) -> list[tuple[str | None, Schema, Parsing]]:
     """Each table's name, the meaning of its columns, and how to read them."""
-    return [
-        (
-            name,
-            Schema.model_construct(user=table.user or schema.user, time=table.time, fields=table.fields),
-            parsing.of_table(name),
-        )
-        for name, table in parsing.tables.items()
-    ] or [(None, schema, parsing)]
+    if not parsing.tables:
+        return [(None, schema, parsing)]
+    tables: list[tuple[str | None, Schema, Parsing]] = []
+    for name, table in parsing.tables.items():
+        own = Schema.model_construct(user=table.user or schema.user, time=table.time, fields=table.fields)
+        tables.append((name, own, parsing.of_table(name)))
+    return tables
 
 
 def open_sources(events: Any, schema: Schema, parsing: Parsing, kept: Sequence[Dimension] = ()) -> list[Source]:
     """`events` is a table or, by their names, several. A joined one that it does not name is `kept`, or at its path."""
-    given, sources, stored = _by_name(events, parsing), [], iter(kept)
+    given = _by_name(events, parsing)
+    stored = iter(kept)
+    sources = []
     for name, own, reading in tables_of(schema, parsing):
         columns = [*_value_columns(own, reading), *time_sources(own.time), own.user]
+        wanted = {column: own.fields.get(column) for column in columns}
         section = f"events.tables.{name}" if name else "events"
-        table, dimensions = open_table(given[name or "events"], reading, section, columns, name or ""), []
+        table = open_table(given[name or "events"], reading, section, columns, name or "")
+        dimensions = []
         for join in reading.join:
             dimension = next(stored, None)
             if dimension is None or join.title in given:
-                wanted = {column: own.fields.get(column) for column in columns}
                 newer = Dimension.read(given.get(join.title, join.path), join, table, wanted)
                 if dimension is not None:
                     _require_stored_columns(newer, dimension, join, table)
@@ -157,7 +164,7 @@ def _require_stored_columns(newer: Dimension, stored: Dimension, join: Join, eve
 
 
 def settled(sources: Sequence[Source], parsing: Parsing) -> Parsing:
-    """With what the data settled filled in, and with no path."""
+    """The parsing with what the data settled filled in, and with no path."""
 
     def of(source: Source) -> Parsing:
         own = source.table.parsing
@@ -182,7 +189,7 @@ def respelled(stored: Parsing, changes: Mapping[str, Any]) -> Parsing:
     """A model's way of reading, with some keys changed for all of its tables. A usual separator is found anew."""
 
     def change(own: Any, keys: Mapping[str, Any]) -> Any:
-        return own.replace(**({"separator": None} if own.separator in (",", ";", "\t", "|") else {}) | dict(keys))
+        return own.replace(**{"separator": None, **keys}) if own.separator in SEPARATORS else own.replace(**keys)
 
     shared = {key: value for key, value in changes.items() if key != "id" or not value}
     spelling = {key: value for key, value in changes.items() if key in Spelling.model_fields}
@@ -199,7 +206,8 @@ def _by_name(events: Any, parsing: Parsing) -> Mapping[str, Any]:
     known = [*needed, *(join.title for join in parsing.joins)]
     if not parsing.tables and not (isinstance(events, Mapping) and "events" in events and set(events) <= set(known)):
         return {"events": events}
-    given = events if isinstance(events, Mapping) else dict.fromkeys(needed[: len(needed) == 1], events)
+    unnamed = {needed[0]: events} if len(needed) == 1 else {}
+    given = events if isinstance(events, Mapping) else unnamed
     if not set(needed) <= set(given) <= set(known):
         flags = " ".join(f"{name}=FILE" for name in needed)
         raise InputError(
