@@ -39,8 +39,8 @@ def refuse_lakes(source: str, paths: Iterable[str]) -> None:
                 )
 
 
-def open_delta(name: str, path: os.PathLike[str]) -> Part:
-    """The version that is current now, however often it is read."""
+def open_delta(name: str, place: str) -> Part:
+    """Opens the version that is current now, however often it is read. In a bucket, it is read where it lies."""
     try:
         import deltalake
     except ImportError:
@@ -48,7 +48,9 @@ def open_delta(name: str, path: os.PathLike[str]) -> Part:
             f"{name} is a Delta table (it has a {DELTA_LOG}). To read it: pip install 'jaxdomain[delta]'"
         ) from None
     try:
-        return open_lazy(name, pl.scan_delta(deltalake.DeltaTable(os.path.realpath(path))))
-    except (deltalake.exceptions.DeltaError, pl.exceptions.PolarsError) as error:
+        return open_lazy(name, pl.scan_delta(deltalake.DeltaTable(place)))
+    except (deltalake.exceptions.DeltaError, pl.exceptions.PolarsError, OSError) as error:
         reason = str(error).splitlines()[0]
-        raise InputError(f"Cannot read the Delta table {name}: {reason}. Export its rows to Parquet.") from error
+        raise InputError(
+            f"Cannot read the Delta table {name}: {reason}. Check it, or export its rows to Parquet."
+        ) from error

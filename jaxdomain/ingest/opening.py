@@ -22,7 +22,7 @@ from jaxdomain.ingest.frames import open_frame
 from jaxdomain.ingest.lakes import open_delta
 from jaxdomain.ingest.parts import File, Part, Rows
 from jaxdomain.ingest.reader import Table
-from jaxdomain.storage import download, is_io_failure, is_remote, list_files
+from jaxdomain.storage import download, is_io_failure, is_remote
 from jaxdomain.workers import progress
 
 
@@ -49,7 +49,7 @@ def open_table(source: Any, parsing: Parsing, section: str, wanted: Sequence[str
 def _open_parts(source: str, parsing: Parsing, section: str, wanted: Sequence[str]) -> list[Part]:
     place = expand_home(source)
     if is_delta_table(place):
-        return [_portable(functools.partial(_open_delta, place, _absolute(place)))]
+        return [_portable(functools.partial(open_delta, place, _absolute(place)))]
     paths = find_tables(place)
     parts = []
     for path in progress(f"Opening {source}", paths, len(paths)):
@@ -86,16 +86,6 @@ def _open_file(file: File, place: str, wanted: Sequence[str], folder_columns: Ma
     return dataclasses.replace(part, columns=[*part.columns, *added], read=read)
 
 
-def _open_delta(name: str, place: str) -> Part:
-    local = _Download(place, list_files(place)) if is_remote(place) else pathlib.Path(place)
-    part = open_delta(name, local)
-
-    def read(positions: list[int], size: int, _keep_alive: object = local) -> Iterator[Rows]:
-        return part.read(positions, size)
-
-    return dataclasses.replace(part, read=read)
-
-
 def _portable(open_part: Callable[[], Part]) -> Part:
     """The opened part, in a form that can be sent to another process."""
     part = open_part()
@@ -117,16 +107,13 @@ class _PortableRead:
 
 
 class _Download(os.PathLike[str]):
-    """A local copy of a remote file, or of the files `within` a folder, which lasts as long as this object."""
+    """A local copy of a remote file, which lasts as long as this object."""
 
-    def __init__(self, path: str, within: Sequence[str] = ()) -> None:
+    def __init__(self, path: str) -> None:
         folder = tempfile.mkdtemp(prefix="jaxdomain-download-")
         weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
         self._path = os.path.join(folder, os.path.basename(path))
-        targets = {os.path.join(path, name): os.path.join(self._path, name) for name in within} or {path: self._path}
-        for source, target in targets.items():
-            os.makedirs(os.path.dirname(target), exist_ok=True)
-            download(source, target)
+        download(path, self._path)
 
     def __fspath__(self) -> str:
         return self._path
