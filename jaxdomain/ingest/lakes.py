@@ -51,6 +51,4 @@ def open_delta(name: str, place: str) -> Part:
         return open_lazy(name, pl.scan_delta(deltalake.DeltaTable(place)))
     except (deltalake.exceptions.DeltaError, pl.exceptions.PolarsError, OSError) as error:
         reason = str(error).splitlines()[0]
-        raise InputError(
-            f"Cannot read the Delta table {name}: {reason}. Check it, or export its rows to Parquet."
-        ) from error
+        raise InputError(f"Cannot read the Delta table {name}: {reason}. Check it, or export it.") from error
