@@ -11,11 +11,12 @@ from jaxdomain.batch import Features, FinetuneBatch
 from jaxdomain.config.labels import LabelsConfig
 from jaxdomain.config.model import Anchoring
 from jaxdomain.data.corpus import Corpus
-from jaxdomain.features import Featurizer, Target
+from jaxdomain.features import Featurizer
 from jaxdomain.features.featurizer import kinds_of
 from jaxdomain.labels import Examples, Holdout
 from jaxdomain.rows.windows import Windowing, WindowRows
 from jaxdomain.tables import EventLog
+from jaxdomain.tasks import Task
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +65,7 @@ class FinetuneDataset(grain.MapDataset[dict[str, np.ndarray]]):
         self,
         corpus: Corpus,
         examples: Examples,
-        target: Target,
+        target: Task,
         config: ExampleConfig,
         fitted: tuple[Featurizer, pl.DataFrame] | None = None,
     ) -> None:
@@ -82,6 +83,7 @@ class FinetuneDataset(grain.MapDataset[dict[str, np.ndarray]]):
         self.counts = examples.count_in(self.histories)
         self.windows = windowing.find(self.histories, examples.users, self.counts)
         self.labels = target.encode(examples.labels)
+        self._truths = target.truths(examples.labels).astype(self.labels.dtype)
         self._values = examples.labels.to_numpy() if examples.labels.dtype.is_numeric() else self.labels
         self._separate = WindowRows.separate(self.histories, self.windows, windowing.max_length)
         places = {name: place for place, name in enumerate(featurizer.numeric_names + featurizer.categorical_names)}
@@ -103,7 +105,7 @@ class FinetuneDataset(grain.MapDataset[dict[str, np.ndarray]]):
             "attention_mask": tokens.segment_ids,
             "tabular_features": features[self._given],
             "summaries": features[self._derived],
-            "labels": np.float32(self._values[index]) if self.target.task == "regression" else self.labels[index],
+            "labels": self._truths[index],
         }
 
     def replace(self, **changes: Any) -> Self:

@@ -21,12 +21,13 @@ from jaxdomain.data.corpus import Corpus
 from jaxdomain.data.finetuning import ExampleConfig, FinetuneDataset
 from jaxdomain.data.partitions import Partitions
 from jaxdomain.data.store import open_store, write_store
-from jaxdomain.features import Featurizer, Target
+from jaxdomain.features import Featurizer
 from jaxdomain.ingest.joins import Dimension
 from jaxdomain.labels import Examples, Holdout, partitioning
 from jaxdomain.schema import Schema
 from jaxdomain.tables import EventLog
 from jaxdomain.tables.stored import open_log, write_frame, write_log
+from jaxdomain.tasks import Task
 from jaxdomain.tokenizer import TOKENIZER_FILE, DomainTokenizer
 
 _MAX_CUTOFFS = 200_000
@@ -76,7 +77,7 @@ def write_examples(
     folder: epath.Path,
     log: EventLog,
     examples: Examples,
-    target: Target,
+    target: Task,
     config: ExampleConfig,
     sizes: PartitionsConfig,
 ) -> dict[str, Any]:
@@ -125,9 +126,9 @@ class PreparedExamples:
         return [counts[split] for counts in self.folder.facts["counts"]]
 
     @functools.cached_property
-    def fitted(self) -> tuple[Target, Featurizer]:
+    def fitted(self) -> tuple[Task, Featurizer]:
         texts = json.loads(self.folder.read("fitted.json"))
-        return Target.from_json(texts["target"]), Featurizer.from_json(texts["features"])
+        return Task.from_json(texts["target"]), Featurizer.from_json(texts["features"])
 
     def holdout(self) -> Holdout:
         """With the examples that choose the visits: all of them, or some of those of the log's first partition."""

@@ -2,11 +2,10 @@
 
 from typing import Any
 
-from jaxdomain.config.labels import LabelsConfig
+from jaxdomain.config.labels import LabelsConfig, TaskName
 from jaxdomain.config.tokenizer import MIN_USERS
 from jaxdomain.data import Corpus, ExampleConfig, FinetuneDataset, PackedDataset, pack
 from jaxdomain.errors import InputError
-from jaxdomain.features import Task
 from jaxdomain.labels import Holdout, read_examples
 from jaxdomain.tables import read_events
 from jaxdomain.tokenizer import DomainTokenizer
@@ -36,7 +35,7 @@ def prepare_finetune_dataset(
     *,
     features: Any = None,
     max_length: int = 512,
-    task: Task | None = None,
+    task: TaskName | None = None,
     summaries: bool = True,
     share_rows: bool | None = None,
     min_users: int = MIN_USERS,

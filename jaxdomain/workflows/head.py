@@ -17,7 +17,7 @@ from jaxdomain.rows.windows import WindowRows
 from jaxdomain.saved import Params
 from jaxdomain.scoring.jax_backend import JaxBackend, head_of
 from jaxdomain.scoring.scorer import Scorer
-from jaxdomain.workflows.experts import effective_size, fit_start
+from jaxdomain.workflows.experts import Supervision, fit_start
 from jaxdomain.workflows.finetuning import HEAD_STAGE, LAST_STAGE, Finetuning, FinetuningStage
 from jaxdomain.workflows.stage import Weights, join_rows
 
@@ -44,15 +44,7 @@ class HeadStage(FinetuningStage):
         embeddings = self._embed_first(sample)
 
         def fit() -> dict[str, list[float]]:
-            start = fit_start(
-                embeddings,
-                dataset.features.numeric[sample],
-                dataset.labels[sample],
-                examples.weights[sample],
-                effective_size(examples.groups[sample]),
-                dataset.target.task,
-                dataset.target.num_outputs,
-            )
+            start = fit_start(embeddings, dataset.features.numeric[sample], Supervision.of(dataset, sample))
             return {name: values.tolist() for name, values in start.items()}
 
         fitted = training.hosts.on_first_host(fit)

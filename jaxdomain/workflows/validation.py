@@ -12,7 +12,7 @@ from jaxdomain.rows.windows import WindowRows
 from jaxdomain.saved import SavedModel
 from jaxdomain.scoring.jax_backend import JaxBackend
 from jaxdomain.scoring.predictor import average_members
-from jaxdomain.workflows.experts import effective_size, fit_votes
+from jaxdomain.workflows.experts import Supervision, fit_votes
 
 
 class Validation:
@@ -29,7 +29,7 @@ class Validation:
 
     @property
     def metric(self) -> str:
-        """The one that chooses the step. AUC is noisier, and blind to calibration."""
+        """The name of the metric that chooses the step."""
         return f"eval_{self.dataset.target.stopping_metric}"
 
     @functools.cached_property
@@ -42,7 +42,7 @@ class Validation:
         labels = self.dataset.labels[self.examples]
         weights = self.dataset.examples.weights[self.examples]
         members = backend.head(embeddings, self.features)
-        votes = self._votes(members, labels, weights)
+        votes = self._votes(members)
         outputs = average_members(members, self.config.replace(votes=votes or None))
         truths, scores = target.rescale(labels.astype(float)), target.rescale(outputs)
         metrics = {f"eval_{name}": float(each(truths, scores, weights)) for name, each in target.valid_metrics.items()}
@@ -64,12 +64,10 @@ class Validation:
             statistics["columns"] = columns
         return dataclasses.replace(saved, statistics=statistics)
 
-    def _votes(self, members: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> dict[str, float]:
+    def _votes(self, members: np.ndarray) -> dict[str, float]:
         if self.config.transformer.anchoring is None:
             return {}
         alone = (self.config.replace(votes={name: name == expert for name in EXPERTS}) for expert in EXPERTS)
         experts = np.stack([average_members(members, config) for config in alone], axis=1)
-        users = self.dataset.examples.groups
-        train_size = effective_size(users[self.dataset.indices("train")])
-        valid_size = effective_size(users[self.examples])
-        return fit_votes(experts, labels, weights, self.dataset.target.task, train_size, valid_size)
+        train = Supervision.of(self.dataset, self.dataset.indices("train"))
+        return fit_votes(experts, Supervision.of(self.dataset, self.examples), train.effective_size)

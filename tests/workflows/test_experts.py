@@ -2,7 +2,14 @@ import numpy as np
 import pytest
 import scipy.special
 
-from jaxdomain.workflows.experts import effective_size, fit_start, fit_votes
+from jaxdomain.tasks import Task
+from jaxdomain.workflows.experts import Supervision, fit_start, fit_votes
+
+
+def supervision(task, labels, users=None):
+    classes = {"binary": range(2), "multiclass": range(4), "regression": ()}[task]
+    users = np.arange(len(labels)) if users is None else users
+    return Supervision(Task.named(task).replace(classes=tuple(classes)), labels, np.ones(len(labels)), users)
 
 
 @pytest.mark.parametrize(("task", "num_outputs"), [("binary", 1), ("multiclass", 4), ("regression", 1)])
@@ -18,7 +25,7 @@ def test_200_labels_find_one_direction_among_hundreds(task, num_outputs):
         "regression": signal,
     }
     embeddings, numeric = 5 + 20 * x[:, 5:], x[:, :5]
-    start = fit_start(embeddings[:200], numeric[:200], labels[task][:200], np.ones(200), 200, task, num_outputs)
+    start = fit_start(embeddings[:200], numeric[:200], supervision(task, labels[task][:200]))
     inputs = np.hstack([(embeddings - start["center"]) / start["spread"], numeric, np.ones((2200, 1))])
     outputs = (inputs @ start["linear"].reshape(-1, num_outputs))[200:]
     assert np.corrcoef(outputs[:, -1], signal[200:])[0, 1] > 0.85
@@ -28,17 +35,17 @@ def test_the_votes_go_to_whoever_is_right_and_with_no_evidence_to_the_linear_mem
     rng = np.random.default_rng(0)
     logits = rng.normal(0, 2, (3000, 3, 1))
     labels, outputs = (rng.logistic(size=3000) < logits[:, 1, 0]).astype(int), scipy.special.expit(logits)
-    assert fit_votes(outputs, labels, np.ones(3000), "binary", 200, 3000)["joint"] > 0.9
+    assert fit_votes(outputs, supervision("binary", labels), 200)["joint"] > 0.9
     alike = np.repeat(outputs[:, :1], 3, axis=1)
-    assert fit_votes(alike, labels, np.ones(3000), "binary", 200, 3000)["linear"] > 0.8
-    assert fit_votes(alike, labels, np.ones(3000), "binary", 10**6, 3000)["linear"] == pytest.approx(1 / 3, abs=0.01)
+    assert fit_votes(alike, supervision("binary", labels), 200)["linear"] > 0.8
+    assert fit_votes(alike, supervision("binary", labels), 10**6)["linear"] == pytest.approx(1 / 3, abs=0.01)
 
 
 def test_a_class_that_the_sample_lacks_is_unlikely_and_one_user_is_many_examples():
     x = np.random.default_rng(0).normal(size=(5000, 3)).astype(np.float32)
 
     def logits(labels, task, num_outputs):
-        start = fit_start(x, x[:, :0], labels, np.ones(5000), effective_size(np.zeros(5000)), task, num_outputs)
+        start = fit_start(x, x[:, :0], supervision(task, labels, users=np.zeros(5000)))
         return np.hstack([x, np.ones((5000, 1))]) @ start["linear"].reshape(-1, num_outputs)
 
     assert scipy.special.softmax(logits(np.arange(5000) % 3, "multiclass", 4), axis=1)[:, 3].max() < 0.001
