@@ -95,8 +95,10 @@ def _prepared_fingerprints(folder: epath.Path) -> dict[str, str] | None:
 def _flattened(keys: Mapping[str, Any], path: tuple[str, ...] = ()) -> Iterator[tuple[str, str]]:
     is_run_or_stage = not path or ".".join(path) in _STAGES  # deeper down, a name may be that of a user's field
     for name, value in keys.items():
-        if value is None or (is_run_or_stage and name in _NO_SETTINGS):
+        if value in (None, []) or (is_run_or_stage and name in _NO_SETTINGS):
             continue
+        if isinstance(value, list) and isinstance(value[0], Mapping):  # joins, each of which has many keys
+            value = {str(number): each for number, each in enumerate(value, 1)}
         if isinstance(value, Mapping):
             yield from _flattened(value, (*path, name))
         else:

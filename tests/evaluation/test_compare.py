@@ -74,6 +74,15 @@ def test_a_backtest_is_not_said_to_differ_in_settings_that_it_lacks(tmp_path):
     assert jd.compare(run, backtest).columns[6:] == ["data.train"]
 
 
+def test_of_a_join_only_the_key_that_differs_is_shown(tmp_path):
+    for name in "ab":
+        write(tmp_path / name, 0, 0.5)
+        join = {"path": f"{name}.csv", "key": "item"}
+        (tmp_path / name / "resolved.pretrain.yaml").write_text(yaml.safe_dump({"events": {"join": [join]}}))
+    table = jd.compare(tmp_path / "a", tmp_path / "b")
+    assert table[:, 6:].to_dict(as_series=False) == {"events.join.1.path": ["a.csv", "b.csv"]}
+
+
 def test_runs_are_matched_by_their_examples(tmp_path, caplog):
     write(tmp_path / "all", 0, 0.9)
     write(tmp_path / "some", 0, 0.9000001, slice(300, 100, -1))
