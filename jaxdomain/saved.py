@@ -5,7 +5,7 @@ model.json              the shapes, the windows, the task and how the input file
 domain_tokenizer.json
 features.json           the feature transforms, for a fine-tuned model
 statistics.json         what the input looked like in training, and how well the model did on valid
-seen.safetensors        for each user's hashed id, the time of the last event that pre-training saw
+seen.json, seen.safetensors     the record of what it has learned from, by hashed ids
 joined-N.parquet        the keys and the used columns of each joined table; of a personal one, only the columns' names
 weights.safetensors
 """
@@ -14,8 +14,8 @@ import dataclasses
 import hashlib
 import io
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
 import safetensors.numpy
@@ -31,7 +31,7 @@ from jaxdomain.features.plan import duration
 from jaxdomain.ingest.joins import Dimension
 from jaxdomain.record import Record
 from jaxdomain.rows.windows import Windowing
-from jaxdomain.tables import hash_ids
+from jaxdomain.seen import ALWAYS, Seen
 from jaxdomain.tables.partitioning import write_block
 from jaxdomain.tables.personal import names_users
 from jaxdomain.tables.sources import tables_of
@@ -40,34 +40,9 @@ from jaxdomain.tasks import Task
 from jaxdomain.tokenizer import TOKENIZER_FILE, DomainTokenizer
 
 KIND = "saved model"
-WEIGHTS_FILE, SEEN_FILE = "weights.safetensors", "seen.safetensors"
-IMPORTED = "imported"
-"""The key in `statistics` that marks weights which came by way of PyTorch, where they may have seen anything."""
+WEIGHTS_FILE = "weights.safetensors"
 
 Params = dict[str, Any]
-
-
-class Seen(NamedTuple):
-    """How far into each user's history pre-training looked."""
-
-    users: np.ndarray
-    """uint64: `hash_ids` of the users."""
-    times: np.ndarray
-    """int64: of the last event, in microseconds."""
-
-    def merge(self, other: "Seen | None") -> "Seen":
-        if other is None:
-            return self
-        users, times = (np.concatenate(each) for each in zip(self, other, strict=True))
-        order = np.argsort(times, kind="stable")[::-1]
-        distinct, latest = np.unique(users[order], return_index=True)
-        return Seen(distinct, times[order][latest])
-
-    def last_time(self, ids: Iterable[str]) -> np.ndarray:
-        """For each id, the time of the last event seen, or the least int64 if none was."""
-        order, wanted = np.argsort(self.users), hash_ids(ids)
-        places = order.take(self.users.searchsorted(wanted, sorter=order), mode="clip")
-        return np.where(self.users[places] == wanted, self.times[places], np.iinfo(np.int64).min)
 
 
 class SavedConfig(Record):
@@ -103,7 +78,7 @@ class SavedModel:
     params: Params = dataclasses.field(default_factory=dict)
     featurizer: Featurizer | None = None
     statistics: dict[str, Any] = dataclasses.field(default_factory=dict)
-    seen: Seen | None = None
+    seen: Seen = dataclasses.field(default_factory=Seen)
     dimensions: Sequence[Dimension] = ()
 
     @property
@@ -116,10 +91,6 @@ class SavedModel:
     def columns(self) -> dict[str, str]:
         """The names that the columns of labels, splits and weights had in training, where not the default ones."""
         return self.statistics.get("columns", {})
-
-    def handed_on(self, *keys: str) -> dict[str, Any]:
-        """The `statistics` for a model that starts from these weights: any `IMPORTED` mark, and these keys."""
-        return {key: self.statistics[key] for key in (*keys, IMPORTED) if key in self.statistics}
 
     def with_backbone(self, backbone: Any, source: object) -> Self:
         """With the module that its weights are for, if that is not ours. No code is ever stored."""
@@ -134,13 +105,17 @@ class SavedModel:
         statistics = {name: value for name, value in self.statistics.items() if name != "metrics"}
         return dataclasses.replace(self, statistics=statistics)
 
+    def trained_in_torch(self, seen: Seen) -> Self:
+        """For weights that PyTorch has moved. It cannot train the head of `forecast`, which no longer fits them."""
+        params = {name: part for name, part in self.params.items() if name != "objectives_forecast"}
+        return dataclasses.replace(self.without_metrics(), params=params, seen=seen)
+
     def trained(self, params: Params, history: Sequence[Mapping[str, Any]], step: int | None = None) -> Self:
         """With these weights, and the evaluation of the step that they are from, by default the last."""
         record = next(record for record in reversed(history) if step in (None, record["step"]))
         metrics = {name: value for name, value in record.items() if name == "step" or name.startswith("eval_")}
-        earlier = [
-            each for each in history if each["step"] <= record["step"]
-        ]  # a checkpoint may lie between evaluations
+        # A checkpoint may lie between evaluations, and then has the votes of the last one.
+        earlier = [each for each in history if each["step"] <= record["step"]]
         votes = {name: each[f"vote/{name}"] for each in earlier for name in EXPERTS if f"vote/{name}" in each}
         config = self.config.replace(votes=votes or None)
         return dataclasses.replace(
@@ -156,8 +131,7 @@ class SavedModel:
         }
         if self.featurizer is not None:
             files["features.json"] = self.featurizer.to_json().encode()
-        if self.seen is not None:
-            files[SEEN_FILE] = safetensors.numpy.save(self.seen._asdict())
+        files |= self.seen.files()
         for number, dimension in enumerate(self.stored_dimensions()):
             buffer = io.BytesIO()
             write_block(dimension.frame.rechunk(), buffer)
@@ -178,15 +152,21 @@ class SavedModel:
 
     @classmethod
     def from_files(cls, files: Mapping[str, bytes], params: Params) -> Self:
-        features, seen = files.get("features.json"), files.get(SEEN_FILE)
+        """Reads what `files` gave."""
+        config = SavedConfig.from_json(files["model.json"])
+        statistics = json.loads(files["statistics.json"])
+        has_head = config.head is not None
+        seen = Seen.from_files(files, has_head)
+        if statistics.pop("imported", False):  # how a model without seen.json says that it came by way of PyTorch
+            seen = seen.assuming(ALWAYS, has_head)
         return cls(
-            config := SavedConfig.from_json(files["model.json"]),
-            DomainTokenizer.from_json(files[TOKENIZER_FILE]),
-            params,
-            None if features is None else Featurizer.from_json(features),
-            json.loads(files["statistics.json"]),
-            None if seen is None else Seen(**safetensors.numpy.load(seen)),
-            read_dimensions(config.parsing, files.__getitem__),
+            config=config,
+            tokenizer=DomainTokenizer.from_json(files[TOKENIZER_FILE]),
+            params=params,
+            featurizer=Featurizer.from_json(files["features.json"]) if "features.json" in files else None,
+            statistics=statistics,
+            seen=seen,
+            dimensions=read_dimensions(config.parsing, files.__getitem__),
         )
 
     def digest(self) -> str:

@@ -5,6 +5,7 @@ The record holds times, by hashed user id. An export holds no hashes either, sin
 
 import base64
 import dataclasses
+import hashlib
 import json
 import logging
 from collections.abc import Mapping
@@ -20,6 +21,7 @@ from jaxdomain.config.tables import ROW_ORDER
 from jaxdomain.errors import InputError
 from jaxdomain.ingest.values import as_text, index_in, loosely
 from jaxdomain.labels import NO_CUTOFF, Examples, Holdout
+from jaxdomain.storage import digest
 from jaxdomain.tables import EventLog, hash_ids
 from jaxdomain.tables.events import without_strays
 
@@ -28,10 +30,11 @@ logger = logging.getLogger(__name__)
 NEVER = int(np.iinfo(np.int64).min)
 ALWAYS = NO_CUTOFF - 1
 
-MIN_CLEAN = 20
+MIN_CLEAN = {"test": 20, "valid": 10}
 """A split that loses examples must keep this many, or half of its own, to be worth judging."""
 
 _FEW_SEEN = 0.1
+"""Had some users not been held out, a larger share than this of their examples would have been seen."""
 
 TIMES_FILE = "seen.safetensors"
 SUMMARY_FILE = "seen.json"
@@ -96,14 +99,16 @@ class Reach:
             is_seen |= is_doubtful
         return is_seen if is_vouched else is_seen | (times <= self.assumed)
 
-    def merge(self, other: "Reach") -> "Reach":
-        named = Reach.of(np.concatenate([self.users, other.users]), np.concatenate([self.times, other.times]))
-        sieves = {each.spared for each in (self, other) if each.unnamed > NEVER}
+    def merge(self, *others: "Reach") -> "Reach":
+        every = (self, *others)
+        users = np.concatenate([each.users for each in every])
+        times = np.concatenate([each.times for each in every])
+        sieves = {each.spared for each in every if each.unnamed > NEVER}
         return dataclasses.replace(
-            named,
-            unnamed=max(self.unnamed, other.unnamed),
+            Reach.of(users, times),
+            unnamed=max(each.unnamed for each in every),
             spared=sieves.pop() if len(sieves) == 1 else Sieve(),
-            assumed=max(self.assumed, other.assumed),
+            assumed=max(each.assumed for each in every),
         )
 
     def without_names(self, spared_before: int) -> "Reach":
@@ -135,7 +140,8 @@ class Seen:
         if log.schema.time == ROW_ORDER and log.end == (log.counts.max() - 1) * SECOND:
             ends = (log.counts.astype(np.int64) - 1) * SECOND  # each user has a clock of their own
         else:
-            ends = np.full(len(log.users), without_strays(log).end)
+            sample = dataclasses.replace(log, partitions=log.partitions[:1]) if log.shuffled else log
+            ends = np.full(len(log.users), without_strays(sample).end)
         return cls(events=Reach.of(_hashed(log.users, log), np.minimum(holdout.limits - 1, ends)))
 
     @classmethod
@@ -163,9 +169,13 @@ class Seen:
         chosen = dataclasses.replace(self.chosen, assumed=last_moment) if has_head else self.chosen
         return Seen(events, self.trained, chosen)
 
-    def merge(self, other: "Seen") -> "Seen":
-        """The record of a model that has learned from what either has."""
-        return Seen(*(getattr(self, name).merge(getattr(other, name)) for name in _PREFIXES))
+    def merge(self, *others: "Seen") -> "Seen":
+        """The record of a model that has learned from all that any of these has."""
+        return Seen(
+            self.events.merge(*(each.events for each in others)),
+            self.trained.merge(*(each.trained for each in others)),
+            self.chosen.merge(*(each.chosen for each in others)),
+        )
 
     def without_names(self) -> "Seen":
         """The record for an export, which says nothing of any one user."""
@@ -194,7 +204,7 @@ class Seen:
         seen = self._completed(log, users, asked_from) if self.is_partial else self
         is_seen[has_events] = seen.events.covers(users, asked_from, is_vouched)
         if examples.split_time is not None:  # a split by time hides the test period of every user
-            is_seen |= is_test & (examples.asked_from <= seen.events.latest)
+            is_seen |= is_test & (examples.cutoffs <= seen.events.latest)
 
         users = _users_of(examples, log)
         cutoffs = np.where(examples.cutoffs == NO_CUTOFF, NEVER + 1, examples.cutoffs)  # such a label holds at any time
@@ -216,14 +226,14 @@ class Seen:
         """
         is_seen = self.covers(log, examples, is_vouched=is_vouched)
         notes = []
-        for split in ("test", "valid"):
+        for split, enough in MIN_CLEAN.items():
             in_split = examples.splits == split
             total = int(in_split.sum())
             num_seen = int(is_seen[in_split].sum())
             if not num_seen:
                 continue
             count = f"{num_seen:,} of the {total:,} {split} examples"
-            if total - num_seen < min(MIN_CLEAN, total / 2):
+            if total - num_seen < min(enough, total / 2):
                 problem = f"For {count}, {model} {self._cause()}, which leaves too few to judge it on."
                 raise InputError(f"{problem} {self._caveat()}{remedy}")
             notes.append(f"Left out {count}, since for them {model} {self._cause()}.")
@@ -232,10 +242,13 @@ class Seen:
             return examples
         return dataclasses.replace(examples.take(~is_seen), notes=(*examples.notes, *notes))
 
+    def fingerprint(self) -> str:
+        return digest({name: hashlib.sha256(data).hexdigest() for name, data in self.files().items()})
+
     def files(self) -> dict[str, bytes]:
         """The files to store, by their names. Only `TIMES_FILE` has hashes."""
         summary: dict[str, Any] = {"is_partial": self.is_partial}
-        arrays = {}
+        arrays: dict[str, np.ndarray] = {}
         for name, prefix in _PREFIXES.items():
             reach = getattr(self, name)
             spared = base64.b64encode(reach.spared.bits).decode()
@@ -257,7 +270,7 @@ class Seen:
         summary = json.loads(files[SUMMARY_FILE])
         reaches = {}
         for name, prefix in _PREFIXES.items():
-            named = {key: arrays[prefix + key] for key in ("users", "times") if prefix + key in arrays}
+            named: dict[str, Any] = {key: arrays[prefix + key] for key in ("users", "times") if prefix + key in arrays}
             spared = Sieve(base64.b64decode(summary[name].pop("spared")))
             reaches[name] = Reach(**named, **summary[name], spared=spared)
         return cls(**reaches, is_partial=summary["is_partial"])

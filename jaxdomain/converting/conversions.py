@@ -1,6 +1,7 @@
 """The two conversions: a model to a PyTorch export, and an export back to a saved model."""
 
 import dataclasses
+import datetime
 import functools
 import logging
 import tempfile
@@ -8,13 +9,24 @@ import tempfile
 from etils import epath
 
 from jaxdomain import storage
+from jaxdomain.config.durations import SECOND
 from jaxdomain.converting.agreement import check_agreement, describe_differences
 from jaxdomain.converting.finding import find_model, read_model
 from jaxdomain.errors import InputError
 from jaxdomain.export import KIND as EXPORT_KIND
-from jaxdomain.export import check_model_id, from_torch, read_export, to_torch, torch_problem, upload, write_export
+from jaxdomain.export import (
+    check_model_id,
+    from_torch,
+    read_export,
+    rewritten_weights,
+    to_torch,
+    torch_problem,
+    upload,
+    write_export,
+)
+from jaxdomain.ingest.names import listing
 from jaxdomain.ingest.overwrites import check_overwrites
-from jaxdomain.saved import IMPORTED
+from jaxdomain.seen import ALWAYS
 
 logger = logging.getLogger(__name__)
 
@@ -83,14 +95,23 @@ def export_to_torch(
     return Conversion(source, storage.as_path(output), differences, problem, url)
 
 
-def import_from_torch(export: storage.PathLike, output: storage.PathLike) -> Conversion:
+def import_from_torch(
+    export: storage.PathLike,
+    output: storage.PathLike,
+    *,
+    seen_until: str | datetime.date | None = None,
+    layers_only: bool = False,
+) -> Conversion:
     """Writes an export as a saved model again, if both frameworks give the same on sample inputs.
 
     Args:
         export: Its weights may have been trained further, and written by `save` or by `save_pretrained`.
         output: A new or empty folder.
+        seen_until: For weights whose training left no record: all that they saw lay before this ISO date or time.
+        layers_only: Confirms that nothing was trained but the stock Transformer, which is all `save_pretrained` writes.
     """
-    source, folder = storage.as_path(export), storage.as_path(output)
+    source = storage.as_path(export)
+    folder = storage.as_path(output)
     check_overwrites([folder], [source])
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} exists. Choose a new or empty folder as the output.")
@@ -99,15 +120,32 @@ def import_from_torch(export: storage.PathLike, output: storage.PathLike) -> Con
     from jaxdomain.export.modules import JointFusionModel
 
     saved, tensors = read_export(source, is_trained=True)
+    has_head = saved.config.head is not None
+    rewritten, unchanged = rewritten_weights(source)
+    if rewritten and unchanged and not layers_only:
+        raise InputError(
+            f"In {source}, {listing(rewritten)} was written again but {listing(unchanged)} was not, so any training of "
+            "those weights is missing. If you trained `scorer.module`, write it with `scorer.save`. If you trained "
+            "only the stock Transformer, add --layers-only (layers_only=True)."
+        )
+    may_have_been_trained = saved.seen.events.assumed == ALWAYS and "metrics" not in saved.statistics
+    if rewritten or may_have_been_trained:
+        saved = saved.trained_in_torch(saved.seen.assuming(ALWAYS, has_head))
+    if seen_until is not None:
+        saved = dataclasses.replace(saved, seen=saved.seen.assuming(_microseconds(seen_until) - 1, has_head))
+
     tensors = JointFusionModel.of(saved, tensors).tensors()
-    params, statistics = saved.params | from_torch(tensors), saved.statistics | {IMPORTED: True}
-    saved = dataclasses.replace(saved, params=params, statistics=statistics).without_metrics()
+    saved = dataclasses.replace(saved, params=saved.params | from_torch(tensors)).without_metrics()
     with tempfile.TemporaryDirectory() as scratch:
         differences = write_export(f"{scratch}/export", saved, tensors, functools.partial(check_agreement, saved))
     saved.save(folder)
-    if "objectives_forecast" in saved.params:
-        logger.warning(
-            "PyTorch does not train the head of `forecast`. If it has trained the rest, this model's forecasts are "
-            "unreliable; its embeddings and its fine-tuning are not affected."
-        )
     return Conversion(source, folder, differences, verb="Imported")
+
+
+def _microseconds(moment: str | datetime.date) -> int:
+    """Since 1970. A time without a zone is taken as it is, like those of a log."""
+    try:
+        time = datetime.datetime.fromisoformat(str(moment))
+    except ValueError:
+        raise InputError(f"'{moment}' is not a date. Write seen_until like 2024-01-31 or 2024-01-31T18:00.") from None
+    return round(time.replace(tzinfo=time.tzinfo or datetime.UTC).timestamp() * SECOND)

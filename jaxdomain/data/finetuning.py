@@ -1,6 +1,7 @@
 """Labelled examples with their windows and features, as a Grain dataset."""
 
 import dataclasses
+import functools
 from typing import Any, Self
 
 import grain
@@ -15,6 +16,7 @@ from jaxdomain.features import Featurizer
 from jaxdomain.features.featurizer import kinds_of
 from jaxdomain.labels import Examples, Holdout
 from jaxdomain.rows.windows import Windowing, WindowRows
+from jaxdomain.seen import Seen
 from jaxdomain.tables import EventLog
 from jaxdomain.tasks import Task
 
@@ -112,6 +114,15 @@ class FinetuneDataset(grain.MapDataset[dict[str, np.ndarray]]):
         """The same examples under a config with some keys changed."""
         config = dataclasses.replace(self.config, **changes)
         return self if config == self.config else type(self)(self.corpus, self.examples, self.target, config)
+
+    def with_examples(self, examples: Examples) -> Self:
+        """The dataset of these examples of the same log."""
+        return self if examples is self.examples else type(self)(self.corpus, examples, self.target, self.config)
+
+    @functools.cached_property
+    def seen(self) -> Seen:
+        """The record of the labels that a model learns from. The first of several partitions is given that of all."""
+        return Seen.of_labels(self.corpus.log, self.examples, self.config.labels)
 
     def indices(self, split: str) -> np.ndarray:
         """The examples of `train`, `valid` or `test`."""

@@ -25,6 +25,7 @@ from jaxdomain.features import Featurizer
 from jaxdomain.ingest.joins import Dimension
 from jaxdomain.labels import Examples, Holdout, partitioning
 from jaxdomain.schema import Schema
+from jaxdomain.seen import Seen
 from jaxdomain.tables import EventLog
 from jaxdomain.tables.stored import open_log, write_frame, write_log
 from jaxdomain.tasks import Task
@@ -48,6 +49,14 @@ class Folder(NamedTuple):
     @property
     def read(self) -> Callable[[str], bytes]:
         return functools.partial(storage.read_sealed, self.path, self.checksums)
+
+
+class Labelled(NamedTuple):
+    """A run's examples, with what follows from them."""
+
+    examples: Examples
+    target: Task
+    holdout: Holdout
 
 
 def write_tokens(folder: pathlib.Path, log: EventLog, tokenizer: DomainTokenizer) -> None:
@@ -76,13 +85,13 @@ def open_corpora(
 def write_examples(
     folder: epath.Path,
     log: EventLog,
-    examples: Examples,
-    target: Task,
+    labelled: Labelled,
     config: ExampleConfig,
     sizes: PartitionsConfig,
 ) -> dict[str, Any]:
     """Fits the features on the first partition and derives them for all. Returns the facts to seal the folder with."""
-    holdout, facts = Holdout.of(log, examples), _facts_of(examples)
+    examples, target, holdout = labelled
+    facts = _facts_of(examples)
     parts: Sequence[Any]
     logs: Sequence[dict[str, Any] | None]
     if not log.shuffled and not sizes.divides(len(examples)):
@@ -149,6 +158,8 @@ class PreparedExamples:
             return FinetuneDataset(corpus, examples, target, config, (featurizer, raw))
 
         first, sizes = load(0, config), self.counts("train")
+        later = (self._examples(self._frame(f"{number:05}-examples.parquet"), []) for number in range(1, len(sizes)))
+        first.seen = first.seen.merge(*(Seen.of_labels(first.corpus.log, each, config.labels) for each in later))
         like_the_first = dataclasses.replace(config, stride=first.windowing.stride)
         fingerprint = self.fingerprint if len(sizes) > 1 else None
         return Partitions(first, sizes, functools.partial(load, config=like_the_first), fingerprint)

@@ -5,14 +5,13 @@ tokenizer.json, tokenizer_config.json     its tokens' spellings
 anchored.safetensors                      the event vectors and the read-out, unless it is a plain language model
 head.safetensors                          for a fine-tuned model
 objectives.safetensors                    a pre-trained model's heads, kept for the way back to JAX
-model.json, domain_tokenizer.json, features.json, statistics.json, manifest.json     as in a saved model
+the other files of a saved model         but for seen.safetensors, which holds hashed ids
 README.md                                 the model card, which has no checksum so that its owner can edit it
 """
 
 import dataclasses
 import importlib
 import json
-import logging
 import pathlib
 from collections.abc import Callable
 
@@ -26,8 +25,6 @@ from jaxdomain.export.card import model_card
 from jaxdomain.export.names import Tensors
 from jaxdomain.export.stock import STOCK_FILES, stock_config, stock_files
 from jaxdomain.saved import SavedModel, flatten, unflatten
-
-logger = logging.getLogger(__name__)
 
 KIND = "PyTorch export"
 _WEIGHTS_FILES = {"model.": "model.safetensors", "anchored.": "anchored.safetensors", "head.": "head.safetensors"}
@@ -52,7 +49,7 @@ def write_export(
     """Writes the folder whole or not at all. `compare` gets the draft, and may raise; its result is returned."""
     if broken := [name for name, tensor in tensors.items() if not np.isfinite(tensor).all()]:
         raise InputError(f"The weight {broken[0]} is not finite: training has diverged. Export an earlier step.")
-    shareable = dataclasses.replace(saved, seen=None)  # a hashed id can be guessed
+    shareable = dataclasses.replace(saved, seen=saved.seen.without_names())
     with storage.write_folder(path, KIND) as draft:
         for name, data in (shareable.files() | stock_files(saved)).items():
             (draft / name).write_bytes(data)
@@ -80,7 +77,7 @@ def read_export(path: storage.PathLike, *, is_trained: bool = False) -> tuple[Sa
         heads = unflatten(safetensors.numpy.load(files[_OBJECTIVES_FILE])) if _OBJECTIVES_FILE in files else {}
         saved = SavedModel.from_files(files, heads)
         if is_trained:
-            _check_rewritten(folder, checksums, saved)
+            _check_rewritten(folder, saved)
         return saved, read_tensors(folder, saved, _load_any if is_trained else safetensors.numpy.load)
     except InputError:
         raise
@@ -88,26 +85,28 @@ def read_export(path: storage.PathLike, *, is_trained: bool = False) -> tuple[Sa
         raise DamagedError(f"{folder} cannot be read as a {KIND}: {error}") from error
 
 
-def _check_rewritten(folder: epath.Path, checksums: dict[str, str], saved: SavedModel) -> None:
-    """What `save_pretrained` may have written that would not come back, or left as it was."""
+def _check_rewritten(folder: epath.Path, saved: SavedModel) -> None:
+    """Refuses what `save_pretrained` may have written that would not come back to JAX."""
     for name, remedy in _OTHER_WEIGHTS.items():
         if (folder / name).exists():
             raise InputError(f"{folder} has {name}, whose weights would be left out. {remedy}, and delete that file.")
-    found, expected = json.loads((folder / "config.json").read_bytes()), stock_config(saved.config.transformer)
+    found = json.loads((folder / "config.json").read_bytes())
+    expected = stock_config(saved.config.transformer)
     for key in _ARITHMETIC:
         if found.get(key) != expected.get(key):
             raise InputError(
                 f"{folder}/config.json has {key} = {found.get(key)}, but the model in JAX can only have "
                 f"{expected.get(key)}. Train it without that change."
             )
-    stock, *others = (file for file in _WEIGHTS_FILES.values() if file in checksums)
-    if others and not storage.has_checksum((folder / stock).read_bytes(), checksums[stock]):
-        logger.warning(
-            "%s was written again, but `save_pretrained` does not write %s. If you trained `scorer.module`, part of "
-            "that training is missing: write it with `scorer.save`.",
-            stock,
-            " or ".join(others),
-        )
+
+
+def rewritten_weights(path: storage.PathLike) -> tuple[list[str], list[str]]:
+    """The export's files of weights that have been written again since it was sealed, and those that have not."""
+    folder = storage.as_path(path)
+    checksums = storage.read_manifest(folder, KIND)["checksums"]
+    names = [name for name in _WEIGHTS_FILES.values() if name in checksums]
+    unchanged = [name for name in names if storage.has_checksum((folder / name).read_bytes(), checksums[name])]
+    return [name for name in names if name not in unchanged], unchanged
 
 
 def read_tensors(

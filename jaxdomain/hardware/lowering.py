@@ -24,6 +24,7 @@ def accelerator_stages(inputs: Inputs) -> Iterator[Stage]:
     if setup.base is None:
         yield Pretraining.of_run(setup, corpus.log, corpus.holdout, Partitions.whole(corpus, corpus.log.num_events))
     if inputs.labelled and config.finetune.mode != "frozen":
-        dataset = FinetuneDataset(corpus, *inputs.labelled, setup.example_config())
+        examples, target, _ = inputs.labelled
+        dataset = FinetuneDataset(corpus, examples, target, setup.example_config())
         datasets = Partitions.whole(dataset, len(dataset.indices("train")))
         yield JointStage(Finetuning.of_run(setup, datasets, setup.base, config.finetune))

@@ -15,7 +15,7 @@ from jaxdomain.evaluation import render_report
 from jaxdomain.features.plan import UNITS, duration
 from jaxdomain.labels import NO_CUTOFF, Examples
 from jaxdomain.labels.partitioning import alone
-from jaxdomain.saved import IMPORTED, SavedModel, flatten
+from jaxdomain.saved import SavedModel, flatten
 from jaxdomain.scoring.reasons import explain
 from jaxdomain.scoring.scorer import Scorer
 from jaxdomain.storage.runs import METRICS, PREDICTIONS, REPORT
@@ -39,25 +39,8 @@ def write_report(metrics: dict[str, Any], folder: epath.Path, predictions: pl.Da
 
 def overlap_warnings(saved: SavedModel, log: EventLog, examples: Examples) -> list[str]:
     """Whether pre-training, as in another run, saw what the test examples are asked to foresee."""
-    test, seen = np.flatnonzero((examples.splits == "test") & (examples.users >= 0)), saved.seen
-    if not len(test):
-        return []
-    consequence = (
-        "The test figures may be too good. To be sure, test on later cutoffs, or pre-train anew with these labels."
-    )
-    if seen and (count := int((seen.last_time(log.users[examples.users[test]]) >= examples.asked_from[test]).sum())):
-        return [
-            f"The pre-trained model saw this task's test period: for {count:,} of {len(test):,} test examples it was "
-            f"trained on that user's events from the cutoff on. {consequence}"
-        ]
-    if seen and examples.split_time is not None and seen.times.max() >= examples.asked_from[test].min():
-        return [f"The pre-trained model saw other users' events from this task's test period. {consequence}"]
-    if IMPORTED in saved.statistics:
-        return [
-            "The weights came by way of PyTorch, with no record of which events they were trained on. If those reach "
-            "into this task's test period, the test figures may be too good."
-        ]
-    return []
+    count = saved.seen.covers(log, examples, is_vouched=True).sum()
+    return [f"The model has learned from {count:,} of these examples."] if count else []
 
 
 def cases_of(scorer: Scorer, log: EventLog, examples: Examples, scores: np.ndarray) -> list[dict[str, Any]]:

@@ -82,7 +82,7 @@ class TorchScorer(Scorer):
 
     def _labels(self, examples: Any, log: EventLog, changes: dict[str, Any]) -> LabelsConfig:
         """With the names that columns had in training. A label table may lack them, as it could in 0.1.0."""
-        config = self.saved.config.labels.replace(**changes)
+        config = self.saved.config.labels.replace(**{"rule": None} | changes)
         names = {role: name for role, name in self.saved.columns.items() if role not in changes}
         if config.split_by or config.valid_from or config.test_from:
             names.pop("split", None)

@@ -11,7 +11,7 @@ from jaxdomain.data import FinetuneDataset, Partitions
 from jaxdomain.data.prepared import PreparedExamples
 from jaxdomain.evaluation import Rivals, RunDescription, ScoredExamples, assess, wording
 from jaxdomain.evaluation.report import plain
-from jaxdomain.judging.reports import cases_of, facts_of, overlap_warnings, write_report
+from jaxdomain.judging.reports import cases_of, facts_of, write_report
 from jaxdomain.judging.shuffling import ShuffledSample
 from jaxdomain.labels.splits import SPLITS
 from jaxdomain.scoring.loading import load
@@ -111,7 +111,7 @@ def _describe(
         title=prepared.results.folder.name,
         synthetic=synthetic,
         facts=facts,
-        warnings=[*overlap_warnings(saved, dataset.corpus.log, examples), *unseen_warnings(unseen)],
+        warnings=unseen_warnings(unseen),
         cases=cases_of(scorer, dataset.corpus.log, examples.take(held_out.indices), held_out.scores),
         history=training.read_log(prepared.results.folder),
     )

@@ -37,7 +37,7 @@ HEAD_STAGE, LAST_STAGE = "head", "finetune"
 
 # Scoring must give a row for each example, so it never inherits the permission to skip one.
 _NOT_FOR_SCORING = {"skip_unreadable", "time_format", "separator"}
-_READING_KEYS = {*Spelling.model_fields, "user", "cutoff", "delay", "table"} - _NOT_FOR_SCORING
+_READING_KEYS = {*Spelling.model_fields, "user", "cutoff", "delay", "table", "rule", "horizon"} - _NOT_FOR_SCORING
 
 
 class Finetuning:
@@ -78,7 +78,7 @@ class Finetuning:
         head = sizing.head(model.head_config, self._num_informative())
         self.model = model.clone(head_config=head)
         self.rows = join_rows(datasets.map(self.train_rows_of, first=self.first_rows))
-        self.untrained = self._describe()
+        self.untrained = self._describe(earlier)
         self.validation = Validation(self.dataset, self.untrained)
 
         self.earlier_head = earlier.head_for(self.untrained) if earlier else None
@@ -135,8 +135,9 @@ class Finetuning:
         num_uncommon = int(self.dataset.target.is_uncommon(labels).sum())
         return min(len(labels), 3 * num_uncommon) * self.num_train // len(labels)
 
-    def _describe(self) -> SavedModel:
+    def _describe(self, earlier: Earlier | None) -> SavedModel:
         dataset, base = self.dataset, self.base
+        origins = [base, earlier.tuned if earlier else None]
         log, given = dataset.corpus.log, dataset.config.labels
         labels = LabelsConfig(
             **given.model_dump(include=_READING_KEYS),
@@ -156,8 +157,8 @@ class Finetuning:
             config,
             dataset.corpus.tokenizer,
             featurizer=dataset.featurizer,
-            statistics=base.handed_on("objectives") if base else {},
-            seen=base.seen if base else None,
+            statistics={key: value for key, value in base.statistics.items() if key == "objectives"} if base else {},
+            seen=dataset.seen.merge(dataset.corpus.tokenizer.seen, *(origin.seen for origin in origins if origin)),
             dimensions=log.dimensions,
         )
 

@@ -14,11 +14,13 @@ from jaxdomain.config.recipe import Recipe
 from jaxdomain.config.run import RunConfig
 from jaxdomain.config.sizing import Sizing
 from jaxdomain.data import Corpus, ExampleConfig
+from jaxdomain.data.prepared import Labelled
 from jaxdomain.errors import InputError
 from jaxdomain.features.plan import duration
 from jaxdomain.labels import Examples, Holdout, read_examples
 from jaxdomain.record import Defaults
 from jaxdomain.saved import SavedModel, load_pretrained
+from jaxdomain.seen import Seen
 from jaxdomain.tables import EventLog, read_events
 from jaxdomain.tasks import Task, fit_task
 from jaxdomain.tokenizer import DomainTokenizer
@@ -75,10 +77,22 @@ class Setup:
         """The model whose shape and tokens this run takes."""
         return self.earlier.pretrained if self.earlier else self.base
 
-    def read_examples(self, log: EventLog) -> tuple[Examples, Task]:
+    @property
+    def seen(self) -> Seen | None:
+        """The record of the model that this run starts from."""
+        model = (self.earlier.tuned or self.earlier.pretrained) if self.earlier else self.base
+        return None if model is None else model.seen
+
+    def read_examples(self, log: EventLog) -> Labelled:
+        """The config's examples, without the valid and test ones that the model it starts from has seen."""
         assert self.config.labels is not None
         examples = read_examples(None, log, self.config.labels)
-        return examples, fit_target(examples, self.config.labels)
+        holdout = Holdout.of(log, examples)
+        if self.seen is not None:
+            key = "init_from" if self.earlier else "finetune.pretrained"
+            remedy = f"Remove {key} to train anew, hold out the users that it held out, or add later cutoffs."
+            examples = self.seen.leave_out(log, examples, f"the model of {key}", remedy)
+        return Labelled(examples, fit_target(examples, self.config.labels), holdout)
 
     def fit_tokenizer(self, log: EventLog, holdout: Holdout) -> DomainTokenizer:
         if self.base is not None:
@@ -131,7 +145,7 @@ class Inputs(NamedTuple):
 
     setup: Setup
     log: EventLog
-    labelled: tuple[Examples, Task] | None
+    labelled: Labelled | None
 
     @classmethod
     def read(cls, config: RunConfig, defaults: Defaults | None = None) -> "Inputs":
@@ -141,7 +155,7 @@ class Inputs(NamedTuple):
 
     @property
     def holdout(self) -> Holdout:
-        return Holdout.of(self.log, self.labelled and self.labelled[0])
+        return self.labelled.holdout if self.labelled else Holdout.of(self.log)
 
     def fit_tokenizer(self) -> DomainTokenizer:
         return self.setup.fit_tokenizer(self.log, self.holdout)

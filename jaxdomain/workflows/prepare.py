@@ -128,9 +128,11 @@ def _prepare_examples(setup: Setup, root: epath.Path, prepared: Prepared) -> str
             log = dataclasses.replace(
                 log, sources=open_sources(config.events.source, log.schema, log.parsing, log.dimensions)
             )
-        return write_examples(folder, log, *setup.read_examples(log), setup.example_config(), config.partitions)
+        return write_examples(folder, log, setup.read_examples(log), setup.example_config(), config.partitions)
 
     settings = [prepared.names[0], setup.example_config().stored(), config.partitions.stored()]
+    if setup.seen is not None:
+        settings.append(setup.seen.fingerprint())
     return _kept(root, EXAMPLES, settings, filter(None, [labels.path, labels.features]), write)
 
 

@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
 import flax.linen as nn
-import numpy as np
 from flax.training.train_state import TrainState
 
 from jaxdomain import training
@@ -26,8 +25,9 @@ from jaxdomain.objectives.pretraining import PretrainingModel, make_objectives, 
 from jaxdomain.objectives.rows import ObjectiveRows
 from jaxdomain.rows.anchors import Timeline
 from jaxdomain.rows.windows import Windowing
-from jaxdomain.saved import Params, SavedConfig, SavedModel, Seen
-from jaxdomain.tables import EventLog, hash_ids
+from jaxdomain.saved import Params, SavedConfig, SavedModel
+from jaxdomain.seen import Seen
+from jaxdomain.tables import EventLog
 from jaxdomain.tokenizer import DomainTokenizer
 from jaxdomain.training.devices import AXIS
 from jaxdomain.workflows import fingerprints
@@ -159,10 +159,8 @@ class Pretraining(Stage):
         )
         profile = monitoring.profile_log(sample.log, sample.holdout, sample.tokenizer)
         statistics: dict[str, Any] = {"profile": profile.stored()}
-        # That a user had no event is learned too, so each is seen for as long as the holdout allows.
-        seen = Seen(hash_ids(log.users), np.minimum(holdout.limits - 1, log.end))
+        seen = Seen.of_events(log, holdout).merge(sample.tokenizer.seen)
         if self.earlier is not None:
-            statistics |= self.earlier.pretrained.handed_on()
             seen = seen.merge(self.earlier.pretrained.seen)
         if self.own_objectives:
             statistics["objectives"] = {name: describe(each) for name, each in self.own_objectives.items()}

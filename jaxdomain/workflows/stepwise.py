@@ -105,7 +105,9 @@ def finetune_domain_model(
 ) -> ModelRun:
     """Fine-tunes on the dataset's train examples, and keeps the step that is best on its valid ones.
 
-    The run's `params` and `scorer` are the whole model's at that step, with any adapters merged.
+    The run's `params` and `scorer` are the whole model's at that step, with any adapters merged. Valid and test
+    examples whose future the tokenizer or the pre-trained model has seen are left out. If too few remain, the call is
+    refused.
 
     With `config.output_dir` it writes checkpoints, log.jsonl and the saved model `model/` there, and resumes when it
     is called again.
@@ -135,10 +137,10 @@ def finetune_domain_model(
         if dataset.config.share_rows is None:
             changes["share_rows"] = config.share_rows
         changes |= config.model_dump(include={"summaries", "share_rows"}, exclude_unset=True)
-    dataset = dataset.replace(**changes)
+    base = _base_model(config.pretrained if pretrained is None else pretrained)
+    dataset = _without_seen(dataset, base).replace(**changes)
     datasets = Partitions.whole(dataset, len(dataset.indices("train")))
 
-    base = _base_model(config.pretrained if pretrained is None else pretrained)
     run, saved = finetune(Finetuning(model, datasets, config, sizing, base=base))
     if config.output_dir is not None:
         folder = storage.as_path(config.output_dir)
@@ -159,6 +161,18 @@ def _keys_for(kind: type[TrainConfig], config: TrainConfig) -> dict[str, Any]:
 def _sizing(shape: DomainTransformerConfig, defaults: Defaults | None, takes_preset: bool) -> Sizing:
     takes_preset = takes_preset and Recipe().under(defaults).in_python
     return Sizing(defaults, nearest_preset(shape, defaults) if takes_preset else None)
+
+
+def _without_seen(dataset: FinetuneDataset, base: SavedModel | None) -> FinetuneDataset:
+    log = dataset.corpus.log
+    examples = dataset.examples
+    remedy = (
+        "Give this label table as `holdout=` to both `DomainTokenizer.fit` and `prepare_clm_dataset`. If it is read "
+        "with a config, give them `jd.read_examples(labels, log, config)`."
+    )
+    if base is not None:
+        examples = base.seen.leave_out(log, examples, "the pre-trained model", remedy)
+    return dataset.with_examples(dataset.corpus.tokenizer.seen.leave_out(log, examples, "the tokenizer", remedy))
 
 
 def _base_model(pretrained: ModelRun | storage.PathLike | None) -> SavedModel | None:

@@ -115,7 +115,7 @@ def test_init_writes_a_config_that_reads_the_log_with_no_editing(cli, tmp_path):
 
 def test_counts_made_by_a_rule_are_a_regression(tmp_path):
     labels = {"path": None, "rule": {"target": "count", "cutoffs": ["2024-02-01"]}, "horizon": "7d"}
-    assert Inputs.read(jd.RunConfig.read(write_run(tmp_path, labels=labels))).labelled[1].task == "regression"
+    assert Inputs.read(jd.RunConfig.read(write_run(tmp_path, labels=labels))).labelled.target.task == "regression"
 
 
 def test_the_demos_label_depends_on_the_order_of_events_and_on_the_feature(tmp_path):

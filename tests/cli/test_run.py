@@ -130,15 +130,23 @@ def test_a_damaged_model_is_refused_and_then_made_again_from_its_checkpoint(cli,
     assert contents(model) == contents(finished / "model")
 
 
-def test_another_task_uses_the_frozen_model_and_is_told_what_that_saw(cli, finished, tmp_path):
+def test_another_task_uses_the_frozen_model_and_is_judged_only_on_what_that_never_saw(cli, finished, tmp_path):
     finetune = {"pretrained": str(finished / "pretrained"), "mode": "frozen", "max_steps": 4}
     config = write_run(tmp_path, finetune=finetune, labels={"weight": "weight"})
+    labels = make_labels().with_columns(label=np.arange(120) * 10.5 + 5000, weight=2.0)
     swapped = pl.col("split").replace({"train": "test", "test": "train"})
-    labels = make_labels().with_columns(swapped, label=np.arange(120) * 10.5 + 5000, weight=2.0)
-    labels.write_parquet(tmp_path / "labels.parquet")
-    assert "saw this task's test period" in cli("run", config).out
+    labels.with_columns(swapped).write_parquet(tmp_path / "labels.parquet")
+    assert "Remove finetune.pretrained" in cli("run", config, status=2).err
+    assert not (tmp_path / "run" / "checkpoints").exists()
 
-    assert "saw this task" in (tmp_path / "run" / "report.html").read_text()
+    clean = labels.filter(split="test")
+    is_moved = pl.col("card") == labels.filter(split="train")["card"][0]
+    moved = pl.when(is_moved).then(pl.lit("test")).otherwise("split")
+    labels.with_columns(split=moved).write_parquet(tmp_path / "labels.parquet")
+    cli("run", config)
+    assert f"Left out 3 of the {len(clean) + 3} test examples" in (tmp_path / "run" / "report.html").read_text()
+    judged = pl.read_parquet(tmp_path / "run" / "predictions.parquet").filter(split="test")
+    assert judged["card"].to_list() == clean["card"].to_list()
     assert [path.name for path in (tmp_path / "run" / "checkpoints").iterdir()] == ["finetune"]
     assert pl.read_parquet(tmp_path / "run" / "predictions.parquet")["score"].is_between(4500, 7000).all()
     models = (SavedModel.load(path) for path in (finished / "pretrained", tmp_path / "run" / "model"))

@@ -16,6 +16,7 @@ from jaxdomain.config.durations import DAY
 from jaxdomain.converting import export_to_torch
 from jaxdomain.saved import SavedConfig, SavedModel
 from jaxdomain.scoring.jax_backend import JaxBackend
+from jaxdomain.seen import Seen
 from jaxdomain.workflows.shaping import configure
 from tests.synthetic import random_weights, stack
 
@@ -82,6 +83,7 @@ def untrained(events, labels):
     """By task, a fine-tuned model and its dataset. Only the binary ones have history summaries."""
     sizes = jd.TokenizerConfig(num_bins=4, text_vocab_size=270, text_slots=3, calendar=("weekday",))
     fitted = jd.DomainTokenizer.fit(events, SCHEMA, config=sizes)
+    fitted = dataclasses.replace(fitted, seen=Seen())  # these tests judge nothing, so it may have seen every event
 
     @functools.cache
     def make(name):

@@ -65,7 +65,7 @@ def test_a_run_and_its_sharded_checkpoint_give_its_model(pretraining, without_to
     saved = SavedModel.load(pretraining / "pretrained")
     export_to_torch(pretraining / source, tmp_path)
     assert_holds(tmp_path, saved.params)
-    assert saved.seen is not None and not (tmp_path / "seen.safetensors").exists()
+    assert len(saved.seen.events.users) and not (tmp_path / "seen.safetensors").exists()
     assert jd.DomainTokenizer.load(tmp_path) == saved.tokenizer
 
 

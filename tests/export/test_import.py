@@ -33,27 +33,32 @@ def test_a_model_that_was_trained_further_scores_the_same_in_jax(torch, exports,
     after = scorer.predict(events, labels[task])
     assert (after["score"] - before["score"]).abs().max() > 0.01
     assert_frame_equal(jd.load(tmp_path / "model").predict(events, labels[task]), after, abs_tol=1e-4, rel_tol=0)
-    metrics, _ = jd.backtest(jd.load(tmp_path / "model"), events, labels[task])
-    assert "by way of PyTorch" in metrics["warnings"][0]
+    with pytest.raises(jd.InputError, match="has learned"):  # from the dataset, which the export has recorded
+        jd.backtest(jd.load(tmp_path / "model"), events, labels[task].filter(split="train"))
     assert "exists" in cli("import", tmp_path / "trained", "--output", tmp_path / "model", status=2).err
 
 
-def test_what_transformers_saved_over_an_export_comes_back(torch, exports, tmp_path, caplog):
+def test_what_transformers_saved_over_an_export_comes_back(torch, exports, events, labels, tmp_path):
     import transformers
 
     case = exports("regression")
     jd.import_from_torch(case.path, tmp_path / "same")
     assert weights_digest(SavedModel.load(tmp_path / "same").params) == weights_digest(case.saved.params)
-    assert "was written again" not in caplog.text
     stock = transformers.AutoModelForCausalLM.from_pretrained(folder := shutil.copytree(case.path, tmp_path / "export"))
     torch.nn.init.constant_(stock.model.norm.weight, 0.5)
     stock.bfloat16().save_pretrained(folder)
-    jd.import_from_torch(folder, tmp_path / "model")
+    with pytest.raises(jd.InputError, match=r"head\.safetensors was not.*--layers-only"):
+        jd.import_from_torch(folder, tmp_path / "model")
+    jd.import_from_torch(folder, tmp_path / "model", layers_only=True)
     assert (SavedModel.load(tmp_path / "model").params["transformer"]["norm"]["scale"] == 0.5).all()
-    assert "does not write" in caplog.text and "head.safetensors" in caplog.text
+    unmarked = labels["regression"].drop("split")
+    with pytest.raises(jd.InputError, match="--seen-until"):
+        jd.backtest(jd.load(tmp_path / "model"), events, unmarked)
     torch.nn.init.constant_(stock.model.norm.weight, 0.25)
     stock.model.save_pretrained(folder)
-    jd.import_from_torch(folder, tmp_path / "bare")
+    jd.import_from_torch(folder, tmp_path / "bare", layers_only=True, seen_until="2024-02-01")
+    _, predictions = jd.backtest(jd.load(tmp_path / "bare"), events, unmarked)
+    assert predictions["cutoff"].to_list() == [unmarked["cutoff"].max()] * 24
     assert (SavedModel.load(tmp_path / "bare").params["transformer"]["norm"]["scale"] == 0.25).all()
     stock.save_pretrained(sharded := shutil.copytree(case.path, tmp_path / "sharded"), max_shard_size="2KB")
     with pytest.raises(jd.InputError, match="in one piece"):

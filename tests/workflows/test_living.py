@@ -109,8 +109,9 @@ def test_a_label_that_needs_both_logs_and_the_join_is_learned_and_a_backtest_rep
     assert jd.compare(folder / "run", tmp_path)["data.train"].to_list() == ["600", None]
     with pytest.raises(jd.InputError, match="no column 'cutoff'"):
         jd.backtest(jd.load(folder / "run/model"), EVENTS, TEST.rename({"cutoff": "as_of"}))
-    seen, _ = jd.backtest(jd.load(folder / "run/model"), EVENTS, LABELS.drop("split"))
-    assert "saw this task's test period" in seen["warnings"][0]
+    unmarked, predictions = jd.backtest(jd.load(folder / "run/model"), EVENTS, LABELS.drop("split"))
+    assert predictions["home"].to_list() == TEST["home"].to_list()
+    assert "Left out 750 of the 900 test examples" in unmarked["facts"]["Data"]["Notes"]
 
 
 def test_a_newer_table_can_take_the_place_of_the_joined_one(folder, scorer, tmp_path, cli):
@@ -181,23 +182,26 @@ def test_the_first_reason_names_the_cause_and_its_effect_is_that_of_removing_it(
 def test_init_from_keeps_ids_and_weights_takes_in_new_values_and_leaves_the_old_run_alone(folder, scorer, tmp_path):
     shutil.copytree(folder / "run", old := tmp_path / "old")
     pretrained = jd.load(old / "pretrained")
-    pretrained.saved.statistics.update(objectives={"own": "Own()"}, imported=True)
+    pretrained.saved.statistics.update(objectives={"own": "Own()"})
     pretrained.save(old / "pretrained")
     before = {name: (old / name).read_bytes() for name in storage.list_files(old)}
     purchases, calls, labels = tables(seed=1)
     products = PRODUCTS.with_columns(pl.col("aisle").replace("soap", "garden"))
-    config = write(
-        tmp_path, purchases, calls, labels.with_columns(pl.col("split").reverse()), products, init_from=str(old)
-    )
+    valid_as_test = labels.with_columns(pl.col("split").replace({"valid": "test", "test": "valid"}))
+    with pytest.raises(jd.InputError, match="150 of the 150 test examples, the model of init_from has learned"):
+        jd.run(write(tmp_path, purchases, calls, valid_as_test, products, init_from=str(old)))
+    config = write(tmp_path, purchases, calls, labels.filter(pl.col("home") >= 60), products, init_from=str(old))
     brief = config.finetune.replace(head_first_steps=0, learning_rate=1e-9, head_learning_rate=1e-9)
     metrics = jd.run(config := config.replace(finetune=brief, pretrain=config.pretrain.replace(learning_rate=1e-9)))
 
     new = jd.load(tmp_path / "run/model")
     assert new.tokenizer.tokens == (*scorer.tokenizer.tokens, "[purchases.aisle=garden]")
-    assert new.saved.statistics["imported"] and "Own objectives" not in metrics["facts"]["Model"]
+    assert "Own objectives" not in metrics["facts"]["Model"]
     garden = {"purchases": purchases.with_columns(aisle=pl.lit("garden")), "calls": calls}
     np.testing.assert_allclose(*(each.embed(garden, TEST)["embedding"].to_numpy() for each in (new, scorer)), atol=1e-3)
-    assert metrics["test"]["auc"] > 0.95 and "saw this task's test period" in metrics["warnings"][0]
+    assert metrics["test"]["auc"] > 0.95 and metrics["splits"]["test"]["examples"] == 140
+    with pytest.raises(jd.InputError, match="10 of the 10 test examples"):  # only the earlier model chose on them
+        jd.backtest(new, EVENTS, valid_as_test[:60])
     assert before == {name: (old / name).read_bytes() for name in storage.list_files(old)}
     for changes, message in (
         ({"output": f"{old}/model"}, "one of the inputs"),

@@ -100,12 +100,14 @@ def finished(tmp_path_factory):
 def test_all_examples_are_scored_and_the_report_says_that_it_is_on_a_sample(finished):
     held, scorer = LABELS.filter(pl.col("split") != "train"), jd.load(finished / "run/model")
     predictions = pl.read_parquet(finished / "run/predictions.parquet")
-    assert_frame_equal(predictions.drop("split", "label"), scorer.predict(EVENTS, held), abs_tol=1e-5)
+    assert_frame_equal(
+        predictions.drop("split", "label"), scorer.predict(EVENTS, held).drop("caveat", strict=False), abs_tol=1e-5
+    )
     metrics, test = json.loads((finished / "run/metrics.json").read_text()), predictions.filter(split="test")
     assert metrics["splits"]["test"]["examples"] < metrics["all"]["test"]["examples"] == len(test)
     assert metrics["all"]["test"]["brier"] == pytest.approx(((test["score"] - test["label"]) ** 2).mean())
     assert f"of {len(test)} test examples" in (finished / "run/report.html").read_text()
-    assert len(scorer.saved.seen.users) == 150
+    assert len(scorer.saved.seen.events.users) == 150
 
 
 @pytest.mark.slow

@@ -15,13 +15,15 @@ def export(model: str, /, output: str, hub_model_id: str | None = None, hub_priv
     print(export_to_torch(model, output, hub_model_id=hub_model_id, hub_private=hub_private))
 
 
-def import_(export: str, /, output: str) -> None:
+def import_(export: str, /, output: str, seen_until: str | None = None, layers_only: bool = False) -> None:
     """Writes a saved model.
 
     Args:
         export: The folder of an export, whose weights may have been trained further.
         output: The folder to write.
+        seen_until: For weights whose training left no record: all that they saw lay before this date.
+        layers_only: Confirms that only the stock Transformer was trained, which is all that save_pretrained writes.
     """
     from jaxdomain.converting import import_from_torch
 
-    print(import_from_torch(export, output))
+    print(import_from_torch(export, output, seen_until=seen_until, layers_only=layers_only))
