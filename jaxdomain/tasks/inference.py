@@ -9,7 +9,7 @@ from jaxdomain.config.labels import LabelsConfig, TaskName
 from jaxdomain.errors import InputError
 from jaxdomain.tasks.ids import sign_of_ids
 from jaxdomain.tasks.task import Task
-from jaxdomain.tasks.values import listed, plain_labels
+from jaxdomain.tasks.values import plain_labels
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ def infer_task(labels: pl.Series, column: str = "label") -> TaskName:
         return "multiclass"
     if sign := sign_of_ids(labels.to_numpy(), column):
         raise InputError(
-            f"The labels are {num_values:,} different whole numbers, such as {listed(labels, most=3)}, and may be ids: "
+            f"The labels are {num_values:,} different whole numbers, such as {labels[0]}, and may be ids: "
             f"{sign}. Set labels.task to multiclass if each names a class, or to regression if they are quantities."
         )
     return "regression"
