@@ -10,6 +10,7 @@ import yaml
 import jaxdomain as jd
 from jaxdomain import training
 from jaxdomain.cli.main import COMMANDS
+from jaxdomain.config.model import ModelConfig
 from jaxdomain.drafting import config_text
 from jaxdomain.workflows import demo
 from jaxdomain.workflows.inputs import Inputs
@@ -128,12 +129,10 @@ def test_the_demos_label_depends_on_the_order_of_events_and_on_the_feature(tmp_p
     assert rate["cash", False] + 0.1 < rate["cash", True] < rate["betting", False] < rate["betting", True] - 0.1
 
 
-def test_init_proposes_wide_heads_for_a_large_log_on_an_accelerator(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr("jax.default_backend", lambda: "tpu")
-    monkeypatch.setitem(config_text._ENOUGH_EVENTS, "24m-wide", 100)
-    EVENTS.write_parquet(tmp_path / "log.parquet")
-    shape = jd.RunConfig(**yaml.safe_load(cli("init", tmp_path / "log.parquet").out)).model.to_transformer(1)
+def test_init_proposes_wide_heads_for_a_large_log_on_an_accelerator():
+    shape = ModelConfig(preset=config_text.choose_preset(10**8, "tpu")).to_transformer(1)
     assert shape.hidden_size // shape.num_heads == 128
+    assert config_text.choose_preset(10**8, "cpu") == config_text.choose_preset(1000, "tpu") == "tiny"
 
 
 def test_a_warning_is_given_once(cli, tmp_path):
