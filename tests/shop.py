@@ -28,7 +28,7 @@ FIELDS = {
 }
 TABLES = {
     "sales": {"path": "sales", "time": "time", "fields": FIELDS},
-    "calls": {"path": "calls", "time": "time", "fields": {"topic": "category"}},
+    "calls": {"path": "calls", "time": "time", "fields": {"topic": "category", "note": "text"}},
 }
 CONFIG = EventsConfig(user="user", tables=TABLES)
 TIME = pl.col("time")
@@ -50,7 +50,11 @@ def make_tables():
         "probe": np.where(is_heat, "heat", "weight"),
         "reading": np.where(is_heat, rng.normal(37, 0.6, 9000), rng.normal(80, 10, 9000)).round(1),
     }
-    return pl.DataFrame(sales), pl.DataFrame(events(3000) | {"topic": rng.choice(["fault", "bill"], 3000)})
+    calls = events(3000) | {
+        "topic": rng.choice(["fault", "bill"], 3000),
+        "note": rng.choice(["asked for a refund", "wants a call back", "moved house"], 3000),
+    }
+    return pl.DataFrame(sales), pl.DataFrame(calls)
 
 
 SALES, CALLS = make_tables()

@@ -18,7 +18,6 @@ from jaxdomain.drift.faults.freshness import LogEnd, stale_faults
 from jaxdomain.drift.faults.rows import row_faults
 from jaxdomain.drift.profile import Inputs, Profile
 from jaxdomain.errors import InputError
-from jaxdomain.ingest.times import show
 from jaxdomain.labels import Examples
 from jaxdomain.labels.partitioning import alone
 from jaxdomain.saved import SavedModel
@@ -55,7 +54,7 @@ class Inspection:
     faults: list[Fault]
     accepted: Collection[str]
     """The names of the changes that the user knows to be real."""
-    log: EventLog
+    log_end: np.datetime64
 
     @classmethod
     def of(
@@ -67,9 +66,7 @@ class Inspection:
         """
         profile = profile_of(saved)
         watched = _watch(profile, log, examples, everyone)
-        own_log, own = log, examples.take(watched)
-        if len(log.partitions) > 1:
-            own_log, own, _ = alone(log, own)
+        own_log, own = _in_one_shard(log, examples.take(watched))
         sound = without_strays(log)
         inputs = monitoring.observe(own_log, own, saved.tokenizer, own.features)
         inputs = dataclasses.replace(inputs, log_start=sound.start)
@@ -84,7 +81,8 @@ class Inspection:
             faults += feature_faults(profile, own.features, own.groups)
 
         accepted = [accept] if isinstance(accept, str) else list(accept)
-        inspection = cls(saved=saved, watched=watched, inputs=inputs, faults=faults, accepted=accepted, log=log)
+        log_end = np.datetime64(sound.end, "us")
+        inspection = cls(saved=saved, watched=watched, inputs=inputs, faults=faults, accepted=accepted, log_end=log_end)
         if refused := [fault for fault in faults if fault.name not in accepted]:
             raise RefusedInputError(_refusal(refused), inspection.report())
         return inspection
@@ -94,20 +92,12 @@ class Inspection:
         faults = [fault._asdict() | {"accepted": fault.name in self.accepted} for fault in self.faults]
         if (profile := profile_of(self.saved)) is None:
             return {"warnings": [], "faults": faults}
-        sound, target = without_strays(self.log), self.saved.config.target
-        drift = compare(
-            profile,
-            self.inputs if features is None else dataclasses.replace(self.inputs, features=features, scores=scores),
-            log_end=np.datetime64(sound.end, "us"),
-            classes=[str(label) for label in target.classes] if target else (),
-            accepted=self.accepted,
-        )
-        if (sound.start, sound.end) != (self.log.start, self.log.end):
-            stray = self.log.end if self.log.end != sound.end else self.log.start
-            drift["warnings"].append(
-                f"The log runs from {show(sound.start)} to {show(sound.end)} but for stray times, such as "
-                f"{show(stray)}. Mend or remove those rows."
-            )
+        inputs = self.inputs
+        if features is not None:
+            inputs = dataclasses.replace(inputs, features=features, scores=scores)
+        task = self.saved.config.target
+        classes = [str(label) for label in task.classes] if task else []
+        drift = compare(profile, inputs, log_end=self.log_end, classes=classes, accepted=self.accepted)
         return drift | {"faults": faults}
 
 
@@ -129,6 +119,14 @@ def _watch(profile: Profile | None, log: EventLog, examples: Examples, everyone:
     watched = examples.sample(watched, MAX_WATCHED)
     num_events = np.append(log.counts, 0)[np.unique(examples.users[watched])].sum()
     return examples.sample(watched, math.ceil(len(watched) * _MAX_EVENTS / max(num_events, _MAX_EVENTS)))
+
+
+def _in_one_shard(log: EventLog, examples: Examples) -> tuple[EventLog, Examples]:
+    """A log in memory that has the events of these examples, and the examples as they are in it."""
+    if len(log.partitions) == 1:
+        return log, examples
+    own_log, own, _ = alone(log, examples)
+    return own_log, own
 
 
 def _zone_faults(saved: SavedModel, log: EventLog) -> Iterator[Fault]:

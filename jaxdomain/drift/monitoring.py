@@ -12,6 +12,7 @@ from jaxdomain.drift.shares import effective_users
 from jaxdomain.labels import NO_CUTOFF, Examples, Holdout, examples_at
 from jaxdomain.saved import SavedModel
 from jaxdomain.tables import EventLog, Shard
+from jaxdomain.tables.events import without_strays
 from jaxdomain.tokenizer import MISSING, UNSEEN, DomainTokenizer, Pieces
 
 _RECENT_EVENTS = 16
@@ -35,7 +36,6 @@ def observe(
         num_recent=np.minimum(lengths, _RECENT_EVENTS),
         fields=_count_fields(log, examples, tokenizer),
         **_export_shares(log, examples),
-        log_start=log.start,
         features=pl.DataFrame() if features is None else features,
         scores=scores,
     )
@@ -45,7 +45,7 @@ def profile_log(log: EventLog, holdout: Holdout, tokenizer: DomainTokenizer) -> 
     """The profile of a pre-trained model: every user's history, as far as it may be fitted on."""
     examples = examples_at(log)
     examples = dataclasses.replace(examples, limits=holdout.limits[examples.users])
-    return _with_silences(Profile.of(observe(log, examples, tokenizer)), log, holdout)
+    return _with_log_times(Profile.of(observe(log, examples, tokenizer)), log, holdout)
 
 
 def profile_examples(
@@ -61,7 +61,7 @@ def profile_examples(
         skip=[name for name, source in sources.items() if source == log.schema.time],
         count_fields=lambda rows: _count_fields(recent, examples.take(rows), saved.tokenizer),
     )
-    return _with_silences(profile, log, holdout)
+    return _with_log_times(profile, log, holdout)
 
 
 def active_users(log: EventLog, examples: Examples, profile: Profile) -> np.ndarray:
@@ -166,8 +166,8 @@ def _is_recent(shard: Shard, examples: Examples) -> np.ndarray:
     return np.cumsum(edges)[:-1] > 0
 
 
-def _with_silences(profile: Profile, log: EventLog, holdout: Holdout) -> Profile:
-    """The profile, with how long the log and each of its tables are quiet in the normal course of things."""
+def _with_log_times(profile: Profile, log: EventLog, holdout: Holdout) -> Profile:
+    """The profile, with when the log starts, and how long it and its tables are quiet as a matter of course."""
     found: dict[str | None, list[np.ndarray]] = {table: [] for table in (None, *log.parsing.tables)}
     for shard in map(holdout.apply, log.shards()):
         for table, minutes in found.items():  # minutes are few enough that those of any log fit in memory
@@ -178,7 +178,9 @@ def _with_silences(profile: Profile, log: EventLog, holdout: Holdout) -> Profile
         usual = typical_silence(times[table])
         if usual and seconds(times[None].max() - times[table].max()) <= max(2 * usual, DAY / SECOND):
             live[table] = usual
-    return profile.replace(typical_silence=typical_silence(times[None]), table_silences=live)
+    return profile.replace(
+        typical_silence=typical_silence(times[None]), table_silences=live, log_start=without_strays(log).start
+    )
 
 
 def _histogram(ids: np.ndarray | Pieces, size: int) -> np.ndarray:

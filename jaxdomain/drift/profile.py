@@ -265,7 +265,6 @@ class Profile(Record):
             repeated=inputs.repeated,
             dates_only=inputs.dates_only,
             hours=() if inputs.hours is None else inputs.hours.round(5).tolist(),
-            log_start=inputs.log_start,
             longest_idle=recency.max() if len(recency) else None,
         )
 

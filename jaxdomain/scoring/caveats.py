@@ -3,12 +3,14 @@
 import numpy as np
 import polars as pl
 
+from jaxdomain.config.labels import LabelRule
+from jaxdomain.drift.inspection import profile_of
 from jaxdomain.drift.monitoring import as_times, histories_of
 from jaxdomain.drift.profile import seconds
 from jaxdomain.labels import Examples
 from jaxdomain.labels.rule import active_at
 from jaxdomain.saved import SavedModel
-from jaxdomain.scoring.products import beside
+from jaxdomain.scoring.products import Product, beside
 from jaxdomain.tables import EventLog
 
 CAVEAT = "caveat"
@@ -16,32 +18,26 @@ NO_HISTORY = "no history"
 INACTIVE = "inactive"
 
 
-def find_caveats(log: EventLog, examples: Examples, is_inactive: np.ndarray | None = None) -> pl.Series | None:
-    """Each example's caveat or null, or None if no example has one."""
-    has_no_history = histories_of(log, examples)[0] == 0
-    if not has_no_history.any() and (is_inactive is None or not is_inactive.any()):
+def find_caveats(
+    saved: SavedModel, product: Product, log: EventLog, examples: Examples, everyone: bool = False
+) -> pl.Series | None:
+    """Each example's caveat or null, or None if no example has one.
+
+    A model whose labels came from a rule knows which users it is for. Any other trusts whoever chose the examples,
+    and so marks idle users only among `everyone`.
+    """
+    lengths, last_events = histories_of(log, examples)
+    rule = saved.config.labels.rule
+    is_inactive = np.zeros(len(examples), bool)
+    if product.is_for_a_task and rule is not None:
+        is_inactive = ~_asked_about(rule, log, examples)
+    elif product.is_for_a_task and everyone and (profile := profile_of(saved)) is not None:
+        is_inactive = seconds(as_times(examples.cutoffs) - last_events) > profile.idle_limit
+    if lengths.all() and not is_inactive.any():
         return None
     caveats = pl.repeat(None, len(examples), dtype=pl.String, eager=True).alias(CAVEAT)
-    if is_inactive is not None:
-        caveats = caveats.scatter(np.flatnonzero(is_inactive), INACTIVE)
-    return caveats.scatter(np.flatnonzero(has_no_history), NO_HISTORY)
-
-
-def outside_rule(saved: SavedModel, log: EventLog, examples: Examples) -> np.ndarray:
-    """Which examples the rule that made the model's labels would not ask about. With no rule, none."""
-    is_outside = np.zeros(len(examples), bool)
-    if (rule := saved.config.labels.rule) is None:
-        return is_outside
-    for shard in log.shards():
-        own = shard.owns(examples.users)
-        is_outside[own] = ~active_at(shard, rule, examples.users[own], examples.cutoffs[own], examples.limits[own])
-    return is_outside
-
-
-def idle_longer(limit: float, log: EventLog, examples: Examples) -> np.ndarray:
-    """Which examples have had no event for more than so many seconds before their cutoff."""
-    _, last_events = histories_of(log, examples)
-    return seconds(as_times(examples.cutoffs) - last_events) > limit
+    caveats = caveats.scatter(np.flatnonzero(is_inactive), INACTIVE)
+    return caveats.scatter(np.flatnonzero(lengths == 0), NO_HISTORY)
 
 
 def with_caveats(table: pl.DataFrame, caveats: pl.Series | None) -> pl.DataFrame:
@@ -50,3 +46,12 @@ def with_caveats(table: pl.DataFrame, caveats: pl.Series | None) -> pl.DataFrame
         return table
     owners = np.repeat(np.arange(len(caveats)), len(table) // len(caveats))
     return beside(table, caveats[owners].to_frame())
+
+
+def _asked_about(rule: LabelRule, log: EventLog, examples: Examples) -> np.ndarray:
+    """Which examples the rule would have made."""
+    is_asked = np.zeros(len(examples), bool)
+    for shard in log.shards():
+        own = shard.owns(examples.users)
+        is_asked[own] = active_at(shard, rule, examples.users[own], examples.cutoffs[own], examples.limits[own])
+    return is_asked

@@ -67,19 +67,21 @@ class EventTable:
         Events may have keys that the model does not use, so an unknown key is suspect only in place of a known one.
         """
         shapes = set(map(frozenset, events))
-        spellings = {fold(key): key for key in sorted(set().union(*shapes))}
-        has_no_field = bool(needed) and not any(fold(name) in spellings for name in self.schema.fields.keys() | needed)
+        keys: set[str] = set().union(*shapes)
+        spellings = {fold(key): key for key in sorted(keys)}
+        has_no_field = not any(fold(name) in spellings for name in (*self.schema.fields, *needed))
         for name, is_usual in needed.items():
-            key = name if any(name in shape for shape in shapes) else spellings.get(fold(name), name)
+            key = name if name in keys else spellings.get(fold(name), name)
             having = [shape for shape in shapes if key in shape]
             if len(having) == len(shapes):
                 continue
-            others = set().union(*shapes) - set().union(*having)
-            others = {other for other in others if fold(other) == fold(name) or fold(other) not in self._known}
-            matcher = functools.partial(difflib.SequenceMatcher, None, fold(name))
-            alike = [other for other in others if matcher(fold(other)).ratio() >= _ALIKE]
-            if alike or (is_usual and (others or not having)) or (has_no_field and others):
-                raise InputError(self._lacks(name, bool(having), sorted(alike or others)))
+            never_beside = keys - set().union(*having)
+            strangers = sorted(other for other in never_beside if fold(other) not in self._known - {fold(name)})
+            alike = [other for other in strangers if _are_alike(other, name)]
+            is_replaced = bool(strangers) and (is_usual or has_no_field)
+            is_forgotten = is_usual and not having
+            if alike or is_replaced or is_forgotten:
+                raise InputError(self._lacks(name, bool(having), alike or strangers))
 
     def _lacks(self, name: str, some_have_it: bool, others: Sequence[str]) -> str:
         which = "Some events" if some_have_it else "The events"
@@ -132,6 +134,10 @@ def only_user(tables: Sequence[EventTable], events: Mapping[str | None, Sequence
     return next(iter(users.values()), None)
 
 
+def _are_alike(one: str, other: str) -> bool:
+    return difflib.SequenceMatcher(None, fold(one), fold(other)).ratio() >= _ALIKE
+
+
 def _is_list_of_dicts(events: Any) -> bool:
     is_list = isinstance(events, Sequence) and not isinstance(events, str | bytes)
     return is_list and all(issubclass(kind, Mapping) for kind in set(map(type, events)))
@@ -139,7 +145,7 @@ def _is_list_of_dicts(events: Any) -> bool:
 
 def _flattened(events: list[Event]) -> list[Event]:
     """The events with text for keys, and with an object's keys as their own, such as `cart.total`."""
-    keys = set(map(type, itertools.chain.from_iterable(events)))
+    keys = set(map(type, set().union(*events)))
     values = set(map(type, itertools.chain.from_iterable(event.values() for event in events)))
     return events if keys <= {str} and dict not in values else [_flatten(event) for event in events]
 

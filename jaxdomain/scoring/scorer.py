@@ -9,7 +9,7 @@ import polars as pl
 
 from jaxdomain import storage
 from jaxdomain.config.tables import Parsing
-from jaxdomain.scoring.caveats import find_caveats, outside_rule, with_caveats
+from jaxdomain.scoring.caveats import find_caveats, with_caveats
 from jaxdomain.scoring.one_user import OneUserReader
 from jaxdomain.scoring.predictor import Predictor
 from jaxdomain.scoring.pretrained import Forecasts, Surprises
@@ -85,7 +85,7 @@ class Scorer(Predictor):
         else:
             assert self.saved.config.target is not None
             table = self.saved.config.target.decode(self._one_at_a_time.predict_partition(log, example))
-        caveats = find_caveats(log, example, outside_rule(self.saved, log, example))
+        caveats = find_caveats(self.saved, product, log, example)
         return with_caveats(table, caveats).row(0, named=True)
 
     def embed(

@@ -9,10 +9,10 @@ import numpy as np
 import polars as pl
 
 from jaxdomain import workers
-from jaxdomain.drift.inspection import Inspection, Report, profile_of
+from jaxdomain.drift.inspection import Inspection, Report
 from jaxdomain.labels import Examples
 from jaxdomain.scoring.blocks import by_partition
-from jaxdomain.scoring.caveats import CAVEAT, find_caveats, idle_longer, outside_rule, with_caveats
+from jaxdomain.scoring.caveats import CAVEAT, find_caveats, with_caveats
 from jaxdomain.scoring.predictor import Predictor
 from jaxdomain.scoring.products import Product, Results, Scores
 from jaxdomain.scoring.request import Request
@@ -64,12 +64,7 @@ class Workload:
         """
         saved = predictor.saved
         inspection = Inspection.of(saved, log, examples, accept, everyone)
-        is_inactive = None
-        if product.is_for_a_task and saved.config.labels.rule is not None:
-            is_inactive = outside_rule(saved, log, examples)
-        elif product.is_for_a_task and everyone and (profile := profile_of(saved)) is not None:
-            is_inactive = idle_longer(profile.idle_limit, log, examples)
-        caveats = find_caveats(log, examples, is_inactive)
+        caveats = find_caveats(saved, product, log, examples, everyone)
         if caveats is not None:
             for caveat, count in caveats.drop_nulls().value_counts().sort(CAVEAT).rows():
                 logger.info(f"{count:,} of {len(examples):,} examples are marked '{caveat}' in the column '{CAVEAT}'.")

@@ -15,7 +15,7 @@ EVENTS = {"sales": SALES, "calls": CALLS}
 EXAMPLES = PEOPLE.with_columns(cutoff=NOW)
 FEATURES = {"income": 5e4, "plan": "plus"}
 SALE = dict(table="sales", user=7, time="2024-04-30 12:00", amount=9.5, shop="cafe", probe="heat", reading=37.0)
-CALL = dict(table="calls", user=7, time="2024-04-29 12:00", topic="bill")
+CALL = dict(table="calls", user=7, time="2024-04-29 12:00", topic="bill", note=None)
 
 
 class MeanOfFeatures:

@@ -17,10 +17,12 @@ from jaxdomain.ingest.names import listing, quote
 from jaxdomain.schema import TABLE
 from jaxdomain.tables import Shard
 from jaxdomain.tokenizer import DomainTokenizer
-from jaxdomain.tokenizer.encoders import Bins, BinsPer, Category, column_of, rounded
+from jaxdomain.tokenizer.encoders import Bins, BinsPer, Category, Text, column_of, rounded
 
 _COMMON = 0.15
 """A share that does not fall to nothing by itself."""
+_RARE_PIECES = 0.05
+"""The rarest pieces of a text field together made up this share of training's."""
 _LATEST_UNIT_FACTOR = 20
 """One day's amounts may be unlike the month's, as on a pay day."""
 
@@ -72,7 +74,7 @@ class _FieldSample:
         """For events like those of the profile."""
         if not len(self.events.times):
             return None
-        found = [self._lost(), self._unknown(NEARLY_ALL), self._renamed(), self._signs()]
+        found = [self._lost(), self._unknown(NEARLY_ALL), self._renamed(), self._other_words(), self._signs()]
         for unit, numbers in self._numbers():
             if text := numbers.other_unit(UNIT_FACTOR) or numbers.out_of_range() or numbers.placeholder():
                 found.append(unit + text)
@@ -135,6 +137,26 @@ class _FieldSample:
         return (
             f"{quote(self._encoder.values[gone])}, which was {before[gone]:.0%} of the values in training, is gone, "
             f"and the unknown {quote(new)} is {share:.0%}. It may have been renamed. Give it its name of training."
+        )
+
+    def _other_words(self) -> str | None:
+        """A text has no unknown token, but may be spelled in pieces that training hardly had."""
+        if not isinstance(self._encoder, Text) or not self._values.count():
+            return None
+        shares = normalize(np.array(self.profile.fields[self.name].shares[FIRST_VALUE:]))
+        order = shares.argsort(kind="stable")
+        rare = FIRST_VALUE + order[shares[order].cumsum() <= _RARE_PIECES]
+        pieces = self._encoder.encode(self.events)
+        rare_before = np.append(0, np.isin(pieces.ids, rare).cumsum())
+        is_strange = 2 * np.diff(rare_before[pieces.offsets]) > np.diff(pieces.offsets)  # of each distinct text
+        is_present = self._values.is_not_null().to_numpy()
+        share = float(is_strange[pieces.codes[is_present]].mean())
+        if share < 2 / 3 or not shares.any() or not self._judge(is_present).moved(_RARE_PIECES, share, LARGE_MOVE):
+            return None
+        example = self._values.filter(is_strange[pieces.codes])[0]
+        return (
+            f"{share:.0%} of its texts, such as {quote(example)}, are spelled in ways that training hardly had. Their "
+            "case, language or encoding may have changed. Spell them as in training."
         )
 
     def _signs(self) -> str | None:

@@ -13,6 +13,7 @@ from jaxdomain.drift.shares import span
 from jaxdomain.ingest.times import show
 from jaxdomain.labels import NO_CUTOFF
 from jaxdomain.tables import EventLog, Shard
+from jaxdomain.tables.log import in_table
 
 _LONG_WEEKEND = 5 * DAY
 _LATEST_SHARE, _MIN_LATEST, _MAX_LATEST = 0.01, 200, 10_000
@@ -26,16 +27,20 @@ class LogEnd(NamedTuple):
     latest: Shard
     by_table: dict[str, Shard]
     """The same for each of several tables."""
+    empty_tables: set[str]
+    """The tables that have no event at any time."""
 
     @classmethod
     def of(cls, log: EventLog, limit: int) -> "LogEnd":
         count = int(np.clip(_LATEST_SHARE * log.num_events, _MIN_LATEST, _MAX_LATEST))
         found: dict[str | None, list[Shard]] = {table: [] for table in (None, *log.parsing.tables)}
+        empty = set(log.parsing.tables)
         for shard in log.shards():
+            empty -= {table for table in empty if in_table(shard.fields, table).any()}
             for table, pieces in found.items():
                 pieces.append(_last(shard.of_table(table), limit, count))
         merged = {table: _last(_merge(pieces), limit, count) for table, pieces in found.items()}
-        return cls(limit, merged[None], {table: merged[table] for table in log.parsing.tables})
+        return cls(limit, merged[None], {table: merged[table] for table in log.parsing.tables}, empty)
 
 
 def stale_faults(profile: Profile, end: LogEnd) -> Iterator[Fault]:
@@ -54,10 +59,9 @@ def stale_faults(profile: Profile, end: LogEnd) -> Iterator[Fault]:
         return
     log_end = int(end.latest.times.max())
     for table, usual in profile.table_silences.items():
-        events = end.by_table[table]
-        if not len(events.times) and len(np.unique(end.latest.owners)) >= MANY_USERS:
-            yield Fault(STALE_LOG, f"The table {table} has no event up to {show(log_end)}. Check its export.")
-        elif last := _stops(events, log_end, max(_LONG_WEEKEND, 2 * usual * SECOND)):
+        if table in end.empty_tables and end.latest.num_users >= MANY_USERS:
+            yield Fault(STALE_LOG, f"The table {table} has no events, unlike in training. Check its export.")
+        elif last := _stops(end.by_table[table], log_end, max(_LONG_WEEKEND, 2 * usual * SECOND)):
             yield Fault(
                 STALE_LOG,
                 f"The table {table} stops at {show(last)}, {span((log_end - last) / SECOND)} before the others. In "
