@@ -124,10 +124,11 @@ def concatenated_ranges(starts: np.ndarray, counts: np.ndarray, steps: np.ndarra
     >>> concatenated_ranges(np.array([10, 50]), np.array([3, 2]), steps=np.array([1, 5])).tolist()
     [10, 11, 12, 50, 55]
     """
-    places = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
-    if steps is not None:
-        places *= np.repeat(steps, counts)
-    return np.repeat(starts, counts) + places
+    places = np.arange(counts.sum())
+    first_places = np.cumsum(counts) - counts
+    if steps is None:
+        return places + np.repeat(starts - first_places, counts)
+    return places * np.repeat(steps, counts) + np.repeat(starts - first_places * steps, counts)
 
 
 def pad(values: np.ndarray, length: int, dtype: type) -> np.ndarray:

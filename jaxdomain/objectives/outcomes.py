@@ -10,7 +10,7 @@ import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, Shaped
 
 from jaxdomain.batch import Anchors
 from jaxdomain.config.anchoring import ANY_UNIT, Anchoring
@@ -40,8 +40,14 @@ class Outcomes(NamedTuple):
     counts: Any  # int [E, H]: the class of the number of events, between `COUNT_EDGES`
     ratios: Any  # int [E, H]: the class of their volume over the user's usual, between `RATIO_EDGES`
     totals: Flows  # float [E, H]
-    shares: Any  # float [E, H, C, MAX_SHARES]: the share of each category field's commonest values, and of the rest
+    categories: Any  # uint16 [E, H, C, MAX_SHARES]: how many sampled events have each common value, or another
     means: Any  # float [E, H, M]: the mean of each measure, or NaN if no event had it
+
+    @property
+    def shares(self) -> Any:
+        """The `categories` as shares. They are most of a row, so they travel as counts and the device divides."""
+        counts = self.categories.astype(np.float32)
+        return counts / counts.sum(axis=-1, keepdims=True).clip(1)
 
 
 def outcomes_after(
@@ -67,7 +73,7 @@ def outcomes_after(
         counts=COUNT_EDGES.searchsorted(spans.counts_ahead, "right").astype(np.int32),
         ratios=RATIO_EDGES.searchsorted(volume / usual_volume, "right").astype(np.int32),
         totals=Flows(*(each.astype(np.float32) for each in totals)),
-        shares=_shares(anchoring, sample, ids),
+        categories=_categories(anchoring, sample, ids),
         means=_means(anchoring, sample, ids, histories.numbers_of(sample.events)),
     )
 
@@ -162,55 +168,56 @@ class _Sample:
     def mean_ahead(self, values: Float[np.ndarray, " N"], default: float) -> Float[np.ndarray, "E H"]:
         """The mean of the events' values within each horizon."""
         running = np.bincount(self._next_marks, values, self._num_marks).cumsum()
-        sums = running[self._ends] - running[self._cutoffs, None]
-        return np.where(self.sizes_ahead > 0, sums / self.sizes_ahead.clip(1), default)
+        return np.where(self.sizes_ahead > 0, self._ahead(running) / self.sizes_ahead.clip(1), default)
 
-    def tally_ahead(
-        self, columns: Int[np.ndarray, "K N"], num_columns: int, values: Float[np.ndarray, "K N"] | None = None
-    ) -> Float[np.ndarray, "E H num_columns"]:
-        """Within each horizon, how many events name each column or, given `values`, the sum of what they put there."""
-        cells = self._next_marks * num_columns + columns
-        weights = None if values is None else values.ravel()
-        tallies = np.bincount(cells.ravel(), weights, self._num_marks * num_columns)
-        running = tallies.reshape(self._num_marks, num_columns).cumsum(axis=0)
-        if values is None:
-            running = running.astype(np.float32)  # exact for counts, and half as much to move
+    def count_ahead(self, columns: list[Int[np.ndarray, " N"]], width: int) -> Int[np.ndarray, "E H fields width"]:
+        """For each of some fields, how many events within each horizon fall into each of its columns."""
+        running = np.zeros((self._num_marks, len(columns), width), np.uint16)
+        for field, own in enumerate(columns):
+            running[:, field] = self._tally(own, width)
+        # A running count may wrap around. A difference is right all the same, as it is at most `MAX_SAMPLE`.
+        np.cumsum(running, axis=0, out=running)
+        return self._ahead(running)
+
+    def sum_ahead(
+        self, columns: Int[np.ndarray, " N"], width: int, values: Float[np.ndarray, " N"] | None = None
+    ) -> Float[np.ndarray, "E H width"]:
+        """The sum of the values, by default ones, that the events within each horizon put into each column."""
+        return self._ahead(self._tally(columns, width, values).cumsum(axis=0))
+
+    def _tally(self, columns: np.ndarray, width: int, values: np.ndarray | None = None) -> np.ndarray:
+        """[marks, width]: what the events since the mark before add to each column."""
+        cells = self._next_marks * width + columns
+        return np.bincount(cells, values, self._num_marks * width).reshape(self._num_marks, width)
+
+    def _ahead(self, running: Shaped[np.ndarray, "marks *rest"]) -> Shaped[np.ndarray, "E H *rest"]:
         ahead = running.take(self._ends, axis=0)
         ahead -= running.take(self._cutoffs, axis=0)[:, None]
         return ahead
 
 
-def _shares(anchoring: Anchoring, sample: _Sample, ids: Int[np.ndarray, "N S"]) -> Float[np.ndarray, "E H C shares"]:
+def _categories(anchoring: Anchoring, sample: _Sample, ids: Int[np.ndarray, "N S"]) -> Int[np.ndarray, "E H C shares"]:
     """A field's commonest values have its first ids, and all others share the last column."""
-    parts = anchoring.categories
-    columns = np.zeros((len(parts), len(ids)), np.int32)
-    for index, part in enumerate(parts):
-        ranks = ids[:, anchoring.slot(part)] - anchoring.parts[part].start
-        columns[index] = index * MAX_SHARES + np.minimum(ranks, MAX_SHARES - 1)
-
-    shares = sample.tally_ahead(columns, len(parts) * MAX_SHARES)
-    shares /= sample.sizes_ahead.clip(1).astype(np.float32)[..., None]
-    return shares.reshape(*sample.sizes_ahead.shape, len(parts), MAX_SHARES)
+    ranks = [ids[:, anchoring.slot(part)] - anchoring.parts[part].start for part in anchoring.categories]
+    return sample.count_ahead([each.clip(max=MAX_SHARES - 1) for each in ranks], MAX_SHARES)
 
 
 def _means(
     anchoring: Anchoring, sample: _Sample, ids: Int[np.ndarray, "N S"], numbers: Float[np.ndarray, "N V"]
 ) -> Float[np.ndarray, "E H M"]:
-    """Each number of an event counts toward one measure at most. The rest go to a spare column, which is dropped."""
-    spare = len(anchoring.measures)
-    columns = np.full((len(anchoring.numbers), len(ids)), spare, np.int32)
-    first_column = 0
+    """A number counts toward one of its measures at most. Otherwise it goes to a spare column, which is dropped."""
+    means = [np.zeros((*sample.sizes_ahead.shape, 0))]
     for number, group in itertools.groupby(anchoring.measures, lambda each: each.column):
         first, *others = group  # their units have consecutive ids
+        spare = 1 + len(others)
         ranks = 0 if first.unit == ANY_UNIT else ids[:, first.unit_slot].astype(int) - first.unit
-        is_present = (ids[:, first.slot] >= first.first_bin) & (ranks >= 0) & (ranks <= len(others))
-        columns[number] = np.where(is_present, first_column + ranks, spare)
-        first_column += 1 + len(others)
+        is_present = (ids[:, first.slot] >= first.first_bin) & ((ranks >= 0) & (ranks < spare))
+        columns = np.where(is_present, ranks, spare)
 
-    values = numbers.T[: len(anchoring.numbers)]  # without those of vector fields
-    counts = sample.tally_ahead(columns, spare + 1)[..., :spare]
-    sums = sample.tally_ahead(columns, spare + 1, values)[..., :spare]
-    return np.where(counts > 0, (sums / counts.clip(1)).astype(np.float32), np.nan)
+        counts = sample.sum_ahead(columns, spare + 1)[..., :spare]
+        sums = sample.sum_ahead(columns, spare + 1, numbers[:, number])[..., :spare]
+        means.append(sums / np.where(counts > 0, counts, np.nan))
+    return np.concatenate(means, axis=-1, dtype=np.float32)
 
 
 def _divide_up(numerators: np.ndarray, denominators: np.ndarray | int) -> np.ndarray:

@@ -10,7 +10,7 @@ from jaxtyping import Float, Int
 from jaxdomain.batch import Anchors, Events
 from jaxdomain.config.anchoring import GAP_PART, Anchoring
 from jaxdomain.config.durations import DAY, SECOND
-from jaxdomain.histories import Histories, Pieces, pad
+from jaxdomain.histories import Histories, Pieces, concatenated_ranges, pad
 from jaxdomain.labels.examples import NO_CUTOFF
 from jaxdomain.rows.layout import Entries, Layout, Positions
 
@@ -84,8 +84,7 @@ class Timeline(Layout):
     def row(self, starts: Entries, lengths: Int[np.ndarray, " N"]) -> Row:
         """Lays out the pieces of so many entries from each start."""
         histories = self.histories
-        entries, segment_ids, steps = Pieces(starts, lengths).sources()
-        piece_starts = np.arange(len(entries)) - steps  # where in the row each entry's piece starts
+        entries = concatenated_ranges(starts, lengths)
         users = np.repeat(histories.starts.searchsorted(starts, "right") - 1, lengths)
         is_event = entries > histories.starts[users]
 
@@ -94,20 +93,23 @@ class Timeline(Layout):
         numbers = np.maximum(entries - users - 1, first_events)
         times = _take(histories.times, numbers)
         gaps = times - _take(histories.times, np.maximum(numbers - 1, first_events))
-        elapsed = (times - times[piece_starts]) / self.anchoring.span
 
-        opens_position = (np.diff(self.position(entries), prepend=-1) != 0) | (steps == 0)
-        places = np.cumsum(opens_position) - 1
-        positions = places - places[piece_starts]
-        lasts = np.flatnonzero(np.diff(places, append=-1))  # each position's last entry
+        # Each piece is a run of positions, of which the last may hold only the start of its visit.
+        runs = Pieces(self.position(starts), self.positions_in(starts, starts + lengths))
+        in_histories, segment_ids, positions = runs.sources()
+        pieces = segment_ids - 1
+        piece_starts = (np.cumsum(lengths) - lengths)[pieces]
+        stops = piece_starts + np.minimum(self.first_entry(in_histories + 1) - starts[pieces], lengths[pieces])
+        places = np.repeat(np.arange(len(stops)), np.diff(stops, prepend=0))
+        elapsed = (times[stops - 1] - times[piece_starts]) / self.anchoring.span
 
         events = Events(
             input_ids=pad(histories.tokens.take(entries, axis=0), self.capacity, np.int32),
-            segment_ids=pad(segment_ids[lasts], self.length, np.int32),
-            positions=pad(positions[lasts], self.length, np.int32),
-            values=pad(self._values(numbers, gaps) * is_event[:, None], self.capacity, np.float32),
+            segment_ids=pad(segment_ids, self.length, np.int32),
+            positions=pad(positions, self.length, np.int32),
+            values=self._values(numbers, gaps, is_event),
             places=pad(places, self.capacity, np.int32),
-            elapsed=pad(elapsed[lasts], self.length, np.float32),
+            elapsed=pad(elapsed, self.length, np.float32),
         )
         return Row(events, lengths, users, np.where(is_event, numbers, -1), times)
 
@@ -122,12 +124,16 @@ class Timeline(Layout):
         calendar = np.hstack([np.sin(angles), np.cos(angles)]) * (times != NO_CUTOFF)[:, None]
         return Anchors(newest.astype(np.int32), idle.astype(np.float32), calendar.astype(np.float32))
 
-    def _values(self, numbers: Int[np.ndarray, " N"], gaps: Int[np.ndarray, " N"]) -> Float[np.ndarray, "N V"]:
-        """The `Events.values` of these events. A tokenizer without gap tokens hides the gaps here too."""
+    def _values(self, numbers: np.ndarray, gaps: np.ndarray, is_event: np.ndarray) -> Float[np.ndarray, "N V"]:
+        """The padded `Events.values` of these entries. A tokenizer without gap tokens hides the gaps here too."""
         assert self.histories.values is not None
-        has_gaps = self.anchoring.parts[GAP_PART].field == "@gap"
-        log_gaps = np.log1p(gaps / SECOND) / 5 if has_gaps else np.zeros(len(gaps))
-        return np.column_stack([log_gaps.astype(np.float32), _take(self.histories.values, numbers)])
+        values = np.zeros((self.capacity, 1 + self.histories.values.shape[1]), np.float32)
+        log_gaps, others = values[: len(numbers), 0], values[: len(numbers), 1:]
+        if self.anchoring.parts[GAP_PART].field == "@gap":
+            log_gaps[:] = np.log1p(gaps / SECOND) / 5
+        others[:] = _take(self.histories.values, numbers)
+        values[np.flatnonzero(~is_event)] = 0
+        return values
 
     @functools.cached_property
     def _first_entries(self) -> Entries:
