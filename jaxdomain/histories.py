@@ -138,10 +138,10 @@ def pad(values: np.ndarray, length: int, dtype: type) -> np.ndarray:
     return padded
 
 
-def first_fit(sizes: Iterable[Sequence[int]], room: Sequence[int], num_open: int, closing: int) -> list[list[int]]:
+def first_fit(sizes: Iterable[Sequence[int]], room: Sequence[int], num_open: int) -> list[list[int]]:
     """Each row's pieces, by number. A piece goes into the first open row that has room for each of its sizes.
 
-    When a row beyond `num_open` is needed, the `closing` oldest are closed. Stored runs resume on this exact order.
+    When a row beyond `num_open` is needed, the oldest is closed. Stored runs resume on this exact order.
     """
     rows: list[list[int]] = []
     free: dict[int, Sequence[int]] = {}
@@ -149,7 +149,7 @@ def first_fit(sizes: Iterable[Sequence[int]], room: Sequence[int], num_open: int
         row = next((row for row, left in free.items() if all(map(operator.le, size, left))), len(rows))
         if row == len(rows):
             if len(free) == num_open:
-                free = dict(list(free.items())[closing:])
+                del free[min(free)]
             free[row] = room
             rows.append([])
         rows[row].append(piece)

@@ -1,8 +1,9 @@
 """The packing plan: which pieces of which histories fill each row. It is made once, before training."""
 
+import grain
 import numpy as np
 
-from jaxdomain.histories import Histories, Plan, first_fit
+from jaxdomain.histories import Histories, Plan
 
 Piece = tuple[int, int]  # start, length
 
@@ -13,7 +14,7 @@ _OPEN_ROWS = 64
 def plan_packing(histories: Histories, starts: np.ndarray, stops: np.ndarray, row_length: int) -> Plan:
     """Puts every position from each start up to its stop into exactly one row.
 
-    Long histories are cut between events, and what is shorter than a row is placed first fit. Where that leaves too
+    Long histories are cut between events, and what is shorter than a row is packed by Grain. Where that leaves too
     much padding, as when all histories are a little over half a row, the emptiest rows are cut up to fill the others.
     """
     rows: list[list[Piece]] = []
@@ -24,9 +25,30 @@ def plan_packing(histories: Histories, starts: np.ndarray, stops: np.ndarray, ro
             rows.append([(start, length)])
             start += length
         remainders.append((start, stop - start))
-    packed = first_fit(([length] for _, length in remainders), [row_length], _OPEN_ROWS, closing=_OPEN_ROWS)
+    packed = _first_fit([length for _, length in remainders], row_length)
     rows += [[remainders[piece] for piece in row] for row in packed]
     return Plan.of(_fill_gaps(histories, rows, row_length), row_length)
+
+
+def _first_fit(lengths: list[int], row_length: int) -> list[list[int]]:
+    """Each row's pieces, by their numbers.
+
+    Grain packs stand-ins that hold only the number of their piece. What it yields is kept as the plan, so that a row
+    can be found by its index, on any host and after any resume.
+    """
+
+    def stand_in(piece: int) -> dict[str, np.ndarray]:
+        return {"piece": np.full(lengths[piece], piece + 1, np.int32)}  # 0 is the padding
+
+    stand_ins = grain.MapDataset.range(len(lengths)).map(stand_in)
+    rows = grain.experimental.FirstFitPackIterDataset(
+        stand_ins.to_iter_dataset(grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)),
+        length_struct={"piece": row_length},
+        num_packing_bins=_OPEN_ROWS,
+        shuffle_bins=False,
+        meta_features=["piece"],
+    )
+    return [(np.setdiff1d(row["piece"], [0]) - 1).tolist() for row in rows]
 
 
 def _whole_events(histories: Histories, start: int, room: int) -> int:

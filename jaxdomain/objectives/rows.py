@@ -32,7 +32,7 @@ class ObjectiveRows:
 
         lengths = stops - starts
         sizes = np.column_stack([lengths, timeline.positions_in(starts, stops)])
-        rows = first_fit(sizes.tolist(), (timeline.capacity, timeline.length), _OPEN_ROWS, closing=1)
+        rows = first_fit(sizes.tolist(), (timeline.capacity, timeline.length), _OPEN_ROWS)
         plan = Plan.of([[(starts[piece], lengths[piece]) for piece in row] for row in rows], timeline.capacity)
         return cls(observed, objectives, plan, seed)
 

@@ -64,7 +64,7 @@ def seat_together(layout: Layout, windows: Windows, capacity: int | None, pooled
     groups = [part for group in groups for part in _split(group, capacity)]
     longest = [int(group[-1]) for group in groups]
     sizes = zip(lengths[longest].tolist(), num_positions[longest].tolist(), map(len, groups), strict=True)
-    rows = first_fit(sizes, (layout.capacity, layout.length, capacity), _OPEN_ROWS, closing=1)
+    rows = first_fit(sizes, (layout.capacity, layout.length, capacity), _OPEN_ROWS)
 
     examples = np.full((len(rows), capacity), -1)
     newest = np.zeros((len(rows), capacity), np.int32)
