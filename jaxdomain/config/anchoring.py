@@ -11,6 +11,7 @@ from pydantic import NonNegativeInt, PositiveInt
 from jaxdomain.batch import FIRST_VALUE, Part
 from jaxdomain.config.durations import DURATIONS
 from jaxdomain.config.presets import COUNT_SCALES, DURATION_SCALES, EXPERTS, MAX_SOFTMAX, MAX_UNITS, MEAN_SCALES
+from jaxdomain.config.tokenizer import TokenizerConfig
 from jaxdomain.record import Record
 
 GAP_PART = 0
@@ -56,6 +57,9 @@ class ModelKind(Protocol):
     def num_logits(self, vocab_size: int) -> int:
         """How many logits pre-training computes at a position."""
 
+    def tokenizer_settings(self, given: TokenizerConfig) -> TokenizerConfig:
+        """The given settings, with the defaults that suit this kind."""
+
 
 class Plain:
     """A plain language model reads ids alone, and its embedding is a hidden state."""
@@ -73,6 +77,9 @@ class Plain:
 
     def num_logits(self, vocab_size: int) -> int:
         return vocab_size
+
+    def tokenizer_settings(self, given: TokenizerConfig) -> TokenizerConfig:
+        return given.for_softmax()
 
 
 class Number(NamedTuple):
@@ -157,6 +164,9 @@ class Anchoring(Record):
 
     def num_logits(self, vocab_size: int) -> int:
         return sum(self.small_sizes)
+
+    def tokenizer_settings(self, given: TokenizerConfig) -> TokenizerConfig:
+        return given
 
     @property
     def num_scalars(self) -> int:

@@ -17,6 +17,7 @@ from jaxdomain.export import KIND as EXPORT_KIND
 from jaxdomain.export import (
     check_model_id,
     from_torch,
+    is_stock_whole,
     read_export,
     rewritten_weights,
     to_torch,
@@ -81,13 +82,14 @@ def export_to_torch(
         )
     problem = torch_problem()
     compare = None if problem else functools.partial(check_agreement, saved)
-    differences = write_export(output, saved, to_torch(saved.params), compare)
+    tensors = to_torch(saved.params)
+    differences = write_export(output, saved, tensors, compare)
     for dimension in saved.stored_dimensions():
         if dimension.frame.is_empty():
             logger.info("The export lacks the personal table %s, so scoring will ask for it.", dimension.title)
         else:
             logger.info("The export holds the keys and the used columns of %s.", dimension.title)
-    if saved.config.transformer.anchoring is not None:
+    if not is_stock_whole(tensors):
         logger.info(
             "Stock transformers loads only this model's layers, whose own logits predict nothing. See the model card."
         )

@@ -83,11 +83,13 @@ class FinetuneDataset(grain.MapDataset[dict[str, np.ndarray]]):
         windowing = Windowing(max_length=config.max_length, stride=stride)
         self.histories, self.windowing = corpus.histories, windowing
         self.counts = examples.count_in(self.histories)
-        self.windows = windowing.find(self.histories, examples.users, self.counts)
         self.labels = target.encode(examples.labels)
         self._truths = target.truths(examples.labels).astype(self.labels.dtype)
         self._values = examples.labels.to_numpy() if examples.labels.dtype.is_numeric() else self.labels
-        self._separate = WindowRows.separate(self.histories, self.windows, windowing.max_length)
+        self._separate = windowing.rows(
+            self.histories, None, examples.users, examples.limits, shared=False, counts=self.counts
+        )
+        self.windows = self._separate.windows
         places = {name: place for place, name in enumerate(featurizer.numeric_names + featurizer.categorical_names)}
         self._given, self._derived = (
             [places[name] for name in each] for each in (featurizer.given, featurizer.sources)

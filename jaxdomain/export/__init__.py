@@ -3,7 +3,7 @@
 from jaxdomain.export.dataset import ExampleDataset
 from jaxdomain.export.folder import KIND, Differences, read_export, rewritten_weights, torch_problem, write_export
 from jaxdomain.export.hub import check_access, check_model_id, upload
-from jaxdomain.export.names import from_torch, to_torch
+from jaxdomain.export.names import from_torch, is_stock_whole, to_torch
 from jaxdomain.export.sample import Sample
 
 __all__ = [
@@ -14,6 +14,7 @@ __all__ = [
     "check_access",
     "check_model_id",
     "from_torch",
+    "is_stock_whole",
     "read_export",
     "rewritten_weights",
     "to_torch",

@@ -71,7 +71,7 @@ class TorchBackend:
 
 def run_sample(folder: pathlib.Path, saved: SavedModel, sample: Sample) -> dict[str, np.ndarray]:
     """What the files in a folder give: through stock transformers, and through the scorer."""
-    backend = TorchBackend(JointFusionModel.of(saved, read_tensors(folder, saved)))
+    backend = TorchBackend(JointFusionModel.of(saved, read_tensors(folder)))
     stock = _load_quietly(folder)
     fields = FieldEmbedding(stock.get_input_embeddings().weight, stock.config.field_slots)
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from jaxdomain.export.names import Tensors
+from jaxdomain.export.names import Tensors, is_stock_whole
 from jaxdomain.saved import SavedModel
 
 _INTRODUCTION = """---
@@ -64,7 +64,7 @@ def model_card(saved: SavedModel, tensors: Tensors, differences: Mapping[str, fl
     sizes |= config.transformer.model_dump(exclude={"attention", "dropout", "field_slots", "anchoring"})
     sections = {
         "Use": _USE.format(method="predict" if featurizer else "embed")
-        + _LAYOUTS["anchored" if config.transformer.anchoring else tokenizer.layout],
+        + _LAYOUTS[tokenizer.layout if is_stock_whole(tensors) else "anchored"],
         "Schema": _block(tokenizer.schema.model_dump(exclude_none=True)),
         "Sizes": _block(sizes),
     }

@@ -78,7 +78,7 @@ def read_export(path: storage.PathLike, *, is_trained: bool = False) -> tuple[Sa
         saved = SavedModel.from_files(files, heads)
         if is_trained:
             _check_rewritten(folder, saved)
-        return saved, read_tensors(folder, saved, _load_any if is_trained else safetensors.numpy.load)
+        return saved, read_tensors(folder, _load_any if is_trained else safetensors.numpy.load)
     except InputError:
         raise
     except (KeyError, ValueError, FileNotFoundError, safetensors.SafetensorError) as error:
@@ -109,14 +109,13 @@ def rewritten_weights(path: storage.PathLike) -> tuple[list[str], list[str]]:
     return [name for name in names if name not in unchanged], unchanged
 
 
-def read_tensors(
-    folder: storage.PathLike, saved: SavedModel, load: Callable[[bytes], Tensors] = safetensors.numpy.load
-) -> Tensors:
+def read_tensors(folder: storage.PathLike, load: Callable[[bytes], Tensors] = safetensors.numpy.load) -> Tensors:
+    """The weights in those of the files that the folder has. The module that takes them refuses any lack."""
     tensors: Tensors = {}
-    has = {"model.": True, "anchored.": saved.config.transformer.anchoring, "head.": saved.config.head}
     for prefix, file in _WEIGHTS_FILES.items():
-        if has[prefix]:
-            own = load((storage.as_path(folder) / file).read_bytes())  # a bare `LlamaModel` saves without the prefix
+        path = storage.as_path(folder) / file
+        if path.exists():
+            own = load(path.read_bytes())  # a bare `LlamaModel` saves without the prefix
             tensors |= {prefix + name.removeprefix(prefix): tensor for name, tensor in own.items()}
     return tensors
 

@@ -60,6 +60,11 @@ NAMES = {
 }
 
 
+def is_stock_whole(tensors: Tensors) -> bool:
+    """Whether stock transformers loads all of a model's Transformer, so that its own logits predict something."""
+    return not any(name.startswith("anchored.") for name in tensors)
+
+
 def to_torch(params: Params) -> Tensors:
     """Weights, or their gradients, as the `state_dict` of `modules.JointFusionModel` has them."""
     tensors: Tensors = {}

@@ -42,9 +42,6 @@ class AnchoredTransformer(Transformer):
         self.next_event = NextEvent(self.anchoring, self.dtype)
         self.readout = Readout()
 
-    def __call__(self, events: Events, anchors: Anchors) -> Float[Array, "B E R"]:
-        return self.embed_at(events, anchors)
-
     def encode(self, events: Events, train: bool = False) -> Encoded:
         content = self.embed_parts(events.input_ids, self.anchoring.embedded_parts)
         when = self.embed_parts(events.input_ids, self.anchoring.time_parts)

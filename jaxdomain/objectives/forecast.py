@@ -15,7 +15,6 @@ import optax
 from jaxtyping import Array, Float, Int
 
 from jaxdomain.batch import Anchors
-from jaxdomain.config.anchoring import Anchoring
 from jaxdomain.models.anchored import AnchoredTransformer
 from jaxdomain.models.events import Encoded, gather
 from jaxdomain.objectives.objective import Losses, Objective, Observed
@@ -34,10 +33,6 @@ POSITIONS_PER_CUTOFF = 4
 _LEAST_TENURE = 0.02  # in long histories: added to the time that a rate is taken over
 _MAX_RATIO = 100  # of a total to the user's rate, beyond which one cutoff would swamp a step
 _TOTALS_WEIGHT = 0.01  # which keeps their loss out of the gradient's norm
-
-
-def horizons(anchoring: Anchoring) -> np.ndarray:
-    return np.array(anchoring.horizons)
 
 
 class Forecast(NamedTuple):

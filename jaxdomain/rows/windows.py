@@ -1,7 +1,7 @@
 """Which events an example sees, and the rows that a model reads examples from."""
 
 import dataclasses
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from jaxtyping import Int, Shaped
@@ -48,11 +48,14 @@ class Windowing(Record):
         if counts is None:
             counts = histories.count_before(users, limits)
         layout = layout_of(histories, anchoring, self.max_length)
-        windows = self._find_visits(layout, users, counts) if layout.has_visits else self.find(histories, users, counts)
+        if layout.has_visits:
+            windows = self._find_visits(layout, users, counts)
+        else:
+            windows = self._find(histories, users, counts)
         seating = seat_together(layout, windows, capacity, pooled) if shared else seat_apart(layout, windows)
         return WindowRows(layout, windows, seating, limits)
 
-    def find(self, histories: Histories, users: ByExample, counts: ByExample) -> Windows:
+    def _find(self, histories: Histories, users: ByExample, counts: ByExample) -> Windows:
         """The windows over the first `counts` events of these users. With no events, the user may be -1."""
         users = np.where(counts > 0, users, 0)  # any BOS will do, and one is cheaper than many
         bos_entries = histories.starts[users]
@@ -73,7 +76,7 @@ class Windowing(Record):
         """Where events share positions, a window must fit both the entries and the positions of a row."""
         entries_per_position = layout.capacity // layout.length
         stride = self.stride * entries_per_position if self.stride > 1 else 1
-        by_entries = Windowing(max_length=layout.capacity, stride=stride).find(layout.histories, users, counts)
+        by_entries = Windowing(max_length=layout.capacity, stride=stride)._find(layout.histories, users, counts)
 
         bos_entries = layout.histories.starts[np.where(counts > 0, users, 0)]
         excess = np.maximum(layout.positions_in(bos_entries, by_entries.stops) - self.max_length, 0)
@@ -93,12 +96,6 @@ class WindowRows:
     windows: Windows
     seating: Seating
     cutoffs: ByExample
-
-    @classmethod
-    def separate(cls, histories: Histories, windows: Windows, row_length: int) -> Self:
-        """One padded row of plain tokens for each example."""
-        layout = PlainLayout(histories, row_length)
-        return cls(layout, windows, seat_apart(layout, windows), np.full(len(windows.starts), NO_CUTOFF))
 
     @property
     def examples(self) -> Int[np.ndarray, "R E"]:

@@ -18,16 +18,15 @@ from jaxdomain.config.stages import FinetuneConfig
 from jaxdomain.config.tables import Spelling
 from jaxdomain.data import FinetuneDataset, FinetuneRows, Partitions
 from jaxdomain.errors import ChangedError, InputError
-from jaxdomain.models import DomainTransformerForCausalLM, JointFusionModel
-from jaxdomain.models.anchored import AnchoredTransformer
+from jaxdomain.models import JointFusionModel
+from jaxdomain.models.fusion import head_of
 from jaxdomain.objectives.label import label_loss
 from jaxdomain.saved import Params, SavedConfig, SavedModel, weights_digest
-from jaxdomain.scoring.jax_backend import head_of
 from jaxdomain.storage.runs import BASE_FILE
 from jaxdomain.workflows import fingerprints
 from jaxdomain.workflows.earlier import Earlier
 from jaxdomain.workflows.inputs import Setup
-from jaxdomain.workflows.shaping import configure, init_params
+from jaxdomain.workflows.shaping import configure, init_transformer
 from jaxdomain.workflows.stage import Stage, join_rows
 from jaxdomain.workflows.validation import Validation
 
@@ -111,10 +110,7 @@ class Finetuning:
     def make_transformer(self) -> Params:
         if self.base is not None:
             return self.base.params["transformer"]
-        shape, seed = self.model.config, self.config.seed
-        if shape.anchoring is None:
-            return init_params(DomainTransformerForCausalLM(shape), seed)["transformer"]
-        return init_params(AnchoredTransformer(shape), seed, *self.first_rows.windows[0])
+        return init_transformer(self.model.config, self.config.seed, *self.first_rows.windows[0])
 
     def make_head(self) -> Params:
         """The head of the run that is continued, or else one with random weights."""
@@ -254,7 +250,7 @@ def _fitted(
 
 def _check_base(base: SavedModel, dataset: FinetuneDataset, shape: DomainTransformerConfig) -> None:
     tokenizer = dataset.corpus.tokenizer
-    has_other_values = base.config.transformer.anchoring and base.tokenizer.scales != tokenizer.scales
+    has_other_values = base.config.transformer.kind.num_numbers > 0 and base.tokenizer.scales != tokenizer.scales
     if has_other_values or dataclasses.replace(base.tokenizer, schema=tokenizer.schema) != tokenizer:
         raise InputError("The pre-trained model has another tokenizer. Make the dataset with that model's.")
     base.with_backbone(shape.backbone, "the pre-trained model")

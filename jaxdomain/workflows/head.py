@@ -12,10 +12,11 @@ from jaxtyping import PyTree
 from jaxdomain import training
 from jaxdomain.config.stages import FinetuneConfig
 from jaxdomain.data import FinetuneDataset
+from jaxdomain.models.fusion import head_of
 from jaxdomain.models.heads import Head
 from jaxdomain.rows.windows import WindowRows
 from jaxdomain.saved import Params
-from jaxdomain.scoring.jax_backend import JaxBackend, head_of
+from jaxdomain.scoring.jax_backend import JaxBackend
 from jaxdomain.scoring.scorer import Scorer
 from jaxdomain.workflows.experts import Supervision, fit_start
 from jaxdomain.workflows.finetuning import HEAD_STAGE, LAST_STAGE, Finetuning, FinetuningStage
@@ -35,9 +36,9 @@ class HeadStage(FinetuningStage):
         self.rows = join_rows(tuning.datasets.map(self._later_rows, first=first_rows))
 
     def make_weights(self) -> Weights:
-        """A head over anchors starts with its linear member fitted, on a sample of users if there are many examples."""
+        """A linear member, if the head has one, starts fitted: on a sample of users if there are many examples."""
         head, dataset = self.tuning.make_head(), self.tuning.dataset
-        if self.tuning.model.config.anchoring is None:
+        if "linear" not in head:
             return Weights({"head": head})
         examples, train = dataset.examples, dataset.indices("train")
         sample = examples.sample(train[examples.weights[train] > 0], _MAX_LINEAR_EXAMPLES)

@@ -2,37 +2,29 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
-import flax.linen as nn
 from flax.training.train_state import TrainState
 
 from jaxdomain import training
-from jaxdomain.batch import LossFn
 from jaxdomain.config.model import describe
 from jaxdomain.config.sizing import Sizing
 from jaxdomain.config.stages import PretrainConfig
 from jaxdomain.data import Corpus, PackedDataset, Partitions, pack
 from jaxdomain.drift import monitoring
-from jaxdomain.errors import InputError
 from jaxdomain.export import check_access
 from jaxdomain.labels import Holdout
 from jaxdomain.models import DomainTransformerForCausalLM
-from jaxdomain.objectives.causal import causal_lm_loss
-from jaxdomain.objectives.objective import Objective, Observed
-from jaxdomain.objectives.pretraining import PretrainingModel, make_objectives, objective_loss
-from jaxdomain.objectives.rows import ObjectiveRows
-from jaxdomain.rows.anchors import Timeline
+from jaxdomain.objectives.objective import Objective
 from jaxdomain.rows.windows import Windowing
 from jaxdomain.saved import Params, SavedConfig, SavedModel
 from jaxdomain.seen import Seen
 from jaxdomain.tables import EventLog
-from jaxdomain.tokenizer import DomainTokenizer
-from jaxdomain.training.devices import AXIS
 from jaxdomain.workflows import fingerprints
 from jaxdomain.workflows.earlier import Earlier
-from jaxdomain.workflows.inputs import NO_OBJECTIVE, Setup
+from jaxdomain.workflows.inputs import Setup
+from jaxdomain.workflows.kinds import lesson_for
 from jaxdomain.workflows.shaping import configure, init_params
 from jaxdomain.workflows.stage import Stage, Weights, join_rows
 
@@ -86,7 +78,7 @@ class Pretraining(Stage):
         model = configure(model, first.corpus, config, first.block_size)
         self.shape = model.config
         self.flops_per_row = self.shape.flops_per_position * self.shape.context
-        self._lesson = _lesson_for(model, first.corpus.tokenizer, config, objectives)
+        self._lesson = lesson_for(model, first.corpus.tokenizer, config, objectives)
         self.module = self._lesson.module
         self.loss_fn = self._lesson.loss_fn
 
@@ -168,43 +160,3 @@ class Pretraining(Stage):
 
     def _rows_of(self, dataset: PackedDataset) -> training.Rows:
         return self._lesson.rows_of(dataset) if dataset.num_events else ()
-
-
-class _Lesson(NamedTuple):
-    """What a kind of model learns from histories."""
-
-    module: nn.Module
-    loss_fn: LossFn
-    rows_of: Callable[[PackedDataset], Any]
-    inputs_of: Callable[[Any], tuple[Any, ...]]
-    """From those rows to what `init_params` needs."""
-
-
-def _lesson_for(
-    model: DomainTransformerForCausalLM,
-    tokenizer: DomainTokenizer,
-    config: PretrainConfig,
-    own: Mapping[str, Objective],
-) -> _Lesson:
-    shape, weights = model.config, config.objectives
-    anchoring = shape.anchoring
-    if anchoring is None:
-        others = weights.model_dump(exclude={"next_event"}, exclude_unset=True)
-        if own or any(others.values()) or not weights.next_event:
-            raise InputError(
-                "A plain language model (`model.layout: flat` or `model.readout: last`) learns `next_event` alone. "
-                "Remove the other objectives from pretrain.objectives."
-            )
-        return _Lesson(model, causal_lm_loss(tokenizer), rows_of=lambda dataset: dataset, inputs_of=lambda rows: ())
-
-    objectives = make_objectives(anchoring, weights, AXIS if config.parallelism == "pmap" else None, own)
-    if not objectives:
-        raise InputError(NO_OBJECTIVE)
-
-    def rows_of(dataset: PackedDataset) -> ObjectiveRows:
-        timeline = Timeline(dataset.histories, anchoring, shape.context)
-        observed = Observed.of(timeline, dataset.corpus.holdout, dataset.users)
-        return ObjectiveRows.pack(observed, objectives, config.seed)
-
-    module = PretrainingModel(shape, objectives, model.dtype, model.remat)
-    return _Lesson(module, objective_loss, rows_of, inputs_of=lambda rows: (rows[0],))

@@ -6,39 +6,30 @@ import jax
 import numpy as np
 
 from jaxdomain import training
+from jaxdomain.config.model import DomainTransformerConfig
 from jaxdomain.config.training import TrainConfig
 from jaxdomain.data import Corpus
 from jaxdomain.errors import InputError
 from jaxdomain.models import DomainTransformerForCausalLM, JointFusionModel
 from jaxdomain.models.backbones import check_backbone
-from jaxdomain.rows.visits import fit_visits
+from jaxdomain.models.fusion import network_of
 from jaxdomain.saved import Params
-from jaxdomain.schema import vector_fields
+from jaxdomain.workflows.kinds import fitted_anchoring
 
 Model = TypeVar("Model", DomainTransformerForCausalLM, JointFusionModel)
 
 
 def configure(model: Model, corpus: Corpus, config: TrainConfig, length: int) -> Model:
     """The model fitted to the corpus, with the rows' length as its context, and the config's precision and remat."""
-    tokenizer, anchoring = corpus.tokenizer, model.config.anchoring
+    tokenizer = corpus.tokenizer
     if model.config.vocab_size != tokenizer.vocab_size:
         raise InputError(
             f"The model's vocab_size is {model.config.vocab_size}, but the tokenizer's is {tokenizer.vocab_size}. "
             "Build its config with vocab_size=tokenizer.vocab_size."
         )
-    if anchoring is not None and tokenizer.scales is None:
-        raise InputError(
-            "A model that is read out at anchors needs the event layout and `tokenizer.values: true`. "
-            "Fit the tokenizer with those, or set `model.readout: last`."
-        )
-    if anchoring is None and (vectors := vector_fields(tokenizer.schema.fields)):
-        raise InputError(
-            f"A plain language model cannot read the vector '{vectors[0]}'. Use the default layout and read-out."
-        )
+    anchoring = fitted_anchoring(model.config, corpus, length)
     if model.config.backbone is not None:
         check_backbone(model.config.backbone, model.config.hidden_size, length)
-    if anchoring is not None and not anchoring.parts:
-        anchoring = fit_visits(tokenizer.describe(anchoring), corpus.histories, corpus.holdout, length)
     return model.clone(
         config=model.config.replace(field_slots=tokenizer.field_slots, context=length, anchoring=anchoring),
         dtype=training.activation_dtype(config.precision),
@@ -52,3 +43,10 @@ def init_params(model: Any, seed: int, *row: Any) -> Params:
     blank = np.ones((model.config.context, sum(model.config.field_slots)), np.int32)
     inputs = jax.tree.map(lambda x: x[None], row or (blank,))
     return jax.device_get(jax.jit(plain.init)(jax.random.key(seed), *inputs)["params"])
+
+
+def init_transformer(shape: DomainTransformerConfig, seed: int, row: Any, anchors: Any) -> Params:
+    """The Transformer's weights where nothing is pre-trained. The row and its anchors have no batch axis."""
+    transformer = network_of(shape).transformer(shape.replace(attention="xla"))
+    inputs = jax.tree.map(lambda x: x[None], (row, anchors))
+    return jax.device_get(jax.jit(transformer.initial_weights)(jax.random.key(seed), *inputs))

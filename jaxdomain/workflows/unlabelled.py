@@ -14,7 +14,6 @@ from jaxdomain.judging.reports import facts_of, write_report
 from jaxdomain.labels import Examples
 from jaxdomain.labels.matching import match_users
 from jaxdomain.labels.table import ExampleTable
-from jaxdomain.objectives.forecast import horizons
 from jaxdomain.saved import SavedModel
 from jaxdomain.scoring.jax_backend import JaxBackend
 from jaxdomain.scoring.predictor import Predictor
@@ -50,8 +49,7 @@ def _assess(log: EventLog, users: np.ndarray, saved: SavedModel, run: RunDescrip
     if not len(users):
         reason = "No user was held out to judge the forecasts on. Set pretrain.eval_share above 0."
         return without_forecasts(reason, run)
-    assert saved.config.transformer.anchoring is not None
-    ahead = horizons(saved.config.transformer.anchoring)
+    ahead = np.array(saved.config.transformer.kind.horizons)
     log = log.only(users)
     examples = _examples(log, period=int(ahead[(len(ahead) - 1) // 2]))
     if examples is None:

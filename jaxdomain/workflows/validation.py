@@ -65,7 +65,7 @@ class Validation:
         return dataclasses.replace(saved, statistics=statistics)
 
     def _votes(self, members: np.ndarray) -> dict[str, float]:
-        if self.config.transformer.anchoring is None:
+        if len(self.config.transformer.kind.experts) == 1:  # which has no one to outvote
             return {}
         alone = (self.config.replace(votes={name: name == expert for name in EXPERTS}) for expert in EXPERTS)
         experts = np.stack([average_members(members, config) for config in alone], axis=1)

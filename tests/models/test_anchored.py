@@ -1,6 +1,7 @@
 """What the read-out at an anchor depends on, with random weights."""
 
 import datetime
+import functools
 
 import numpy as np
 import polars as pl
@@ -8,7 +9,6 @@ import pytest
 
 import jaxdomain as jd
 from jaxdomain.config.durations import DAY
-from jaxdomain.models.anchored import AnchoredTransformer
 from jaxdomain.rows.windows import Windowing
 from jaxdomain.saved import SavedConfig, SavedModel
 from jaxdomain.scoring.jax_backend import JaxBackend
@@ -27,7 +27,7 @@ def embed(request):
     corpus, shape = anchored(EVENTS, visit=request.param)
     windowing = Windowing(max_length=8, stride=4)
     batch = stack(windowing.rows(corpus.histories, shape.anchoring, np.zeros(1, int), np.zeros(1, int)))
-    params = {"transformer": random_weights(AnchoredTransformer(shape).init, *batch)}
+    params = random_weights(functools.partial(jd.JointFusionModel(shape).init, method="embed"), *batch)
     saved = SavedModel(SavedConfig(transformer=shape, windowing=windowing), corpus.tokenizer, params)
     scorer = jd.Scorer(saved, JaxBackend(jd.JointFusionModel(shape), params))
 
