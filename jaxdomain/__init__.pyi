@@ -9,6 +9,7 @@ from .config.training import TrainConfig
 from .converting import export_to_torch, import_from_torch
 from .errors import InputError, Interrupted, RunError
 from .evaluation.compare import compare
+from .judging.backtest import backtest
 from .labels import read_examples
 from .models import PLR, CrossLayer, DCNv2, DomainTransformerForCausalLM, JointFusionModel
 from .objectives.causal import causal_lm_loss
@@ -32,7 +33,6 @@ from .training import (
     save_params,
     train_step,
 )
-from .workflows.backtest import backtest
 from .workflows.datasets import prepare_clm_dataset, prepare_finetune_dataset
 from .workflows.pipeline import finetuning, pretraining, run
 from .workflows.stage import Stage

@@ -19,7 +19,7 @@ from jaxdomain.saved import SavedModel, flatten
 from jaxdomain.scoring.reasons import explain
 from jaxdomain.scoring.scorer import Scorer
 from jaxdomain.storage.runs import METRICS, PREDICTIONS, REPORT
-from jaxdomain.tables import EventLog, write_table
+from jaxdomain.tables import EventLog, Shard, write_table
 from jaxdomain.tokenizer.unseen import describe_unseen
 
 Facts = dict[str, dict[str, Any]]
@@ -37,57 +37,81 @@ def write_report(metrics: dict[str, Any], folder: epath.Path, predictions: pl.Da
         (draft / METRICS).write_text(json.dumps(metrics, indent=1), encoding="utf-8")
 
 
-def overlap_warnings(saved: SavedModel, log: EventLog, examples: Examples) -> list[str]:
-    """Whether pre-training, as in another run, saw what the test examples are asked to foresee."""
-    count = saved.seen.covers(log, examples, is_vouched=True).sum()
-    return [f"The model has learned from {count:,} of these examples."] if count else []
-
-
 def cases_of(scorer: Scorer, log: EventLog, examples: Examples, scores: np.ndarray) -> list[dict[str, Any]]:
-    """The examples with the highest, the middle and the lowest score. Events are placed in percent of the history."""
-    chosen = np.argsort(-scores.max(axis=1), kind="stable")[np.unique([0, len(scores) // 2, len(scores) - 1])]
+    """Describes the examples with the highest, the middle and the lowest score, with the reasons for each."""
+    top_scores = scores.max(axis=1)
+    ranks = np.unique([0, len(scores) // 2, len(scores) - 1])
+    chosen = np.argsort(-top_scores, kind="stable")[ranks]
     log, examples, _ = alone(log, examples.take(chosen))
     assert examples.labels is not None
-    (shard,), cases = log.shards(), []
+    (shard,) = log.shards()
+    cases = []
     for number, reasons in enumerate(explain(scorer, log, examples, _NUM_REASONS)):
-        start, end = np.ravel(examples.locate(shard, np.array([number]))) if examples.users[number] >= 0 else (0, 0)
-        times, cutoff = shard.times[start:end], examples.cutoffs[number]
-        span = int((times[-1] if cutoff == NO_CUTOFF else cutoff) - times[0]) if len(times) else 0
-        unit = next((unit for unit in UNITS if span >= 2 * unit), SECOND)
+        times = _history_times(shard, examples, number)
         named = np.array([reason.time for reason in reasons if reason.time is not None])
-        places, named = (np.unique((100 * (each - times[:1].sum()) / max(span, 1)).round(1)) for each in (times, named))
         cases.append(
             {
-                "score": scores[chosen[number]].max(),
+                "score": top_scores[chosen[number]],
                 "label": examples.labels[number],
-                "events": len(times),
-                "span": duration(span // unit * unit) if span >= unit else None,
-                "places": places,
-                "named": named,
+                **_timeline(times, named, examples.cutoffs[number]),
                 "reasons": [{"text": reason.text, "effect": reason.effect} for reason in reasons],
             }
         )
     return cases
 
 
-def facts_of(log: EventLog, saved: SavedModel, unseen: dict[str, float]) -> Facts:
-    """What any report says of its data and its model."""
-    shape, (start, end) = saved.config.transformer, as_times(np.array([log.start, log.end])).astype("datetime64[m]")
-    sizes = {part: sum(x.size for x in flatten(tree).values()) for part, tree in saved.params.items()}
+def _history_times(shard: Shard, examples: Examples, number: int) -> np.ndarray:
+    """The times of the events that one example sees."""
+    if examples.users[number] < 0:
+        return shard.times[:0]
+    (start,), (end,) = examples.locate(shard, np.array([number]))
+    return shard.times[start:end]
+
+
+def _timeline(times: np.ndarray, named: np.ndarray, cutoff: int) -> dict[str, Any]:
+    """The length of a history, and where in it, in percent, its events and those that reasons name lie."""
+    if not len(times):
+        return {"events": 0, "span": None, "places": [], "named": []}
+    end = times[-1] if cutoff == NO_CUTOFF else cutoff
+    span = int(end - times[0])
+    unit = next((unit for unit in UNITS if span >= 2 * unit), SECOND)
+
+    def places(moments: np.ndarray) -> np.ndarray:
+        return np.unique((100 * (moments - times[0]) / max(span, 1)).round(1))
+
     return {
-        "Data": {
-            "Events": log.num_events,
-            "Users": len(log.users),
-            "Period": f"{start} to {end}".replace("T", " "),
-            "Fields": ", ".join(f"{name} ({field.type})" for name, field in log.schema.fields.items()),
-            "Unseen values": describe_unseen(unseen),
-        },
-        "Model": {
-            "Layout": saved.layout,
-            "Transformer": f"{shape.num_layers} layers of width {shape.hidden_size}, context {shape.context}",
-            **({"Backbone": f"{describe(shape.backbone)}, in place of those layers"} if shape.backbone else {}),
-            **({"Own objectives": saved.statistics["objectives"]} if "objectives" in saved.statistics else {}),
-            "Vocabulary": shape.vocab_size,
-            **{f"Parameters of the {part}": sizes[part] for part in ("transformer", "head") if part in sizes},
-        },
+        "events": len(times),
+        "span": duration(span // unit * unit) if span >= unit else None,
+        "places": places(times),
+        "named": places(named),
     }
+
+
+def facts_of(log: EventLog, saved: SavedModel, unseen: dict[str, float]) -> Facts:
+    """What any report says of its data and its model. `unseen` is each field's share of unseen values."""
+    start, end = as_times(np.array([log.start, log.end])).astype("datetime64[m]")
+    data = {
+        "Events": log.num_events,
+        "Users": len(log.users),
+        "Period": f"{start} to {end}".replace("T", " "),
+        "Fields": ", ".join(f"{name} ({field.type})" for name, field in log.schema.fields.items()),
+        "Unseen values": describe_unseen(unseen),
+    }
+    return {"Data": data, "Model": _model_facts(saved)}
+
+
+def _model_facts(saved: SavedModel) -> dict[str, Any]:
+    shape = saved.config.transformer
+    facts: dict[str, Any] = {
+        "Layout": saved.layout,
+        "Transformer": f"{shape.num_layers} layers of width {shape.hidden_size}, context {shape.context}",
+    }
+    if shape.backbone:
+        facts["Backbone"] = f"{describe(shape.backbone)}, in place of those layers"
+    if "objectives" in saved.statistics:
+        facts["Own objectives"] = saved.statistics["objectives"]
+    facts["Vocabulary"] = shape.vocab_size
+    for part in ("transformer", "head"):
+        if part in saved.params:
+            facts[f"Parameters of the {part}"] = sum(x.size for x in flatten(saved.params[part]).values())
+    return facts

@@ -47,6 +47,8 @@ class Examples:
     """What was decided or left out while reading."""
     time_format: str | None = None
     """How the cutoffs were spelled, if that had to be settled."""
+    is_marked: bool = False
+    """For a finished model: whether the table itself marked them as its test rows."""
 
     are_events: ClassVar[bool] = False
     per_pass: ClassVar[int] = 1

@@ -108,7 +108,7 @@ def with_given_splits(examples: Examples, given: np.ndarray | None, name: str) -
     if given is None or "test" not in given:
         return examples.noting(f"No row of {name} has the split 'test', so all count.")
     note = f"Only the {np.sum(given == 'test'):,} test rows of the {len(given):,} in {name} are used."
-    return dataclasses.replace(examples, splits=given).noting(note)
+    return dataclasses.replace(examples, splits=given, is_marked=True).noting(note)
 
 
 def _sizes(splits: np.ndarray) -> str:

@@ -12,6 +12,7 @@ from jaxdomain.labels import Examples
 from jaxdomain.rows.windows import WindowRows
 from jaxdomain.saved import SavedConfig, SavedModel
 from jaxdomain.scoring.blocks import rows_of
+from jaxdomain.seen import Seen
 from jaxdomain.tables import EventLog, read_events
 from jaxdomain.tables.sources import respelled
 from jaxdomain.tokenizer import DomainTokenizer
@@ -41,6 +42,11 @@ class Predictor:
     @property
     def tokenizer(self) -> DomainTokenizer:
         return self.saved.tokenizer
+
+    @property
+    def seen(self) -> Seen:
+        """The record of what its weights have learned from."""
+        return self.saved.seen
 
     def predict_partition(self, log: EventLog, examples: Examples, features: Features | None = None) -> np.ndarray:
         """float [N, O]: the outputs for examples whose features fit into memory. Those are computed if not given."""

@@ -1,8 +1,7 @@
 """The scorer of a PyTorch export, which can also be trained further and saved again."""
 
 import dataclasses
-import logging
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -11,19 +10,31 @@ from jaxdomain.config.labels import LabelsConfig
 from jaxdomain.errors import InputError
 from jaxdomain.export import ExampleDataset, write_export
 from jaxdomain.ingest.opening import is_table
-from jaxdomain.labels import read_examples, subject_of
+from jaxdomain.labels import Examples, read_examples, subject_of
 from jaxdomain.labels.reading import open_labels
+from jaxdomain.saved import weights_digest
 from jaxdomain.scoring.blocks import rows_of
 from jaxdomain.scoring.products import Embeddings, Scores
 from jaxdomain.scoring.request import Request
 from jaxdomain.scoring.scorer import Scorer
+from jaxdomain.seen import ALWAYS, Seen
 from jaxdomain.tables import EventLog
 
 if TYPE_CHECKING:
     from jaxdomain.export.backend import TorchBackend
     from jaxdomain.export.modules import JointFusionModel
 
-logger = logging.getLogger(__name__)
+Split = Literal["train", "valid", "test"]
+
+_KEYS_OF_SPLITTING = {"split", "split_by", "valid_share", "test_share", "valid_from", "test_from"}
+
+
+class _Lesson(NamedTuple):
+    """A dataset that was handed out, and that the module may have been trained on since."""
+
+    seen: Seen
+    weights: str
+    """The digest of the module's weights at the time."""
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -31,6 +42,22 @@ class TorchScorer(Scorer):
     """A `Scorer` whose weights are those of its `module`: train or move that, and `predict` and `save` follow."""
 
     backend: "TorchBackend"
+    _loaded_weights: str = dataclasses.field(init=False)
+    _lessons: list[_Lesson] = dataclasses.field(init=False, default_factory=list, compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_loaded_weights", self._weights())
+
+    @property
+    def seen(self) -> Seen:
+        """The export's record, with each `dataset` after which the weights have moved. Without one, it is unknown."""
+        weights = self._weights()
+        if weights == self._loaded_weights:
+            return self.saved.seen
+        learned = [lesson.seen for lesson in self._lessons if lesson.weights != weights]
+        if not learned:
+            return self.saved.seen.assuming(ALWAYS, has_head=self.saved.config.head is not None)
+        return self.saved.seen.merge(*learned)
 
     @property
     def module(self) -> "JointFusionModel":
@@ -43,7 +70,7 @@ class TorchScorer(Scorer):
         examples: Any = None,
         features: Any = None,
         *,
-        split: Literal["train", "valid", "test"] | None = None,
+        split: Split | None = None,
         config: LabelsConfig | None = None,
     ) -> ExampleDataset:
         """The module's inputs for each example, in order, by the model's own tokenizer and feature transforms.
@@ -52,51 +79,73 @@ class TorchScorer(Scorer):
             events: The log, with the columns of training.
             examples: A table with the user column and `cutoff`, and any features. By default, every user of the log.
             features: More features, keyed by the user column and cutoff.
-            split: Take only this split's examples, with their labels and weights.
+            split: Take only this split's examples, with their labels and weights. Of valid and test, those that the
+                model has learned from are left out.
             config: With `split`, other names for the label table's columns, how to split it, and the like.
         """
         if config is not None and split is None:
             raise InputError("`config` says how to read labels, which only a `split` has. Give one, or leave it out.")
-        featurizer, target, columns = self.saved.featurizer, self.saved.config.target, {}
-        needed = featurizer.given if featurizer else {}
+        featurizer = self.saved.featurizer
         if split is None:
             product = Scores() if featurizer else Embeddings()
             log, examples = product.read(self, Request(events, examples, features))
-        elif target is None:
-            raise InputError("This model is only pre-trained, so it has no head to train on labels. Leave `split` out.")
+            self._lessons.append(_Lesson(Seen.of_histories(log, examples), self._weights()))
+            columns = {}
         else:
+            task = self.saved.config.target
+            if task is None:
+                raise InputError(
+                    "This model is only pre-trained, so it has no head to train on labels. Leave `split` out."
+                )
             log = self.read_log(events, None, subject_of(self.saved.config.labels).needs_event_ids)
-            labels = self._labels(examples, log, config.model_dump(exclude_unset=True) if config else {})
-            examples = read_examples(examples, log, labels, features=features, feature_kinds=needed)
-            if split not in examples.splits:
-                raise InputError(f"No example has the split {split!r}. Use: {', '.join(np.unique(examples.splits))}.")
-            examples = examples.take(examples.splits == split)
-            columns = {"labels": target.encode(examples.labels), "weights": examples.weights}
+            examples = self._read_split(log, examples, features, split, config or LabelsConfig())
+            columns = {"labels": task.encode(examples.labels), "weights": examples.weights}
         if featurizer is not None:
             columns |= featurizer.features(log, examples)._asdict()
         return ExampleDataset(list(rows_of(self.saved, log, examples, shared=False)), columns)
 
     def save(self, path: storage.PathLike) -> None:
-        """Writes an export with the module's present weights, and so without the metrics of those it came with."""
-        write_export(path, self.saved.without_metrics(), self.module.tensors())
+        """Writes an export with the module's present weights. If they have moved, it has no metrics or forecasts."""
+        has_moved = self._weights() != self._loaded_weights
+        write_export(path, self.saved.trained_in_torch(self.seen) if has_moved else self.saved, self.module.tensors())
 
-    def _labels(self, examples: Any, log: EventLog, changes: dict[str, Any]) -> LabelsConfig:
-        """With the names that columns had in training. A label table may lack them, as it could in 0.1.0."""
+    def _weights(self) -> str:
+        return weights_digest(self.module.tensors())
+
+    def _read_split(self, log: EventLog, source: Any, features: Any, split: Split, given: LabelsConfig) -> Examples:
+        assert self.saved.featurizer is not None
+        config = self._labels_config(log, source, given)
+        examples = read_examples(source, log, config, features=features, feature_kinds=self.saved.featurizer.given)
+        if split not in examples.splits:
+            raise InputError(f"No example has the split {split!r}. Use: {', '.join(np.unique(examples.splits))}.")
+        # Held-out examples that the model has seen show that the table is split otherwise than in training, so that
+        # its train examples would include the run's test ones.
+        if split != "train" or not given.model_fields_set & _KEYS_OF_SPLITTING:
+            remedy = "Split the table as in training, or to train on another split, name that in `config=`."
+            examples = self.seen.leave_out(log, examples, "the model", remedy, is_vouched=True)
+        if split == "train":
+            self._lessons.append(_Lesson(Seen.of_labels(log, examples, config), self._weights()))
+        return examples.take(examples.splits == split)
+
+    def _labels_config(self, log: EventLog, source: Any, given: LabelsConfig) -> LabelsConfig:
+        """How training read its labels, but for the keys that are set in `given`."""
+        changes = given.model_dump(exclude_unset=True)
         config = self.saved.config.labels.replace(**{"rule": None} | changes)
         names = {role: name for role, name in self.saved.columns.items() if role not in changes}
-        if config.split_by or config.valid_from or config.test_from:
+        if changes.keys() & _KEYS_OF_SPLITTING:
             names.pop("split", None)
-        source = config.path if examples is None else examples
+        source = config.path if source is None else source
         if source is None:
-            return config.replace(**names)
-        if not names or not is_table(source):
+            tables = [each.table for each in log.sources]
+        elif is_table(source):
+            tables = [open_labels(source, log, config)]
+        else:
             return config
-        table = open_labels(source, log, config)
         for role, name in names.items():
-            if table.has(name):
-                config = config.replace(**{role: name})
-            else:
-                logger.warning(
-                    "%s has no column '%s', which held each example's %s in training.", table.name, name, role
+            if not any(table.has(name) for table in tables):
+                other = {"split": "split_by='user'", "weight": "weight=None", "label": "label='label'"}[role]
+                raise InputError(
+                    f"{tables[0].name} has no column '{name}', which held each example's {role} in training. Add it, "
+                    f"or say what to do without it, as in `config=jd.LabelsConfig({other})`."
                 )
-        return config
+        return config.replace(**names)

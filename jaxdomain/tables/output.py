@@ -4,6 +4,7 @@ import polars as pl
 
 from jaxdomain.errors import InputError
 from jaxdomain.storage import PathLike, as_path, write_file
+from jaxdomain.storage.runs import METRICS, PREDICTIONS
 
 _FORMULA = r"^(\s*[=+\-@]|[\t\r])"
 
@@ -14,6 +15,8 @@ def check_output(path: PathLike) -> None:
         raise InputError(f"{path} is a folder. Name a file to write, such as scores.parquet or scores.csv.")
     if as_path(path).suffix.lower() not in (".parquet", ".csv"):
         raise InputError(f"Cannot tell which format to write to {path}. End its name with .parquet or .csv.")
+    if as_path(path).name == PREDICTIONS and (as_path(path).parent / METRICS).exists():
+        raise InputError(f"{path} belongs to the report of a run or a backtest. Name another file to write.")
 
 
 def write_table(frame: pl.DataFrame, path: PathLike) -> None:

@@ -33,7 +33,7 @@ def test_a_model_that_was_trained_further_scores_the_same_in_jax(torch, exports,
     after = scorer.predict(events, labels[task])
     assert (after["score"] - before["score"]).abs().max() > 0.01
     assert_frame_equal(jd.load(tmp_path / "model").predict(events, labels[task]), after, abs_tol=1e-4, rel_tol=0)
-    with pytest.raises(jd.InputError, match="has learned"):  # from the dataset, which the export has recorded
+    with pytest.raises(jd.InputError, match="24 of the 24"):  # the export has recorded the dataset
         jd.backtest(jd.load(tmp_path / "model"), events, labels[task].filter(split="train"))
     assert "exists" in cli("import", tmp_path / "trained", "--output", tmp_path / "model", status=2).err
 

@@ -12,7 +12,7 @@ from polars.testing import assert_frame_equal
 
 import jaxdomain as jd
 from jaxdomain.converting import export_to_torch
-from jaxdomain.export import to_torch
+from jaxdomain.export import to_torch, write_export
 from jaxdomain.labels import read_examples
 from jaxdomain.models.fusion import head_of
 from jaxdomain.scoring.jax_backend import JaxBackend
@@ -154,22 +154,47 @@ def test_a_split_that_is_not_there_is_refused_and_so_is_a_config_without_one(exp
         scorer.dataset(events, labels["binary"], config=jd.LabelsConfig(cutoff="as_of"))
 
 
-def test_the_columns_of_labels_and_weights_are_named_as_in_training(exports, events, labels, caplog):
+def test_the_columns_of_labels_and_weights_are_named_as_in_training(exports, events, labels):
     scorer = jd.load(exports("binary").path)
     scorer.saved.statistics["columns"] = {"label": "left", "weight": "w"}
     table = labels["binary"].rename({"label": "left"}).with_columns(w=pl.int_range(pl.len()) % 2 + 1)
     assert len({float(row["weights"]) for row in scorer.dataset(events, table, split="train")}) == 2
-    assert not caplog.records
-    plain = scorer.dataset(events, labels["binary"], split="train")  # all that 0.1.0 could read without a config
-    assert {float(row["weights"]) for row in plain} == {1} and "no column 'w'" in caplog.text
+    with pytest.raises(jd.InputError, match=r"no column 'w'.*weight=None"):
+        scorer.dataset(events, table.drop("w"), split="train")
+    unweighted = scorer.dataset(events, table.drop("w"), split="train", config=jd.LabelsConfig(weight=None))
+    assert {float(row["weights"]) for row in unweighted} == {1}
     examples = read_examples(labels["binary"], jd.read_events(events, scorer.tokenizer.schema))
     assert len(scorer.dataset(events, examples, split="train")) == 24
 
     scorer.saved.statistics["columns"] = {"split": "fold"}
     table = labels["binary"].rename({"split": "fold"})
     assert len(scorer.dataset(events, table, split="train")) == 24
+    with pytest.raises(jd.InputError, match="no column 'fold'"):
+        scorer.dataset(events, table.drop("fold"), split="train")
     anew = jd.LabelsConfig(split_by="user", test_share=0.05, valid_share=0.05)
     assert len(scorer.dataset(events, table, split="train", config=anew)) > 24
+
+
+def test_an_export_refuses_a_table_that_is_split_otherwise_than_in_training(torch, untrained, events, labels, tmp_path):
+    saved, dataset = untrained("regression")
+    write_export(tmp_path, dataclasses.replace(saved, seen=dataset.seen), to_torch(saved.params))
+    scorer, table = jd.load(tmp_path), labels["regression"]
+    assert [len(scorer.dataset(events, table, split=name)) for name in ("train", "valid", "test")] == [24, 12, 12]
+    swapped = table.with_columns(pl.col("split").replace({"train": "test", "test": "train"}))
+    for name in ("train", "test"):
+        with pytest.raises(jd.InputError, match="24 of the 24 test examples"):
+            scorer.dataset(events, swapped, split=name)
+    assert len(scorer.dataset(events, swapped, split="train", config=jd.LabelsConfig(split="split"))) == 12
+
+
+def test_weights_that_moved_without_a_dataset_may_have_seen_anything(torch, exports, events, labels, tmp_path):
+    scorer, unmarked = jd.load(exports("regression").path), labels["regression"].drop("split")
+    torch.nn.init.constant_(scorer.module.model.norm.weight, 0.5)
+    scorer.save(tmp_path)
+    with pytest.raises(jd.InputError, match=r"may have learned.*--since"):
+        jd.backtest(jd.load(tmp_path), events, unmarked)
+    _, predictions = jd.backtest(jd.load(tmp_path), events, unmarked, since="2024-02-01")
+    assert len(predictions) == 24
 
 
 _WITHOUT_JAX = """

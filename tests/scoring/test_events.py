@@ -35,9 +35,8 @@ def make_log(num_users=120):
 LOG = make_log()
 
 
-def run(folder, **sections):
-    LOG.write_parquet(folder / "log.parquet")
-    events = dict(path=str(folder / "log.parquet"), user="card", time="day", id="tx")
+def run(folder, log_name, **sections):
+    events = dict(path=str(folder / log_name), user="card", time="day", id="tx")
     config = dict(
         output=str(folder / "run"),
         events=events | {"fields": {"amount": "amount", "shop": "category"}},
@@ -50,11 +49,13 @@ def run(folder, **sections):
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """A run without labels, whose model pools days into visits, and one that fine-tunes that model on events."""
+    """A run without labels on other cards, which pools days into visits, and one that tunes its model on events."""
     folder = tmp_path_factory.mktemp("events")
-    run(folder, model=SHAPE | {"context": 16, "visit": "1d"})
+    LOG.write_parquet(folder / "log.parquet")
+    LOG.with_columns(pl.col("card") + 1000).write_parquet(folder / "others.parquet")
+    run(folder, "others.parquet", model=SHAPE | {"context": 16, "visit": "1d"})
     finetune = dict(pretrained=str(folder / "run/pretrained"), mode="frozen", max_steps=60, head=HEAD)
-    run(folder, output=str(folder / "tuned"), labels={"column": "fraud"}, finetune=finetune)
+    run(folder, "log.parquet", output=str(folder / "tuned"), labels={"column": "fraud"}, finetune=finetune)
     return folder
 
 
@@ -113,7 +114,8 @@ def test_one_users_newest_event_is_scored_explained_and_backtested(folder):
         scorer.score_one([])
     found = table.filter("fraud", pl.col("score") > pl.col("score").quantile(0.9))
     assert found["reason_1"].str.contains("shop").mean() > 0.9 and (found["effect_1"] > 0).mean() > 0.9
-    assert jd.backtest(scorer, LOG)[0]["splits"]["test"]["examples"] == LOG["fraud"].count()
+    judged = jd.backtest(scorer, LOG)[1]
+    assert judged["tx"].equals(pl.read_parquet(folder / "tuned/predictions.parquet").filter(split="test")["tx"])
 
 
 def test_forecasts_know_each_users_pace_and_sign(folder, cli):
@@ -135,7 +137,7 @@ def test_a_run_without_labels_ends_with_a_report(folder):
     metrics = json.loads((folder / "run/metrics.json").read_text())
     assert metrics["outcome"] == "win" and metrics["users"] == 24
     assert {row["name"] for row in metrics["field_loss"]} == {"@gap", "amount", "shop"}
-    run(folder, model=SHAPE | {"context": 16, "visit": "1d"})
+    run(folder, "others.parquet", model=SHAPE | {"context": 16, "visit": "1d"})
     assert not list((folder / "run").glob("*.old-*"))
     page = (folder / "run/report.html").read_text()
     assert "Last period" in page and "Loss per field" in page and "Chance of any event in 3 days" in page

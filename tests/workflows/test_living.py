@@ -114,6 +114,37 @@ def test_a_label_that_needs_both_logs_and_the_join_is_learned_and_a_backtest_rep
     assert "Left out 750 of the 900 test examples" in unmarked["facts"]["Data"]["Notes"]
 
 
+def test_a_backtest_replaces_nothing_but_an_earlier_one_and_that_whole(folder, tmp_path, cli, monkeypatch):
+    def backtest(output, labels=folder / "labels.parquet", status=0):
+        flags = "--labels", labels, "--output", output
+        return cli("backtest", folder / "run/model", *named(folder), *flags, status=status).err
+
+    def contents(output):
+        return {name: (output / name).read_bytes() for name in storage.list_files(output)}
+
+    (report := tmp_path / "report").mkdir()
+    for name in ("predictions.parquet", "metrics.json"):
+        shutil.copy(folder / "run" / name, report)
+    assert "is a run" in backtest(folder / "run", status=2)
+    assert "holds a saved model" in backtest(folder / "run/pretrained", status=2)
+    assert "not a backtest's" in backtest(report, status=2)
+    rest = "--cutoff", "2024-03-01", "--output", folder / "run/predictions.parquet"
+    assert "belongs to the report" in cli("embed", folder / "run/model", *named(folder), *rest, status=2).err
+
+    def full_disk(_):
+        raise OSError(28, "No space left on device")
+
+    backtest(output := tmp_path / "backtest")
+    before = contents(output)
+    TEST[:90].write_parquet(tmp_path / "fewer.parquet")
+    with monkeypatch.context() as patch:
+        patch.setattr("jaxdomain.judging.reports.render_report", full_disk)
+        assert "No space" in backtest(output, tmp_path / "fewer.parquet", status=1)
+    assert contents(output) == before
+    backtest(output, tmp_path / "fewer.parquet")
+    assert pl.read_parquet(output / "predictions.parquet").height == 90
+
+
 def test_a_newer_table_can_take_the_place_of_the_joined_one(folder, scorer, tmp_path, cli):
     PRODUCTS.with_columns(aisle=pl.lit("food")).write_csv(tmp_path / "new.csv")
     rest = "--examples", folder / "labels.parquet", "--output", tmp_path / "p.parquet"
@@ -142,11 +173,13 @@ def test_score_one_is_predict_in_any_thread_and_compiles_once(folder, scorer, tm
         score(examples.row(3, named=True))
 
 
-def test_score_one_takes_an_absent_key_as_missing_and_refuses_what_predict_does(scorer):
-    events = [{key: value for key, value in event.items() if key != "amount"} for event in events_of(5)]
+def test_score_one_takes_none_as_missing_and_refuses_what_predict_does(scorer):
+    events = [event | {"amount": None} if "amount" in event else event for event in events_of(5)]
     missing = EVENTS | {"purchases": PURCHASES.with_columns(amount=None)}
     found = scorer.score_one(events, CUTOFF, {"risk": 0}, reasons=1)
-    expected = scorer.predict(missing, TEST[:1].with_columns(risk=0), reasons=1).row(0, named=True)
+    expected = scorer.predict(missing, TEST[:1].with_columns(risk=0), reasons=1, accept=["purchases.amount"]).row(
+        0, named=True
+    )
     assert found["score"] == pytest.approx(expected["score"], abs=1e-5) and found["reason_1"] == expected["reason_1"]
     for arguments, message in (
         ((events, CUTOFF), "needs the features risk"),
@@ -198,7 +231,8 @@ def test_init_from_keeps_ids_and_weights_takes_in_new_values_and_leaves_the_old_
     assert new.tokenizer.tokens == (*scorer.tokenizer.tokens, "[purchases.aisle=garden]")
     assert "Own objectives" not in metrics["facts"]["Model"]
     garden = {"purchases": purchases.with_columns(aisle=pl.lit("garden")), "calls": calls}
-    np.testing.assert_allclose(*(each.embed(garden, TEST)["embedding"].to_numpy() for each in (new, scorer)), atol=1e-3)
+    embeddings = [each.embed(garden, TEST, accept=["purchases.aisle"])["embedding"] for each in (new, scorer)]
+    np.testing.assert_allclose(*(each.to_numpy() for each in embeddings), atol=1e-3)
     assert metrics["test"]["auc"] > 0.95 and metrics["splits"]["test"]["examples"] == 140
     with pytest.raises(jd.InputError, match="10 of the 10 test examples"):  # only the earlier model chose on them
         jd.backtest(new, EVENTS, valid_as_test[:60])

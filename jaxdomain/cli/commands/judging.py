@@ -31,14 +31,14 @@ def backtest(
         cutoff: Likewise, the column of cutoffs.
         split: Likewise, the column that says train, valid or test. If there is one, only the test rows count.
         weight: Likewise, the column of weights.
-        since: For a model of events: only those from this date or time on count.
+        since: Only the examples from this date or time on count.
     """
-    from jaxdomain.workflows.backtest import backtest_files
+    from jaxdomain.judging.backtest import backtest_files
 
     named = dict(label=label, cutoff=cutoff, split=split, weight=weight)
     columns = {key: name for key, name in named.items() if name is not None}
-    keys = from_flags(Parsing, parsing)
-    print_verdict(backtest_files(model, events, output, labels, features, keys, since=since, accept=accept, **columns))
+    options = {"parsing": from_flags(Parsing, parsing), "since": since, "accept": accept}
+    print_verdict(backtest_files(model, events, output, labels, features, **options, **columns))
     print(f"The report is {output}/report.html.")
 
 
