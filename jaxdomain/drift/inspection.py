@@ -62,7 +62,7 @@ class Inspection:
     ) -> Self:
         """Checks the input, and raises a `RefusedInputError` for any fault whose name is not in `accept`.
 
-        With `everyone`, the examples are all users of the log, and only the active ones are checked.
+        With `everyone`, the examples are all that the log has, and only those of active users are checked.
         """
         profile = profile_of(saved)
         watched = _watch(profile, log, examples, everyone)
@@ -107,8 +107,8 @@ def profile_of(saved: SavedModel) -> Profile | None:
 
 
 def needs_cutoffs(saved: SavedModel) -> bool:
-    """Whether the model was fine-tuned on users at cutoffs."""
-    return saved.config.labels.column is None and bool(saved.statistics.get("profile", {}).get("recency"))
+    """Whether the model was fine-tuned on examples that have a time, and not on whole histories."""
+    return bool(saved.statistics.get("profile", {}).get("recency"))
 
 
 def _watch(profile: Profile | None, log: EventLog, examples: Examples, everyone: bool) -> np.ndarray:

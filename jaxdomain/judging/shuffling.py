@@ -11,8 +11,7 @@ from jaxdomain.scoring.scorer import Scorer
 from jaxdomain.tables import Shard
 from jaxdomain.tasks.metrics import pr_auc
 
-_SAMPLE = 1000
-_SAMPLE_OF_EVENTS = 4000  # more, since events share their rows
+_SAMPLE = 1000  # passes of the Transformer
 _RARE_POSITIVES = 100
 
 
@@ -53,7 +52,7 @@ class ShuffledSample:
 def _draw_sample(dataset: FinetuneDataset) -> np.ndarray:
     examples = dataset.examples
     valid = dataset.indices("valid")
-    sample = examples.sample(valid, _SAMPLE_OF_EVENTS if examples.are_events else _SAMPLE)
+    sample = examples.sample(valid, _SAMPLE * examples.per_pass)
     if dataset.target.leading_metric(dataset.labels, examples.weights) is pr_auc:  # the sample might hold no positive
         positives = valid[dataset.labels[valid] == 1]
         sample = np.union1d(sample, examples.sample(positives, _RARE_POSITIVES))

@@ -66,6 +66,14 @@ def check_clock(clock: Clock | None, log: EventLog, name: str, remedy: str) -> l
     return []
 
 
+def first_rows(table: Table, names: Sequence[str]) -> dict[str, pl.Series]:
+    """The start of each of these columns that every file of the table has, and that can be read."""
+    shared = [name for name in names if all(name in part.columns for part in table.parts)]
+    unusable = table.unusable(shared)
+    readable = [name for name in shared if name not in unusable]
+    return next(table.chunks(readable, peek=True)).raw if readable else {}
+
+
 def holds_dates(column: pl.Series, time_format: str | None = None) -> bool:
     """Whether a column is of a type for dates, or is text that mostly spells dates."""
     if column.dtype != pl.String:
@@ -78,24 +86,23 @@ def holds_dates(column: pl.Series, time_format: str | None = None) -> bool:
 
 
 def possible_cutoffs(table: Table, unexplained: Sequence[str]) -> list[str]:
-    """Those of a table's `unexplained` columns that may hold its cutoffs."""
-    names = [name for name in unexplained if all(name in part.columns for part in table.parts)]
-    unusable = table.unusable(names)
-    names = [name for name in names if name not in unusable and not _NAMED_LIKE_A_STANDING_FACT.search(name.lower())]
-    if not names:
-        return []
-    chunk = next(table.chunks(names, peek=True))
-    return [name for name in names if _may_be_cutoffs(name, chunk.raw[name], table.parsing.time_format)]
+    """Those of a table's `unexplained` columns that hold dates and are not named like a standing fact of a user."""
+    return _dated_columns(table, [name for name in unexplained if not _NAMED_LIKE_A_STANDING_FACT.search(name.lower())])
 
 
 def refuse_unnamed_cutoffs(table: Table, unexplained: Sequence[str]) -> None:
     """Stops at a label table that has no cutoffs, if one of its `unexplained` columns may be them."""
-    if dates := possible_cutoffs(table, unexplained):
+    if dates := _dated_columns(table, unexplained):
         raise InputError(
             f"{table.name} has no cutoffs, so each example would see its own future, but it has dates in "
             f"{listing(dates)}. Set labels.cutoff: {dates[0]} if each label is predicted as of that time, or rename "
             "the column to 'cutoff'. If the whole history may be seen, list those columns in labels.ignore_features."
         )
+
+
+def _dated_columns(table: Table, names: Sequence[str]) -> list[str]:
+    columns = first_rows(table, names)
+    return [name for name, column in columns.items() if _may_be_cutoffs(name, column, table.parsing.time_format)]
 
 
 def _may_be_cutoffs(name: str, column: pl.Series, time_format: str | None) -> bool:

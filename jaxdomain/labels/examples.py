@@ -105,9 +105,11 @@ class Examples:
             ends = np.minimum(ends, starts + self.counts[rows])
         return starts, ends
 
-    def count_in(self, histories: Histories) -> np.ndarray:
-        """How many events each sees."""
-        return histories.count_before(self.users, self.limits) if self.counts is None else self.counts
+    def count_in(self, histories: Histories, rows: np.ndarray | slice = slice(None), first_user: int = 0) -> np.ndarray:
+        """How many events each of these examples sees, in the histories of the users from `first_user` on."""
+        if self.counts is not None:
+            return self.counts[rows]
+        return histories.count_before(self.users[rows] - first_user, self.limits[rows])
 
     def take(self, which: Any) -> Self:
         """The examples at these indices, or where this mask is true."""

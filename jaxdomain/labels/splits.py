@@ -14,7 +14,7 @@ from jaxdomain.errors import InputError
 from jaxdomain.ingest.reader import Table
 from jaxdomain.ingest.times import show
 from jaxdomain.ingest.values import as_text, index_in
-from jaxdomain.labels.cutoffs import parse_cutoff
+from jaxdomain.labels.cutoffs import first_rows, parse_cutoff
 from jaxdomain.labels.examples import NO_CUTOFF, Examples
 from jaxdomain.tables.ids import hash_texts, without_zeros
 from jaxdomain.tables.log import EventLog
@@ -55,14 +55,8 @@ def splits_of_files(paths: Sequence[str]) -> dict[str, str]:
 
 def refuse_unnamed_splits(table: Table, unexplained: Sequence[str]) -> None:
     """Stops at a label table that has no splits, if one of its `unexplained` columns holds them."""
-    names = [name for name in unexplained if all(name in part.columns for part in table.parts)]
-    unusable = table.unusable(names)
-    names = [name for name in names if name not in unusable]
-    if not names:
-        return
-    chunk = next(table.chunks(names, peek=True))
-    for name in names:
-        words = as_text(chunk.raw[name].unique()).drop_nulls().str.to_lowercase()
+    for name, column in first_rows(table, unexplained).items():
+        words = as_text(column.unique()).drop_nulls().str.to_lowercase()
         splits = set(words.replace_strict(SPELLINGS, default=None))
         if splits == {"train"} or {"train", "test"} <= splits or {"train", "valid"} <= splits:
             raise InputError(

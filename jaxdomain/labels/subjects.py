@@ -39,8 +39,6 @@ class Subject(abc.ABC):
     """The key of `labels` that names the label column."""
     needs_event_ids: ClassVar[bool]
     """Whether the log must be read with its ids."""
-    lists_idle_users: ClassVar[bool]
-    """Whether scoring without a table takes in users who have long been silent."""
 
     @abc.abstractmethod
     def key_columns(self, log: EventLog) -> list[str]:
@@ -112,7 +110,6 @@ class UsersAtCutoffs(Subject):
 
     label_key = "label"
     needs_event_ids = False
-    lists_idle_users = True
 
     def key_columns(self, log: EventLog) -> list[str]:
         return [self.config.user or log.schema.user, self.config.cutoff]
@@ -188,7 +185,6 @@ class Events(Subject):
 
     label_key = "column"
     needs_event_ids = True
-    lists_idle_users = False
 
     def key_columns(self, log: EventLog) -> list[str]:
         return [name for name in (log.parsing.id, log.schema.time) if name is not None]

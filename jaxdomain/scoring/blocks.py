@@ -40,15 +40,13 @@ def rows_of(
     """Blocks of examples and their rows. `shared` and `pooled` are those of `Windowing.rows`."""
     shape = saved.config.transformer
     windowing = saved.config.windowing
-    capacity = READOUTS
-    if examples.are_events and (saved.config.head is None or saved.config.labels.column):
-        # A row moves on by half its length, and every event in that half is read out of it.
-        windowing = windowing.replace(stride=windowing.max_length // 2)
-        capacity = windowing.stride * (1 if pooled else shape.kind.visit_size)
+    stride = examples.least_stride(windowing.max_length)
+    windowing = windowing.replace(stride=max(windowing.stride, stride))
+    capacity = max(READOUTS, stride * (1 if pooled else shape.kind.visit_size))  # room for every event in a stride
     for partition, indices in by_partition(log, examples):
         histories = saved.tokenizer.encode_shard(partition.load())
         for block in np.split(indices, range(_BLOCK, len(indices), _BLOCK)):
             users = examples.users[block] - partition.first_user
             limits = examples.limits[block]
-            counts = None if examples.counts is None else examples.counts[block]
+            counts = examples.count_in(histories, block, partition.first_user)
             yield block, windowing.rows(histories, shape.anchoring, users, limits, shared, capacity, counts, pooled)

@@ -19,7 +19,7 @@ from jaxdomain.ingest.names import listing
 from jaxdomain.ingest.reader import Table
 from jaxdomain.ingest.times import Clock
 from jaxdomain.ingest.values import from_objects
-from jaxdomain.labels import Examples, subject_of
+from jaxdomain.labels import NO_CUTOFF, Examples, subject_of
 from jaxdomain.saved import SavedModel
 from jaxdomain.scoring.event_dicts import Event, EventTable, only_user, sort_into_tables
 from jaxdomain.scoring.request import Cutoff
@@ -40,20 +40,21 @@ class OneUserReader:
 
     def read(self, events: Any, cutoff: Cutoff, features: Any) -> tuple[EventLog, Examples]:
         """A log of the one user, and their example."""
-        if cutoff is None and needs_cutoffs(self.saved):
-            raise InputError(
-                "The model was trained with cutoffs. Without one, the user would look active a moment ago. Give the "
-                "`cutoff`, such as the time of the request."
-            )
         try:
             log = self._log(sort_into_tables(events, [table.name for table in self._tables]))
             example = subject_of(self.saved.config.labels, cutoff=cutoff).example_of_one(log)
-            return log, dataclasses.replace(example, features=self._features(features))
+            example = dataclasses.replace(example, features=self._features(features))
         except UnicodeEncodeError as error:  # JSON can spell half of a character
             text = error.object[error.start : error.end]
             raise InputError(f"The request holds {text!a}, which is no character. Give valid Unicode.") from None
         except RecursionError:
             raise InputError("The request's values are nested too deeply. Give plain values.") from None
+        if example.cutoffs[0] == NO_CUTOFF and needs_cutoffs(self.saved):
+            raise InputError(
+                "The model was trained with cutoffs. Without one, the user would look active a moment ago. Give the "
+                "`cutoff`, such as the time of the request."
+            )
+        return log, example
 
     def _log(self, events: Mapping[str | None, Sequence[Event]]) -> EventLog:
         user = only_user(self._tables, events)

@@ -44,7 +44,7 @@ class Workload:
     def read(cls, predictor: Predictor, product: Product, request: Request) -> Self:
         product.check_model(predictor.saved)
         log, examples = product.read(predictor, request)
-        everyone = request.examples is None and not examples.are_events
+        everyone = request.examples is None
         return cls.check(predictor, product, log, examples, accept=request.accept, everyone=everyone)
 
     @classmethod

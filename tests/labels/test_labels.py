@@ -163,11 +163,6 @@ def test_cutoffs_under_another_name_are_refused(labels, log, tmp_path, spelling,
     assert (read_examples(None, log, config.replace(ignore_features=["as_of"])).cutoffs == NO_CUTOFF).all()
 
 
-def test_a_date_of_birth_is_not_taken_for_a_cutoff(log, tmp_path):
-    pl.DataFrame({"user": range(3), "label": 1, "birth_date": "1980-02-03"}).write_csv(tmp_path / "labels.csv")
-    assert len(read_examples(None, log, LabelsConfig(path=str(tmp_path / "labels.csv")))) == 3
-
-
 def test_a_placeholder_among_the_cutoffs_is_refused(log):
     table = pl.DataFrame({"user": range(20), "cutoff": [date(2024, 1, 9)] * 19 + [date(2999, 12, 31)], "label": 1})
     with pytest.raises(InputError, match=r"row 20.*far from the other cutoffs"):
