@@ -82,10 +82,12 @@ def as_times(microseconds: np.ndarray) -> np.ndarray:
 
 def _count_fields(log: EventLog, examples: Examples, tokenizer: DomainTokenizer) -> dict[str, FieldCounts]:
     """Each field's tokens in the examples' most recent events."""
-    fields, encoders = tokenizer.schema.fields, tokenizer.field_encoders
+    fields = tokenizer.schema.fields
+    encoders = tokenizer.field_encoders
     tokens = {name: encoder.spellings for name, encoder in encoders.items()}
     counts = {name: np.zeros(len(tokens[name]), np.int64) for name in encoders}
-    negative, num_events = {name: 0 for name in encoders if fields[name].type == "amount"}, 0
+    negative = {name: 0 for name in encoders if fields[name].type == "amount"}
+    num_events = 0
     for shard in log.shards():
         recent = recent_events(shard, examples)
         num_events += len(recent.times)
@@ -143,7 +145,8 @@ def _by_hour(hours: np.ndarray) -> np.ndarray | None:
 
 def histories_of(log: EventLog, examples: Examples) -> tuple[np.ndarray, np.ndarray]:
     """The number of events that each example sees, and the time of the last."""
-    lengths, last_events = np.zeros(len(examples), np.int64), np.full(len(examples), NO_CUTOFF)
+    lengths = np.zeros(len(examples), np.int64)
+    last_events = np.full(len(examples), NO_CUTOFF)
     for shard in log.shards():
         mine = np.flatnonzero(shard.owns(examples.users))
         starts, ends = examples.locate(shard, mine)

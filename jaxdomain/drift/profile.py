@@ -91,22 +91,21 @@ class FieldProfile(Record):
     @classmethod
     def of(cls, field: FieldCounts, periods: Sequence[tuple[FieldCounts, float]]) -> Self:
         """`periods` holds each period's counts and effective number of users."""
-        shares, swing, parts = normalize(field.counts), 0.0, [field]
-        for part, users in periods:
-            if users and part.counts.any():
-                swing = max(swing, _swing(shares, normalize(part.counts), users))
-                parts.append(part)
+        shares = normalize(field.counts)
+        filled = [(part, users) for part, users in periods if users and part.counts.any()]
+        swing = max((_swing(shares, normalize(part.counts), users) for part, users in filled), default=0.0)
+        parts = [field, *(part for part, _ in filled)]
         missing = [part.share(part.missing) for part in parts]
         unseen = [part.share(part.unseen) for part in parts]
         negative = [part.share(part.negative) for part in parts if part.negative is not None]
         return cls(
             shares=shares.round(7).tolist(),
-            missing=missing[0],
-            unseen=unseen[0],
+            missing=field.share(field.missing),
+            unseen=field.share(field.unseen),
             missing_range=(min(missing), max(missing)),
             most_unseen=max(unseen),
             swing=swing,
-            negative=negative[0] if negative else None,
+            negative=None if field.negative is None else field.share(field.negative),
             negative_range=(min(negative), max(negative)) if negative else None,
         )
 
@@ -133,20 +132,23 @@ class ColumnProfile(Record):
     def of(cls, column: pl.Series, users: np.ndarray, periods: np.ndarray) -> Self:
         cells = cls._cells_for(column, users)
         cell, present = cells.assign(column)
-        shares, missing = cells.shares_of(cell[present]), 1 - present.mean()
-        swings, missing_swings, typicals = [], [0.0], [typical_size(column)]
+        shares = cells.shares_of(cell[present])
+        missing = 1 - present.mean()
+        typical = typical_size(column)
+        swings, missing_swings, typicals = [], [0.0], [typical]
         for period in np.unique(periods):
             rows = periods == period
             missing_swings.append(_swing(np.array([missing]), np.array([1 - present[rows].mean()]), rows.sum()))
-            if (rows := rows & present).any():
-                swings.append(_swing(shares, cells.shares_of(cell[rows]), rows.sum()))
-                typicals.append(typical_size(column.alias("value").filter(rows)))
+            filled = rows & present
+            if filled.any():
+                swings.append(_swing(shares, cells.shares_of(cell[filled]), filled.sum()))
+                typicals.append(typical_size(column.alias("value").filter(filled)))
         sizes = [size for size in typicals if size is not None]
         return cells.replace(
             shares=shares.round(6).tolist(),
             missing=missing,
             users=effective_users(users[present]),
-            typical=typicals[0],
+            typical=typical,
             typical_range=(min(sizes), max(sizes)) if sizes else None,
             swing=max(swings) if len(swings) > 1 else None,
             missing_swing=max(missing_swings),
@@ -172,7 +174,8 @@ class ColumnProfile(Record):
             frequent = table.sort("user", "value", descending=[True, False])["value"].head(MAX_CATEGORIES)
             return cls(categories=frequent.to_list())
         values = column.to_numpy().astype(float)
-        if not len(values := values[np.isfinite(values)]):
+        values = values[np.isfinite(values)]
+        if not len(values):
             return cls(edges=[])
         # Each decile gets a narrow cell of its own, where a frequent value stays however it was rounded.
         deciles = np.quantile(values, np.arange(1, 10) / 10, method="nearest")
@@ -235,7 +238,8 @@ class Profile(Record):
             count_fields: Gives `inputs.fields` for just the examples with these indices. It is called for each period,
                 to learn how far the fields move between them.
         """
-        users, periods = inputs.users, _periods(inputs.cutoffs)
+        users = inputs.users
+        periods = _periods(inputs.cutoffs)
         recency = seconds(inputs.cutoffs - inputs.last_events)
         recency = recency[np.isfinite(recency)]
         features = {

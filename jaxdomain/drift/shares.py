@@ -55,7 +55,8 @@ class Judge(NamedTuple):
 
     def largest_move(self, before: np.ndarray, after: np.ndarray, by: float, slack: float = 0.0) -> Move | None:
         """The clear move of one cell, or else of a run of cells, that goes furthest, `by` or more, past `slack`."""
-        cells, before, after = len(before), with_running_totals(before), with_running_totals(after)
+        cells = len(before)
+        before, after = with_running_totals(before), with_running_totals(after)
         allowed = np.sin(np.arcsin(np.sqrt(before)) + moves(before, after).clip(-slack, slack) / 2) ** 2
         size = np.abs(moves(allowed, after)) * self._is_clear(allowed, after)
         if size[:cells].max() >= by:

@@ -123,8 +123,7 @@ def open_inputs(
         name, _, path = each.partition("=")
         is_named = name in known or (len(events) > 1 and name.isidentifier() and path)
         if not is_named:
-            name = "events"
-            path = each
+            name, path = "events", each
         if tables.setdefault(name, path) != path:
             raise InputError(f"--events has both {tables[name]} and {path} for one table. Give a folder or a glob.")
     if not tables:

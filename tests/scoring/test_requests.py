@@ -2,6 +2,7 @@
 
 import dataclasses
 import datetime
+import types
 
 import numpy as np
 import polars as pl
@@ -84,6 +85,21 @@ def test_without_a_rule_only_a_run_over_everyone_marks_users_idler_than_any_in_t
     marks = marked(scorer.predict(events, features=EXAMPLES, cutoff=NOW))
     assert marks[1] == "inactive" and len(marks) < 5
     assert "caveat" not in scorer.predict(events, EXAMPLES).columns
+
+
+def test_surprise_is_null_for_the_fields_of_other_tables():
+    saved = saved_model()
+    config = saved.config.replace(head=None, target=None)
+    pretrained = dataclasses.replace(saved, config=config, params={"transformer": {}, "objectives_next_event": {}})
+
+    def answer(objective, rows):
+        ones = np.ones(((rows.examples >= 0).sum(), len(saved.tokenizer.parts)))
+        return types.SimpleNamespace(whole=ones[:, 0], by_part=ones)
+
+    own = {name: table.filter(user=7) for name, table in EVENTS.items()}
+    odd = jd.Scorer(pretrained, types.SimpleNamespace(answer=answer)).surprise(own)
+    found = odd.select("surprise_table", "surprise_sales.shop", "surprise_calls.topic").rows()
+    assert found == [(1, 1, None)] * len(own["sales"]) + [(1, None, 1)] * len(own["calls"])
 
 
 def test_a_model_that_was_trained_with_cutoffs_needs_them(scorer):

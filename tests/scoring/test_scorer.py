@@ -13,7 +13,7 @@ from sklearn.metrics import roc_auc_score
 import jaxdomain as jd
 from jaxdomain import training
 from jaxdomain.saved import SavedModel
-from tests.synthetic import CUTOFFS, HEAD, SCHEMA, fit_tokenizer, make_events, make_labels, model_config
+from tests.synthetic import CUTOFFS, HEAD, SCHEMA, fit_tokenizer, make_events, make_labels, model_config, write_run
 
 pytestmark = pytest.mark.slow
 
@@ -146,3 +146,16 @@ def test_lora_changes_the_layers_matrices_alone_and_full_changes_all(trained):
     before, after = trained.pretrained.params["transformer"], trained.run.params["transformer"]
     for (path, old), new in zip(jax.tree.leaves_with_path(before), jax.tree.leaves(after), strict=True):
         assert np.array_equal(old, new) == (trained.mode == "lora" and path[-1].key != "kernel")
+
+
+def test_a_model_keeps_its_rule_and_marks_the_users_whom_that_leaves_out(tmp_path):
+    rule = {"target": "no_event", "every": "14d", "active_within": "14d"}
+    labels = {"path": None, "use_features": None, "rule": rule, "horizon": "14d"}
+    brief = {"max_steps": 1, "head_first_steps": 0, "mode": "frozen"}
+    jd.run(jd.RunConfig.read(write_run(tmp_path, labels=labels, pretrain={"max_steps": 1}, finetune=brief)), "finetune")
+    scorer, cutoff = jd.load(tmp_path / "run/model"), CUTOFFS[-1]
+    assert scorer.saved.config.labels.horizon == "14d"
+    scores = scorer.predict(EVENTS, cutoff=cutoff)
+    recent = EVENTS.filter(pl.col("date").is_between(cutoff - datetime.timedelta(14), cutoff, closed="left"))
+    assert set(scores.filter(pl.col("caveat").is_null())["card"]) == set(recent["card"])
+    assert "inactive" in scores["caveat"]

@@ -13,6 +13,8 @@ OTHER_UNIT = "Its unit may have changed, as from whole units to cents. Convert i
 
 _FAR_BEYOND = 10
 _JUST_BEYOND = 1.5
+_FEW_VALUES = 3
+"""A number with so few values is a flag or a grade, and all users of one segment may have the same."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +43,7 @@ class Binned:
 
     def out_of_range(self) -> str | None:
         """Finds that many values lie far outside of training's, or that nearly all lie outside at all."""
-        if len(self.edges) < 3:
+        if len(self.shares) <= _FEW_VALUES:
             return None
         for margin, least_share in ((_JUST_BEYOND, NEARLY_ALL), (_FAR_BEYOND, 0.0)):
             top, bottom = self.edges[-1] * margin, self.edges[0] / margin
@@ -58,6 +60,8 @@ class Binned:
 
     def placeholder(self) -> str | None:
         """Finds that nearly all values are zero, or negative, which most were not in training."""
+        if np.count_nonzero(self.shares) <= _FEW_VALUES:
+            return None
         zero_bin = int(np.searchsorted(self.edges, 0, side="right"))
         for kind, is_kind, at_most in (
             ("zero", self.values == 0, self.shares[zero_bin]),

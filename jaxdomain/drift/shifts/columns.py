@@ -62,7 +62,8 @@ class ColumnChange:
 
 
 def feature_warning(change: ColumnChange) -> str | None:
-    old, start = change.old, f"Feature {change.name!r}:"
+    old = change.old
+    start = f"Feature {change.name!r}:"
     if change.missing_moved:
         figures = against(old.missing, change.missing)
         return f"{start} the share of missing values is {figures}. {missing_cause(old.missing, change.missing)}"

@@ -35,14 +35,16 @@ def _field_warning(old: FieldProfile, new: FieldCounts, judge: Judge) -> str | N
         return f"the share of {_tokens(new, move)} is {against(move.before, move.after)}. {cause}"
     if old.negative is None or old.negative_range is None or new.negative is None:
         return None
-    if judge.left(old.negative_range, negative := new.share(new.negative), TOKEN_MOVE):
+    negative = new.share(new.negative)
+    if judge.left(old.negative_range, negative, TOKEN_MOVE):
         figures = against(old.negative, negative)
         return f"the share of negative values is {figures}. Its sign may have been flipped or dropped."
     return None
 
 
 def _unseen_warning(old: FieldProfile, new: FieldCounts, judge: Judge) -> str | None:
-    before, after, unseen = np.array(old.shares), normalize(new.counts), new.share(new.unseen)
+    before, after = np.array(old.shares), normalize(new.counts)
+    unseen = new.share(new.unseen)
     lost = int((before - after).argmax())
     if after[lost] == 0 and before[lost] > unseen / 2:  # a value went as new ones came: twice the evidence
         judge = Judge(2 * judge.users_before, 2 * judge.users_after, judge.risk)

@@ -10,7 +10,8 @@ SILENCE_MOVE = 0.6
 
 
 def repeated_entry(profile: Profile, inputs: Inputs, judge: Judge) -> Entry:
-    before, after, warning = profile.repeated, inputs.repeated, None
+    before, after = profile.repeated, inputs.repeated
+    warning = None
     if before is not None and after is not None and after > before and judge.moved(before, after, TOKEN_MOVE):
         warning = (
             f"The share of events that repeat another is {against(before, after)}. The log may hold the same rows "
@@ -20,7 +21,8 @@ def repeated_entry(profile: Profile, inputs: Inputs, judge: Judge) -> Entry:
 
 
 def dates_entry(profile: Profile, inputs: Inputs, judge: Judge) -> Entry:
-    before, after, warning = profile.dates_only, inputs.dates_only, None
+    before, after = profile.dates_only, inputs.dates_only
+    warning = None
     if before is not None and after is not None and judge.moved(before, after, COLUMN_MOVE):
         cause = "Times may have been cut to dates." if after > before else "Training had dates; cut the times to them."
         warning = f"The share of events at one time of day is {against(before, after)}. {cause}"
@@ -37,7 +39,8 @@ def silence_entry(profile: Profile, inputs: Inputs, log_end: np.datetime64 | Non
     usual = profile.typical_silence
     if not profile.recency:  # training had no cutoffs, so all we know is that fewer users leave longer gaps
         usual *= max(1, profile.num_users / len(np.unique(inputs.users)))
-    if not (late := (silences > 2 * usual) & (inputs.history_lengths > 0)).any():
+    late = (silences > 2 * usual) & (inputs.history_lengths > 0)
+    if not late.any():
         return entry
     active = 0.5
     if profile.recency:
