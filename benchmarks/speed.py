@@ -28,7 +28,7 @@ from jaxdomain.batch import PAD
 from jaxdomain.cli.process import keep_freed_memory
 from jaxdomain.data import pack
 from jaxdomain.hardware.costs import matmul_peak
-from jaxdomain.workflows.inputs import Inputs
+from jaxdomain.workflows.inputs import RunTables
 
 LENGTH = 512
 SIZES = {"tiny": (8, 32), "24m": (2, 10)}  # rows in a batch, and steps
@@ -100,9 +100,9 @@ def trainer(config: jd.DomainTransformerConfig, ids: np.ndarray, preset: str, af
 
 def default_recipe(config: jd.RunConfig) -> float:
     """Times the pre-training that `run` does on this config, with its objectives' targets, and returns its events/s."""
-    inputs = Inputs.read(config)
+    inputs = RunTables.read(config)
     tokenizer = (corpus := inputs.corpus()).tokenizer
-    model = jd.DomainTransformerForCausalLM(inputs.setup.transformer(tokenizer.vocab_size, tokenizer.field_slots))
+    model = jd.DomainTransformerForCausalLM(inputs.spec.transformer(tokenizer.vocab_size, tokenizer.field_slots))
     train = config.pretrain.replace(max_steps=DEFAULT_STEPS, logging_steps=DEFAULT_STEPS // 10)
     run = jd.pretrain_domain_model(model, tokenizer, pack(corpus, model.config.context), train)
     low, rate, high = np.quantile([record["events_per_second"] for record in run.history[WARM_UP:]], [0.25, 0.5, 0.75])

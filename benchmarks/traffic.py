@@ -15,7 +15,7 @@ from common import accelerator_configs
 
 from jaxdomain.hardware import costs
 from jaxdomain.hardware.lowering import accelerator_stages
-from jaxdomain.workflows.inputs import Inputs
+from jaxdomain.workflows.inputs import RunTables
 
 NUM_DEVICES = 8
 
@@ -43,7 +43,7 @@ def main() -> None:
         for name in names or configs:
             config = configs[name]
             config = config.replace(model=config.model.replace(attention="xla"))
-            for stage in accelerator_stages(Inputs.read(config)):
+            for stage in accelerator_stages(RunTables.read(config)):
                 kinds = costs.traffic(partitioned(stage.trace(jax.devices())), NUM_DEVICES)
                 sent = sum(kinds.values())
                 parts = ", ".join(f"{kind} {size / 1e9:.2f}" for kind, size in kinds.items())

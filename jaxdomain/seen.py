@@ -5,7 +5,6 @@ The record holds times, by hashed user id. An export holds no hashes either, sin
 
 import base64
 import dataclasses
-import hashlib
 import json
 import logging
 from collections.abc import Mapping
@@ -21,7 +20,6 @@ from jaxdomain.config.tables import ROW_ORDER
 from jaxdomain.errors import InputError
 from jaxdomain.ingest.values import as_text, index_in, loosely
 from jaxdomain.labels import NO_CUTOFF, Examples, Holdout
-from jaxdomain.storage import digest
 from jaxdomain.tables import EventLog, hash_ids
 from jaxdomain.tables.events import without_strays
 
@@ -241,9 +239,6 @@ class Seen:
         if not notes:
             return examples
         return dataclasses.replace(examples.take(~is_seen), notes=(*examples.notes, *notes))
-
-    def fingerprint(self) -> str:
-        return digest({name: hashlib.sha256(data).hexdigest() for name, data in self.files().items()})
 
     def files(self) -> dict[str, bytes]:
         """The files to store, by their names. Only `TIMES_FILE` has hashes."""

@@ -17,13 +17,19 @@ from polars.testing import assert_frame_equal
 
 import jaxdomain as jd
 from jaxdomain import storage
+from jaxdomain.config.settings import Settings
+from jaxdomain.config.tables import Parsing
 from jaxdomain.data import encode_log, open_store
+from jaxdomain.errors import ChangedError
 from jaxdomain.features.derived import derive
 from jaxdomain.features.plan import SummaryPlan
 from jaxdomain.labels import read_examples
-from jaxdomain.saved import SavedModel
 from jaxdomain.schema import Schema
-from jaxdomain.workflows import prepare
+from jaxdomain.versions import upgrade_progress
+from jaxdomain.workflows import fingerprints
+from jaxdomain.workflows.prepare import Prepared, prepare
+from jaxdomain.workflows.results import StageResults
+from jaxdomain.workflows.spec import RunSpec
 
 FORMATS = sorted((pathlib.Path(__file__).parent / "formats").iterdir())
 INPUTS_CHANGED_AT = 1_700_000_000
@@ -110,29 +116,90 @@ def test_a_stopped_run_resumes_to_the_scores_that_its_release_reached(case):
     assert_stored_scores("run/model", 2e-4)
 
 
+def files_of_the_run():
+    paths = (path for path in pathlib.Path("run").rglob("*") if path.name != ".lock")
+    return {path: path.read_bytes() for path in paths if path.is_file()}
+
+
+def without_prepared(files):
+    return {path: content for path, content in files.items() if "prepared" not in path.parts}
+
+
 @stored_with("run/metrics.json")
-def test_a_finished_run_stays_finished(case):
-    def files():
-        paths = (path for path in pathlib.Path("run").rglob("*") if "prepared" not in path.parts)
-        return {path: path.read_bytes() for path in paths if path.is_file()}
+@pytest.mark.parametrize("inputs", ["as they were", "touched"])
+def test_a_finished_run_stays_finished_and_unchanged(case, inputs):
+    before = files_of_the_run()
+    if inputs == "touched":
+        pathlib.Path("../events.parquet").touch()
+    jd.run("config.yaml")
+    after = files_of_the_run()
+    assert without_prepared(after) == without_prepared(before)
+    if inputs == "as they were":
+        assert before.items() <= after.items()  # version 1 kept no prepared data, and gains it
 
-    before = files()
-    jd.run(jd.RunConfig.read("config.yaml"))
-    after = files()
-    assert [path for path in before if after.get(path) != before[path]] == []
-    assert {path.parent for path in after} == {path.parent for path in before}
+
+def stored_case(name):
+    return pytest.mark.parametrize("case", [FORMATS[0].parent / name], indirect=True, ids=[name])
 
 
-@stored_with("**/model")
-def test_a_saved_model_keeps_its_digest(case):
-    for folder in (weights.parent for weights in pathlib.Path().rglob("weights.safetensors")):
-        assert SavedModel.load(folder).digest() == storage.read_manifest(folder, "saved model")["facts"]["content"]
+@stored_case("2/stopped_pretraining")
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"tokenizer": {"min_users": 2}}, "the tokenizer"),
+        ({"events": {"fields": {"size": "number"}}}, "the schema"),
+        ({"labels": {"delay": "20d"}}, "the events held out"),
+        pytest.param({"model": {"dropout": 0.5}}, r"model.dropout \(was 0.0, now 0.5\)", marks=pytest.mark.slow),
+        pytest.param({"pretrain": {"objectives": {"forecast": 2}}}, r"forecast \(was 1.0", marks=pytest.mark.slow),
+    ],
+)
+def test_a_stopped_run_still_refuses_a_change(case, change, named):
+    before = files_of_the_run()
+    with pytest.raises(ChangedError, match=named):
+        jd.run(jd.RunConfig.read("config.yaml", change))
+    assert files_of_the_run() == before
+
+
+def prepared_run(changes=None):
+    config, folder = jd.RunConfig.read("config.yaml", changes), storage.as_path("run")
+    spec, results = RunSpec.of(config, Settings.read(folder, dict(config))), StageResults(folder)
+    return Prepared(spec, results, prepare(spec, results, needs_valid=True))
+
+
+@stored_case("2/finished_rule")
+@pytest.mark.parametrize(
+    ("change", "is_current"),
+    [
+        ({"finetune": {"save_steps": 9}}, True),
+        ({"finetune": {"learning_rate": 0.5}}, False),
+        ({"labels": {"rule": {"target": "no_event"}}}, False),
+        ({"model": {"dropout": 0.5}}, False),
+    ],
+)
+def test_a_finished_model_is_out_of_date_after_a_change(case, change, is_current):
+    run = prepared_run(change)
+    fingerprint = fingerprints.of_model(run, run.results.facts("pretrained")["content"])
+    assert (run.results.current("model", fingerprint) is not None) == is_current
+
+
+@stored_case("1/defaults")
+def test_a_run_that_was_planned_at_a_presets_cap_keeps_its_length(case):
+    """Until version 3, several devices took all the steps that the cap gave one."""
+    stored = json.loads(pathlib.Path("run/checkpoints/pretrain/4/progress.json").read_text()) | {"num_steps": 600}
+    length = {"num_epochs": 10, "max_steps": None, "step_bounds": [0, 600]}
+    fresh = {"fingerprint": {}, "length": length, "num_steps": 150}
+    assert upgrade_progress(stored, fresh)["length"] == length
+    assert upgrade_progress(stored, fresh | {"length": length | {"step_bounds": None}})["length"] is None
+
+
+def test_a_time_format_that_skipped_the_zone_still_does():
+    assert Parsing.from_json('{"time_format": "%H:%M %Z"}').time_format == "%H:%M %-Z"
+    assert Parsing.from_json(Parsing(time_format="%H:%M %Z").to_json()).time_format == "%H:%M %Z"
 
 
 @stored_with("run/prepared/examples-*/00001-examples.parquet")
 def test_prepared_partitions_are_read_without_their_files(case):
-    setup, results = prepare.Setup.of(jd.RunConfig.read("config.yaml")), prepare.Results(storage.as_path("run"))
-    stored = prepare.Prepared(setup, results, prepare.prepare(setup, results, needs_valid=True))
+    stored = prepared_run()
     first, *_ = datasets = list(stored.datasets())
     log = jd.read_events("../events.parquet", stored.log.schema)
     examples = read_examples("../labels.parquet", log)

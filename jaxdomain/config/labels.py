@@ -8,7 +8,7 @@ from pydantic import BeforeValidator
 
 from jaxdomain.config.durations import Duration, Period, Span, microseconds
 from jaxdomain.config.tables import Parsing, Spelling
-from jaxdomain.record import Before, Record
+from jaxdomain.record import Record
 
 
 def _as_text(value: Any) -> Any:
@@ -55,7 +55,7 @@ class LabelRule(Record):
     """Of several tables, those whose events make a user active. With `active_within`, by default `table` alone."""
     max_silence: Span | None = None
     """The longest that the whole log may be silent, as over a holiday. A longer silence is a gap in the data."""
-    max_examples: Annotated[pydantic.PositiveInt | None, Before(None)] = 20_000_000
+    max_examples: pydantic.PositiveInt | None = 20_000_000
     """A rule that would make more examples than this is refused at once."""
 
     @pydantic.model_validator(mode="after")
@@ -112,8 +112,6 @@ class _Labels(Record):
     """In place of the share: split by time, with valid from this ISO date or time on."""
     test_from: Text | None = None
     """The same for test."""
-    purge: Annotated[bool, Before(False)] = True
-    """Leave out valid examples whose horizon reaches into test, and held-out ones that copy an earlier split's."""
     horizon: Duration | None = None
     """How far a label looks ahead of its cutoff, such as 28d, or 0. A rule and a split by time need it."""
     delay: Duration | None = None

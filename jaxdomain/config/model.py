@@ -19,10 +19,10 @@ from jaxdomain.config.presets import (
     Preset,
     flops_per_position,
 )
-from jaxdomain.config.recipe import Recipe
+from jaxdomain.config.recipe import DEFAULT_RECIPE, Recipe
 from jaxdomain.config.tokenizer import Layout
 from jaxdomain.errors import InputError
-from jaxdomain.record import Before, Defaults, Record
+from jaxdomain.record import Record
 
 Rate = Annotated[float, pydantic.Field(ge=0, lt=1)]
 
@@ -123,17 +123,16 @@ def _show(value: Any) -> str:
     return str(describe(value)) if dataclasses.is_dataclass(value) else re.sub(r" at 0x\w+", "", repr(value))
 
 
-def nearest_preset(shape: DomainTransformerConfig, defaults: Defaults | None = None) -> Preset:
-    """The one that is nearest in size, and then in its number of heads."""
-    shapes, size = Recipe().under(defaults).shapes, shape.num_layers * shape.hidden_size**2
+def nearest_preset(shape: DomainTransformerConfig, recipe: Recipe) -> Preset:
+    """Returns the preset that is nearest to this shape in size, and then in its number of heads."""
+    size = shape.num_layers * shape.hidden_size**2
 
     def distance(name: Preset) -> tuple[float, int]:
-        own = shapes[name]
-        return abs(math.log(own["num_layers"] * own["hidden_size"] ** 2 / size)), abs(
-            own["num_heads"] - shape.num_heads
-        )
+        preset = recipe.shapes[name]
+        ratio = preset["num_layers"] * preset["hidden_size"] ** 2 / size
+        return abs(math.log(ratio)), abs(preset["num_heads"] - shape.num_heads)
 
-    return min(shapes, key=distance)
+    return min(recipe.shapes, key=distance)
 
 
 class HeadConfig(Record):
@@ -172,7 +171,7 @@ class ModelConfig(Record):
     """A position is a `visit`, an `event` or, in the paper's `flat`, a token. `auto` picks one of the first two."""
     visit: Span | None = None
     """How long a visit is, such as 1d or 1h. By default it follows from the log."""
-    readout: Annotated[Literal["anchor", "last"], Before("last")] = "anchor"
+    readout: Literal["anchor", "last"] = "anchor"
     """`last` is a plain language model that is read at its last position, as a `flat` one always is."""
     positions: Positions = "rope"
     """Rotary position embeddings, or none at all (NoPE)."""
@@ -210,15 +209,15 @@ class ModelConfig(Record):
         return Anchoring(visit="always" if self.layout == "visit" else "auto")
 
     def to_transformer(
-        self, vocab_size: int, field_slots: tuple[int, ...] = (1,), defaults: Defaults | None = None
+        self, vocab_size: int, field_slots: tuple[int, ...] = (1,), recipe: Recipe = DEFAULT_RECIPE
     ) -> DomainTransformerConfig:
+        """Returns the preset's shape, with the keys that differ from it."""
+        shapes = SHAPES | recipe.shapes  # the preset may be newer than the run's recipe
         changes = self.model_dump(include=set(DomainTransformerConfig.model_fields), exclude_none=True)
-        shape = (SHAPES | Recipe().under(defaults).shapes)[
-            self.preset
-        ] | changes  # the preset may be newer than the run
+        shape = shapes[self.preset] | changes
         return DomainTransformerConfig(
             anchoring=self.anchoring, vocab_size=vocab_size, field_slots=field_slots, **shape
-        ).under(defaults)
+        )
 
     @pydantic.model_validator(mode="after")
     def _check_shape(self) -> Self:

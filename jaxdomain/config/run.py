@@ -3,7 +3,7 @@
 import difflib
 import typing
 from collections.abc import Mapping
-from typing import Annotated, Any, Self
+from typing import Any, Self
 
 import pydantic
 import yaml
@@ -17,7 +17,7 @@ from jaxdomain.config.tables import EventsConfig, Join, TableConfig
 from jaxdomain.config.tokenizer import TokenizerConfig
 from jaxdomain.config.training import DistributedConfig
 from jaxdomain.errors import InputError
-from jaxdomain.record import Before, Record
+from jaxdomain.record import Record
 
 MAX_CONFIG_BYTES = 1_000_000
 
@@ -51,7 +51,7 @@ class RunConfig(Record):
     pretrain: PretrainConfig = PretrainConfig()
     finetune: FinetuneConfig = FinetuneConfig()
     distributed: DistributedConfig = DistributedConfig()
-    partitions: Annotated[PartitionsConfig, Before(PartitionsConfig(events=None, examples=None))] = PartitionsConfig()
+    partitions: PartitionsConfig = PartitionsConfig()
     cluster: ClusterConfig = ClusterConfig()
 
     @classmethod

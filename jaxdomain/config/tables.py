@@ -8,7 +8,7 @@ import pydantic
 from pydantic import AfterValidator
 
 from jaxdomain.config.durations import DAY, HOUR, MINUTE, SECOND
-from jaxdomain.record import Before, Record
+from jaxdomain.record import Record
 from jaxdomain.schema import TABLE, Field, Schema
 
 ROW_ORDER = "row-order"
@@ -70,7 +70,7 @@ class Spelling(Record):
     """The sheet to read, where a workbook has several."""
     skip_unreadable: bool = False
     """Leave out rows that cannot be read, and say how many, instead of stopping."""
-    trim_decimals: Annotated[bool, Before(False)] = True
+    trim_decimals: bool = True
     """Read an id or a category of a decimal type, such as 7.00, as 7."""
 
 
@@ -113,7 +113,7 @@ class _TableParsing(Spelling):
     """Append a row whose first cell is empty to the row above, as where a description runs on."""
     time_of_day: str | None = None
     """Where the time column holds only dates: the column of times of day, such as 18:30, that go with them."""
-    dates_alone: Annotated[bool | None, Before(False)] = None
+    dates_alone: bool | None = None
     """Whether times are dates, so that an event is known only once its day ends. By default, if all are midnights."""
     id: str | None = None
     """A column that names each event. Outputs with a row for each event carry it, and tables may be keyed by it."""

@@ -1,11 +1,11 @@
 """How fields become tokens."""
 
-from typing import Annotated, Literal, Self
+from typing import Literal, Self
 
 import pydantic
 from pydantic import PositiveInt
 
-from jaxdomain.record import Before, Record
+from jaxdomain.record import Record
 
 Layout = Literal["event", "flat"]
 CalendarPart = Literal["month", "day", "weekday", "hour"]
@@ -26,7 +26,7 @@ class TokenizerConfig(Record):
     """BPE pieces of a text field, the 256 bytes included."""
     text_slots: PositiveInt = 8
     """Pieces of a text that the event layout keeps."""
-    values: Annotated[bool, Before(False)] = True
+    values: bool = True
     """Whether numbers and amounts are also kept as continuous values, beside their bins."""
     gap: bool = True
     """Whether an event has a token for the time since the one before."""

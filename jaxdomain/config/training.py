@@ -80,6 +80,18 @@ class TrainConfig(Record):
     def _one_or_many(cls, value: object) -> object:
         return () if value in (None, "none") else (value,) if isinstance(value, str) else value
 
+    @pydantic.field_validator("step_bounds")
+    @classmethod
+    def _in_order(cls, bounds: tuple[int, int] | None) -> tuple[int, int] | None:
+        if bounds is not None and bounds[0] > bounds[1]:
+            raise ValueError("must give the fewest steps first, and then the most")
+        return bounds
+
+    @property
+    def sets_length(self) -> bool:
+        """Whether the steps or the epochs were set, so that no preset chooses them."""
+        return not self.model_fields_set.isdisjoint({"num_epochs", "max_steps"})
+
     @property
     def rows_per_device(self) -> int:
         """Rows that one device takes in one step."""

@@ -41,16 +41,6 @@ class ExampleConfig:
             return old.refit(log, examples, holdout, self.min_users)
         return Featurizer.fit(log, examples, holdout, self.summaries, self.min_users, self.newest)
 
-    def stored(self) -> list[Any]:
-        """What the examples and their features depend on."""
-        return [
-            self.labels.stored(mode="json"),
-            self.summaries,
-            self.min_users,
-            self.newest,
-            self.earlier and self.earlier.stored(),
-        ]
-
 
 class FinetuneDataset(grain.MapDataset[dict[str, np.ndarray]]):
     """Examples in their table's order. An item is one example in a padded row of its own:

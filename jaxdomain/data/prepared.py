@@ -105,7 +105,7 @@ def write_examples(
         items = ((number, part, examples.take(part)) for number, part in enumerate(parts))
         shared = log, holdout.limits, featurizer, folder
         logs = list(workers.each("Deriving features", _derive, items, *shared, total=len(parts)))
-        facts["fingerprint"] = storage.digest([facts["fingerprint"], sizes.stored()])
+        facts["fingerprint"] = storage.digest([facts["fingerprint"], sizes.model_dump()])
         end = log.partitions[0].users[-1] if log.shuffled else len(log.users)
         cutoffs = examples.take(examples.sample(np.flatnonzero(examples.users <= end), _MAX_CUTOFFS))
     write_frame(partitioning.to_frame(cutoffs), folder / "cutoffs.parquet")

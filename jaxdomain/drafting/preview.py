@@ -6,12 +6,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from jaxdomain.config.run import RunConfig
-from jaxdomain.workflows.inputs import Inputs
+from jaxdomain.workflows.inputs import RunTables
 
 
 def preview(config: RunConfig, num_users: int = 3, num_events: int = 10) -> Iterator[str]:
     """Lines that depend on the log's content alone, not on its file's name or format. Nothing is written."""
-    inputs = Inputs.read(config)
+    inputs = RunTables.read(config)
     log = inputs.log
     tokenizer = inputs.fit_tokenizer()
     yield f"{log.num_events:,} events of {len(log.users):,} users, {tokenizer.vocab_size:,} tokens"

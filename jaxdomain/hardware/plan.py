@@ -3,11 +3,11 @@
 from typing import TYPE_CHECKING
 
 from jaxdomain import storage
-from jaxdomain.config.defaults import read_defaults
 from jaxdomain.config.run import RunConfig
+from jaxdomain.config.settings import Settings
 from jaxdomain.errors import InputError
 from jaxdomain.hardware.topology import describe
-from jaxdomain.workflows.inputs import Inputs
+from jaxdomain.workflows.inputs import RunTables
 
 if TYPE_CHECKING:
     from jaxdomain.hardware.sizing import StagePlan
@@ -24,7 +24,7 @@ def plan(config: RunConfig, topology: str, search: bool = True) -> list["StagePl
         from jaxdomain.hardware.sizing import plan_stage
 
         folder = storage.as_path(config.output)  # a bucket may be out of this machine's reach
-        inputs = Inputs.read(config, None if storage.is_remote(folder) else read_defaults(folder))
+        inputs = RunTables.read(config, None if storage.is_remote(folder) else Settings.read(folder, dict(config)))
         try:
             return [plan_stage(stage, chips, search) for stage in accelerator_stages(inputs)]
         except RuntimeError as error:

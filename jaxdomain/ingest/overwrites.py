@@ -10,10 +10,10 @@ from jaxdomain.config.run import RunConfig
 from jaxdomain.errors import InputError
 from jaxdomain.ingest.finding import SKIPPED
 from jaxdomain.storage import PathLike, as_path, is_remote
-from jaxdomain.storage.runs import METRICS, MODEL, PREDICTIONS, PREPARED, PRETRAINED, REPORT, TOKENS
+from jaxdomain.storage.runs import METRICS, MODEL, PREDICTIONS, PREPARED, PRETRAINED, REPORT, SETTINGS, TOKENS
 
 _OF_A_RUN = [PREPARED, TOKENS, PRETRAINED, f"{PRETRAINED}-export", MODEL, PREDICTIONS, REPORT, METRICS, "checkpoints"]
-_OF_A_RUN += ["log.jsonl", "resolved.pretrain.yaml", "resolved.finetune.yaml", "defaults.json", "uploaded.txt"]
+_OF_A_RUN += ["log.jsonl", "resolved.pretrain.yaml", "resolved.finetune.yaml", SETTINGS, "uploaded.txt"]
 
 
 def check_run_overwrites(config: RunConfig, file: PathLike | None = None) -> None:

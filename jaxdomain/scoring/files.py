@@ -173,4 +173,4 @@ def _job_key(workload: Workload, request: Request) -> str:
     tables = request.events.values() if isinstance(request.events, dict) else [request.events]
     versions = [version_of(path) for path in (*tables, request.examples, request.features) if path]
     asked = [request.cutoff, request.since, repr(workload.product)]
-    return storage.digest([versions, asked, workload.log.parsing.stored(), workload.predictor.saved.digest()])[:8]
+    return storage.digest([versions, asked, workload.log.parsing.model_dump(), workload.predictor.saved.digest()])[:8]

@@ -25,7 +25,7 @@ from jaxdomain.storage.files import (
 )
 from jaxdomain.storage.paths import PathLike, as_path, is_remote, list_files
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
 README = "README.md"
 """The one file of a sealed folder that has no checksum, so that its owner can edit it."""
@@ -106,16 +106,21 @@ def read_manifest(folder: PathLike, *kinds: str) -> dict[str, Any]:
         version = int(manifest["format_version"])
     except (ValueError, KeyError, TypeError) as error:
         raise DamagedError(f"{root / MANIFEST} is damaged, or was not written by jaxdomain.") from error
-    if version > FORMAT_VERSION:
-        raise InputError(
-            f"{root} has format_version {version}, which is newer than this jaxdomain reads ({FORMAT_VERSION}). "
-            "Upgrade jaxdomain."
-        )
+    check_version(root, version)
     if manifest.pop("digest", None) != digest(manifest):
         raise DamagedError(f"{root / MANIFEST} is damaged: it does not match its checksum.")
     if manifest["kind"] not in kinds:
         raise InputError(f"{root} holds a {manifest['kind']}, not a {wanted}.")
     return manifest
+
+
+def check_version(path: epath.Path, version: int) -> None:
+    """Refuses what a later release has stored. `jaxdomain.versions` opens what an earlier one has."""
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format_version {version}, which is newer than this jaxdomain reads ({FORMAT_VERSION}). "
+            "Upgrade jaxdomain."
+        )
 
 
 def verify(folder: PathLike, *kinds: str) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The names of what a run keeps in its folder."""
 
+SETTINGS = "settings.json"
 PREPARED = "prepared"
 TOKENS = "tokens"
 CHECKPOINTS = "checkpoints"

@@ -195,7 +195,7 @@ class EventLog:
         for shard in self.shards():
             for running, column in zip(hashes, shard.contents(), strict=True):
                 running.update(column)
-        return digest([self.schema.stored(), checksum(self.users), [each.hexdigest() for each in hashes]])
+        return digest([self.schema.model_dump(), checksum(self.users), [each.hexdigest() for each in hashes]])
 
 
 def in_table(fields: pl.DataFrame, table: str | None) -> np.ndarray:

@@ -33,7 +33,7 @@ def write_log(log: EventLog, folder: epath.Path, prefix: str = "") -> dict[str, 
     return {key: getattr(log, key) for key in ("name", "start", "end", "clock", "shuffled")} | {
         "parsing": log.parsing.to_json(),
         "firsts": [each.first_user for each in log.partitions],
-        "digest": storage.digest([log.schema.stored(), checksum(log.users), digests]) if log.shuffled else None,
+        "digest": storage.digest([log.schema.model_dump(), checksum(log.users), digests]) if log.shuffled else None,
     }
 
 

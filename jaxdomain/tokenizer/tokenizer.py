@@ -15,6 +15,7 @@ from jaxdomain.config.model import Anchoring
 from jaxdomain.config.tokenizer import Layout, TokenizerConfig
 from jaxdomain.histories import Histories
 from jaxdomain.labels import Holdout
+from jaxdomain.provenance import Digested
 from jaxdomain.record import Record
 from jaxdomain.schema import Schema
 from jaxdomain.seen import SUMMARY_FILE, TIMES_FILE, Seen
@@ -222,7 +223,23 @@ class DomainTokenizer:
                 yield part, encoder.encode(shard)
 
     def to_json(self) -> str:
-        stored = _StoredTokenizer(
+        return self._to_record().to_json()
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Self:
+        stored = _StoredTokenizer.from_json(text)
+        return cls(stored.events, stored.layout, stored.text_slots, stored.encoders, stored.scales, stored.added)
+
+    def vocabulary(self) -> Digested:
+        """What each id means, as a part of a fingerprint. It lacks the scales, which a plain model does not read."""
+        return Digested(self._to_record().replace(scales=None))
+
+    def fingerprint(self) -> str:
+        """A digest of what each id means."""
+        return self.vocabulary().digest()
+
+    def _to_record(self) -> _StoredTokenizer:
+        return _StoredTokenizer(
             events=self.schema,
             layout=self.layout,
             text_slots=self.text_slots,
@@ -230,16 +247,6 @@ class DomainTokenizer:
             scales=self.scales,
             added=self.added,
         )
-        return stored.to_json()
-
-    @classmethod
-    def from_json(cls, text: str | bytes) -> Self:
-        stored = _StoredTokenizer.from_json(text)
-        return cls(stored.events, stored.layout, stored.text_slots, stored.encoders, stored.scales, stored.added)
-
-    def fingerprint(self) -> str:
-        """A digest of what each id means. The scales play no part, since a plain model does not read them."""
-        return storage.digest(dataclasses.replace(self, scales=None).to_json())
 
     def save(self, path: storage.PathLike) -> None:
         """Writes a folder that `load` reads."""

@@ -24,9 +24,10 @@ from flax import traverse_util
 from flax.training.train_state import TrainState
 from jaxtyping import PyTree
 
-from jaxdomain import storage
+from jaxdomain import storage, versions
 from jaxdomain.config.training import TrainConfig
 from jaxdomain.errors import DamagedError, RunError
+from jaxdomain.provenance import as_stored
 from jaxdomain.training import hosts
 from jaxdomain.training.progress import Progress
 
@@ -82,7 +83,7 @@ class CheckpointWriter:
         # A bucket cannot rename a folder. There, the manifest alone marks a checkpoint as whole.
         draft = final if storage.is_remote(final) else self.folder / f"{storage.DRAFT_PREFIX}{progress.step}"
         files = {f"attachments/{name}": data for name, data in self._attachments.items()}
-        files["progress.json"] = json.dumps(vars(progress)).encode()
+        files["progress.json"] = json.dumps(as_stored(vars(progress))).encode()
         facts = {"step": progress.step, "score": score, "params": _list_weights(state.params)}
         try:
             self._writer.save(draft / "arrays", _flatten(_parts(state, best_params)))
@@ -162,8 +163,10 @@ def newest_whole(folder: epath.Path) -> epath.Path | None:
     return None
 
 
-def read_progress(path: epath.Path) -> Progress:
-    return Progress(**json.loads((path / "progress.json").read_bytes()))
+def read_progress(path: epath.Path, fresh: Progress | None = None) -> Progress:
+    """Reads a checkpoint's progress, in a form that can be compared with the `fresh` one of a run that starts today."""
+    stored = json.loads((path / "progress.json").read_bytes())
+    return Progress(**versions.upgrade_progress(stored, vars(fresh) if fresh else None))
 
 
 def restore(path: epath.Path, state: TrainState, with_best: bool) -> tuple[TrainState, PyTree]:

@@ -4,6 +4,8 @@ import dataclasses
 import math
 from typing import Any
 
+from jaxdomain.provenance import Fingerprint
+
 Digests = dict[str, dict[str, str | None]]
 """The digest of each of a run's inputs, grouped by the conditions under which it was taken."""
 
@@ -12,10 +14,12 @@ Digests = dict[str, dict[str, str | None]]
 class Progress:
     """Where a run stands. With the state, it is all that a resumed run needs to go on as if nothing had happened."""
 
-    fingerprint: dict[str, Any]
+    fingerprint: Fingerprint
     """What must be equal to resume."""
     settings: dict[str, Any]
     """What must be equal too, unless the checkpoint is named in `resume_from_checkpoint`."""
+    length: dict[str, Any] | None
+    """The keys of the config that `num_steps` followed from."""
     num_rows: int
     batch_size: int
     rows_per_device: int

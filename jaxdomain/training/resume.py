@@ -2,19 +2,17 @@
 
 import contextlib
 import dataclasses
-import json
 import logging
-from collections.abc import Mapping
 from typing import Any
 
 import jax
 from etils import epath
-from flax import traverse_util
 from flax.training.train_state import TrainState
 
 from jaxdomain import storage
 from jaxdomain.config.training import TrainConfig
 from jaxdomain.errors import ChangedError, InputError
+from jaxdomain.provenance import Fingerprint, differences
 from jaxdomain.training import checkpoints, hosts, log
 from jaxdomain.training.checkpoints import checkpoint_folder
 from jaxdomain.training.learner import Learner
@@ -32,6 +30,7 @@ SETTINGS = {
     "precision",
 }
 """The keys that may change only when `resume_from_checkpoint` names the checkpoint."""
+_LENGTH = {"num_epochs", "max_steps", "step_bounds"}
 _MOST_LISTED = 6
 
 
@@ -43,15 +42,16 @@ def set_aside(output_dir: storage.PathLike, stage: str) -> None:
         logger.warning("Moved the earlier checkpoints of %s to %s.", stage, storage.move_aside(folder))
 
 
-def fresh_progress(learner: Learner, num_rows: int, num_devices: int, fingerprint: Mapping[str, Any]) -> Progress:
+def fresh_progress(learner: Learner, num_rows: int, num_devices: int, fingerprint: Fingerprint) -> Progress:
     """Returns the progress of a run that starts today."""
     config = learner.config
     batch_size = min(num_rows, config.rows_per_device * num_devices)
     learning_rates = dict(learner.adaptation.learning_rates or {})
     state = jax.eval_shape(learner.state_maker(config.warmup_steps + 1), learner.start)  # the same for any length
     return Progress(
-        fingerprint=_flatten({**fingerprint, "rows": num_rows, "seed": config.seed, **_shapes_of(state)}),
-        settings=_flatten(config.stored(include=SETTINGS) | {"learning_rates": learning_rates}),
+        fingerprint={**fingerprint, "rows": num_rows, "seed": config.seed, **_shapes_of(state)},
+        settings=config.model_dump(include=SETTINGS) | {"learning_rates": learning_rates},
+        length=config.model_dump(mode="json", include=_LENGTH),
         num_rows=num_rows,
         batch_size=batch_size,
         rows_per_device=config.rows_per_device,
@@ -73,7 +73,7 @@ def begin(
         chosen = _choose(config, stage, fresh)
         if chosen is None:
             log.set_aside(config.output_dir, stage)
-        history = [] if chosen is None else checkpoints.read_progress(epath.Path(chosen)).history
+        history = [] if chosen is None else checkpoints.read_progress(epath.Path(chosen), fresh).history
         log.rewind(config.output_dir, stage, history)
         return chosen
 
@@ -91,7 +91,7 @@ def _choose(config: TrainConfig, stage: str, fresh: Progress) -> str | None:
     """The checkpoint to go on from, if any. Checkpoints that a named one supersedes are set aside."""
     folder = None if config.output_dir is None else checkpoint_folder(config.output_dir, stage)
     newest = None if folder is None else checkpoints.newest_whole(folder)
-    saved = None if newest is None else checkpoints.read_progress(newest)
+    saved = None if newest is None else checkpoints.read_progress(newest, fresh)
     # Once a run has gone on from the named checkpoint, the same command must resume that run, not start it over.
     is_same_command = saved is not None and saved.origin == fresh.origin and not _changed_settings(saved, fresh)
     if fresh.origin is None or is_same_command:
@@ -102,7 +102,7 @@ def _choose(config: TrainConfig, stage: str, fresh: Progress) -> str | None:
 
     named = storage.as_path(fresh.origin)
     storage.verify(named, checkpoints.KIND)
-    saved = checkpoints.read_progress(named)
+    saved = checkpoints.read_progress(named, fresh)
     _refuse_changes(named, saved, fresh, config, named=True)
     if config.output_dir is not None and newest not in (None, named):
         _go_back(config.output_dir, stage, named, saved.step)
@@ -122,8 +122,8 @@ def _go_back(output_dir: str, stage: str, named: epath.Path, step: int) -> None:
 
 def _carry_over(path: epath.Path, fresh: Progress, config: TrainConfig) -> Progress:
     """The progress stored at `path`, under today's config."""
-    saved = checkpoints.read_progress(path)
-    num_steps = config.steps_for(fresh.num_rows, saved.batch_size)
+    saved = checkpoints.read_progress(path, fresh)
+    num_steps = _num_steps(saved, fresh, config)
     is_same_warmup = config.warmup_for(num_steps) == config.warmup_for(saved.num_steps)
     is_same_schedule = num_steps == saved.num_steps or (config.lr_scheduler_type == "constant" and is_same_warmup)
     if not is_same_schedule:
@@ -134,8 +134,19 @@ def _carry_over(path: epath.Path, fresh: Progress, config: TrainConfig) -> Progr
         )
     origin = fresh.origin or saved.origin
     return dataclasses.replace(
-        saved, num_steps=num_steps, settings=fresh.settings, digests=fresh.digests, origin=origin
+        saved,
+        fingerprint=fresh.fingerprint,
+        settings=fresh.settings,
+        length=fresh.length,
+        num_steps=num_steps,
+        digests=fresh.digests,
+        origin=origin,
     )
+
+
+def _num_steps(saved: Progress, fresh: Progress, config: TrainConfig) -> int:
+    """A run keeps the length that it was planned with, until a key of its length changes."""
+    return saved.num_steps if saved.length == fresh.length else config.steps_for(fresh.num_rows, saved.batch_size)
 
 
 def _refuse_changes(path: epath.Path, saved: Progress, fresh: Progress, config: TrainConfig, named: bool) -> None:
@@ -158,14 +169,14 @@ def _refuse_changes(path: epath.Path, saved: Progress, fresh: Progress, config: 
 
 def _changed_essentials(saved: Progress, fresh: Progress, config: TrainConfig) -> list[str]:
     """Lists the changes under which no run can go on."""
-    changes = _differences(saved.fingerprint, fresh.fingerprint)
+    changes = differences(saved.fingerprint, fresh.fingerprint)
     # On another number of devices the same keys give another batch, and the stored one is kept.
     if saved.batch_size != fresh.batch_size and saved.rows_per_device != fresh.rows_per_device:
         changes.append(
             f"per_device_batch_size x gradient_accumulation_steps (was {saved.rows_per_device}, "
             f"now {fresh.rows_per_device})"
         )
-    num_steps = config.steps_for(fresh.num_rows, saved.batch_size)
+    num_steps = _num_steps(saved, fresh, config)
     if not changes and num_steps != saved.num_steps and num_steps <= saved.step:
         changes.append(f"the number of steps (was {saved.num_steps}, now {num_steps}, and {saved.step} are done)")
     return changes
@@ -173,21 +184,11 @@ def _changed_essentials(saved: Progress, fresh: Progress, config: TrainConfig) -
 
 def _changed_settings(saved: Progress, fresh: Progress) -> list[str]:
     """Lists the changes under which a run goes on only from a checkpoint that is named."""
-    changes = _differences(saved.settings, fresh.settings)
+    changes = differences(saved.settings, fresh.settings)
     for conditions, digests in fresh.digests.items():
         if conditions in saved.digests:
             changes += [name for name, digest in digests.items() if saved.digests[conditions].get(name) != digest]
     return changes
-
-
-def _differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    names = [name for name in {**now, **before} if before.get(name) != now.get(name)]
-    return [f"{name} (was {before.get(name)}, now {now.get(name)})" for name in names]
-
-
-def _flatten(values: dict[str, Any]) -> dict[str, Any]:
-    """Values under dotted names, as they will be after a trip through JSON."""
-    return traverse_util.flatten_dict(json.loads(json.dumps(values)), sep=".")
 
 
 def _shapes_of(state: TrainState) -> dict[str, Any]:

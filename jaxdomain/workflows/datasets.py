@@ -8,8 +8,8 @@ from jaxdomain.data import Corpus, ExampleConfig, FinetuneDataset, PackedDataset
 from jaxdomain.errors import InputError
 from jaxdomain.labels import Holdout, read_examples
 from jaxdomain.tables import read_events
+from jaxdomain.tasks import fit_task
 from jaxdomain.tokenizer import DomainTokenizer
-from jaxdomain.workflows.inputs import fit_target
 
 
 def prepare_clm_dataset(
@@ -62,7 +62,8 @@ def prepare_finetune_dataset(
     config = config.replace(task=task or config.task)
     log = read_events(events, tokenizer.schema)
     examples = read_examples(labels, log, config, features=features)
-    target = fit_target(examples, config)
+    assert examples.labels is not None
+    target = fit_task(examples.labels, examples.splits == "train", config)
     corpus = Corpus.of(log, Holdout.of(log, examples), tokenizer)
     return FinetuneDataset(
         corpus, examples, target, ExampleConfig(config, max_length, summaries, share_rows, min_users)

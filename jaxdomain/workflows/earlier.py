@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-from collections.abc import Mapping
 from typing import Self
 
 import numpy as np
@@ -10,7 +9,7 @@ import numpy as np
 from jaxdomain import storage
 from jaxdomain.batch import UNSEEN
 from jaxdomain.errors import InputError
-from jaxdomain.saved import Params, SavedModel, flatten, unflatten
+from jaxdomain.saved import KIND, Params, SavedModel, flatten, unflatten
 from jaxdomain.storage.runs import MODEL, PRETRAINED
 from jaxdomain.tokenizer import DomainTokenizer
 
@@ -18,8 +17,14 @@ logger = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
-class Earlier:
-    """Without a pre-trained model of its own, the fine-tuned one stands for both."""
+class EarlierRun:
+    """The models that a run continues, and the first weights that each of its stages takes from them.
+
+    Attributes:
+        pretrained: If there is no pre-trained model, the fine-tuned one stands in for it.
+        tuned: The fine-tuned model, if there is one.
+        digest: Of both, as they were sealed.
+    """
 
     pretrained: SavedModel
     tuned: SavedModel | None
@@ -27,56 +32,65 @@ class Earlier:
 
     @classmethod
     def load(cls, path: str) -> Self:
-        """From a run's folder, or one saved model."""
+        """Reads the models in a run's folder, or one saved model."""
         folder = storage.as_path(path)
-        places = [
-            place for place in (folder, folder / PRETRAINED, folder / MODEL) if (place / storage.MANIFEST).exists()
-        ]
-        if not (models := list(map(SavedModel.load, places))):
+        candidates = [folder, folder / PRETRAINED, folder / MODEL]
+        places = [place for place in candidates if (place / storage.MANIFEST).exists()]
+        if not places:
             raise InputError(f"init_from is {path}, which holds no finished model. Name an earlier run's output.")
-        digest = storage.digest([storage.read_manifest(place, "saved model")["facts"]["content"] for place in places])
-        return cls(models[0], models[-1] if models[-1].config.head else None, digest)
+        models = [SavedModel.load(place) for place in places]
+        contents = [storage.read_manifest(place, KIND)["facts"]["content"] for place in places]
+        tuned = models[-1] if models[-1].config.head else None
+        return cls(models[0], tuned, storage.digest(contents))
 
     def for_pretraining(self, fresh: Params, tokenizer: DomainTokenizer) -> Params:
-        """Its weights, and the `fresh` ones of any objective that it lacked."""
-        old = self.pretrained.params | {"transformer": _grown(self.pretrained, tokenizer)}
-        return {name: old.get(name, weights) for name, weights in fresh.items()}
+        """Returns the pre-trained weights, and the `fresh` ones of any objective that the earlier run lacked."""
+        known = self.pretrained.params | {"transformer": _with_new_tokens(self.pretrained, tokenizer)}
+        return {name: known.get(name, weights) for name, weights in fresh.items()}
 
     def with_tuning(self, transformer: Params, tokenizer: DomainTokenizer) -> Params:
-        """Newly pre-trained weights, plus what fine-tuning changed before (Ilharco et al., 2023: task arithmetic)."""
-        before, after = (flatten(_grown(each, tokenizer)) for each in (self.pretrained, self.tuned or self.pretrained))
+        """Adds to newly pre-trained weights what fine-tuning changed before (Ilharco et al., 2023: task arithmetic)."""
+        before = flatten(_with_new_tokens(self.pretrained, tokenizer))
+        after = flatten(_with_new_tokens(self.tuned or self.pretrained, tokenizer))
         return unflatten({name: x + (after[name] - before[name]) for name, x in flatten(transformer).items()})
 
     def head_for(self, new: SavedModel) -> Params | None:
-        """Its head, if that suits the new model. A new category starts as the unseen one."""
+        """Returns the earlier head, if it suits the new model. A new category starts as its feature's unseen one."""
         if self.tuned is None:
             return None
-        if changed := [name for name, value in _needs(new).items() if value != _needs(self.tuned)[name]]:
+        needs = _needs_of_head(self.tuned)
+        if changed := [name for name, value in _needs_of_head(new).items() if value != needs[name]]:
             logger.warning("The head starts anew, since the earlier model has other %s.", " and ".join(changed))
             return None
         assert self.tuned.featurizer is not None and new.featurizer is not None
-        head, old, sizes = self.tuned.params["head"], self.tuned.featurizer.cardinalities, new.featurizer.cardinalities
-        if not sizes:
+        head = self.tuned.params["head"]
+        if not new.featurizer.cardinalities:
             return head
-        tables = np.split(head["categories"]["embedding"], np.cumsum(old)[:-1])
-        rows = (
-            np.vstack([table, table[[UNSEEN] * (size - len(table))]]) for table, size in zip(tables, sizes, strict=True)
-        )
-        return head | {"categories": {"embedding": np.vstack(list(rows))}}
+        ends = np.cumsum(self.tuned.featurizer.cardinalities)
+        tables = np.split(head["categories"]["embedding"], ends[:-1])
+        grown = [_grown(table, size) for table, size in zip(tables, new.featurizer.cardinalities, strict=True)]
+        return head | {"categories": {"embedding": np.vstack(grown)}}
 
 
-def _grown(saved: SavedModel, tokenizer: DomainTokenizer) -> Params:
-    """A new token starts as its field's unseen one, so the model reads every event as it did."""
-    table = (transformer := saved.params["transformer"])["embed"]["embedding"]
-    added = table[tokenizer.stand_ins[len(saved.tokenizer.added) :]]
-    return transformer | {"embed": {"embedding": np.vstack([table, added])}}
+def _with_new_tokens(saved: SavedModel, tokenizer: DomainTokenizer) -> Params:
+    """The Transformer's weights. A new token starts as its field's unseen one, so every event is read as it was."""
+    transformer = saved.params["transformer"]
+    table = transformer["embed"]["embedding"]
+    stand_ins = tokenizer.stand_ins[len(saved.tokenizer.added) :]
+    return transformer | {"embed": {"embedding": np.vstack([table, table[stand_ins]])}}
 
 
-def _needs(saved: SavedModel) -> Mapping[str, object]:
-    featurizer, target, head = saved.featurizer, saved.config.target, saved.config.head
-    assert featurizer is not None and target is not None and head is not None
+def _grown(table: np.ndarray, size: int) -> np.ndarray:
+    """One feature's embeddings, filled up to `size` with copies of the unseen category's."""
+    return np.vstack([table, np.tile(table[UNSEEN], (size - len(table), 1))])
+
+
+def _needs_of_head(saved: SavedModel) -> dict[str, object]:
+    """What two models must share for one's head to serve the other, under the words that the warning uses."""
+    featurizer, config = saved.featurizer, saved.config
+    assert featurizer is not None and config.target is not None and config.head is not None
     return {
-        "classes": (target.task, target.classes),
+        "classes": (config.target.task, config.target.classes),
         "features": (featurizer.numeric_names, featurizer.categorical_names),
-        "sizes": head.model_dump(exclude={"dropout", "feature_dropout"}),
+        "sizes": config.head.model_dump(exclude={"dropout", "feature_dropout"}),
     }

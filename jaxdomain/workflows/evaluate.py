@@ -38,7 +38,7 @@ def evaluate(
     assert stored is not None
     count = sum(stored.counts("valid")) + sum(stored.counts("test"))
     logger.info("evaluate: scoring %s examples, and fitting boosted trees to compare with.", f"{count:,}")
-    scorer = load(folder / MODEL, backbone=prepared.setup.backbone)
+    scorer = load(folder / MODEL, backbone=prepared.spec.backbone)
     held_out = _HeldOut.score(dataset, scorer)
 
     run = _describe(prepared, dataset, scorer, held_out, synthetic)
@@ -121,8 +121,8 @@ def _input_fingerprints(prepared: Prepared) -> dict[str, str]:
     """What the paths in the config held, by which `compare` tells a run on other data from another seed."""
     assert prepared.examples is not None
     fingerprints = {"log": prepared.log.fingerprint(), "examples": prepared.examples.fingerprint}
-    if prepared.setup.origin is not None:
-        fingerprints["pretrained"] = prepared.setup.origin.digest()
+    if prepared.spec.origin_digest is not None:
+        fingerprints["pretrained"] = prepared.spec.origin_digest
     return fingerprints
 
 

@@ -24,9 +24,9 @@ from jaxdomain.objectives.label import label_loss
 from jaxdomain.saved import Params, SavedConfig, SavedModel, weights_digest
 from jaxdomain.storage.runs import BASE_FILE
 from jaxdomain.workflows import fingerprints
-from jaxdomain.workflows.earlier import Earlier
-from jaxdomain.workflows.inputs import Setup
+from jaxdomain.workflows.earlier import EarlierRun
 from jaxdomain.workflows.shaping import configure, init_transformer
+from jaxdomain.workflows.spec import RunSpec
 from jaxdomain.workflows.stage import Stage, join_rows
 from jaxdomain.workflows.validation import Validation
 
@@ -64,7 +64,7 @@ class Finetuning:
         sizing: Sizing,
         *,
         base: SavedModel | None = None,
-        earlier: Earlier | None = None,
+        earlier: EarlierRun | None = None,
     ) -> None:
         self.datasets = datasets
         self.dataset = datasets.first
@@ -83,7 +83,9 @@ class Finetuning:
         self.earlier_head = earlier.head_for(self.untrained) if earlier else None
         if self.earlier_head is None:  # a new head needs all its steps
             sizing = dataclasses.replace(sizing, share=1)
-        self.config = sizing.finetuning(config, len(self.rows), self.num_train, model.config.row_cost)
+        self.config = sizing.finetuning(
+            config, len(self.rows), self.num_train, model.config.row_cost, jax.device_count()
+        )
         if head != model.head_config:
             self.config = self.config.replace(head=head)
         if not len(self.validation):
@@ -92,15 +94,15 @@ class Finetuning:
 
     @classmethod
     def of_run(
-        cls, setup: Setup, datasets: Partitions[FinetuneDataset], base: SavedModel | None, config: FinetuneConfig
+        cls, spec: RunSpec, datasets: Partitions[FinetuneDataset], base: SavedModel | None, config: FinetuneConfig
     ) -> Self:
         """The fine-tuning that a run's config describes, from this pre-trained model."""
         tokenizer = datasets.first.corpus.tokenizer
-        model = JointFusionModel(setup.transformer(tokenizer.vocab_size, tokenizer.field_slots), config.head)
-        if base is not None and setup.earlier is not None and config.mode == "full":
-            transformer = setup.earlier.with_tuning(base.params["transformer"], tokenizer)
+        model = JointFusionModel(spec.transformer(tokenizer.vocab_size, tokenizer.field_slots), config.head)
+        if base is not None and spec.earlier is not None and config.mode == "full":
+            transformer = spec.earlier.with_tuning(base.params["transformer"], tokenizer)
             base = dataclasses.replace(base, params={"transformer": transformer})
-        return cls(model, datasets, config, setup.sizing, base=base, earlier=setup.earlier)
+        return cls(model, datasets, config, spec.sizing, base=base, earlier=spec.earlier)
 
     @functools.cached_property
     def transformer(self) -> Params:
@@ -131,7 +133,7 @@ class Finetuning:
         num_uncommon = int(self.dataset.target.is_uncommon(labels).sum())
         return min(len(labels), 3 * num_uncommon) * self.num_train // len(labels)
 
-    def _describe(self, earlier: Earlier | None) -> SavedModel:
+    def _describe(self, earlier: EarlierRun | None) -> SavedModel:
         dataset, base = self.dataset, self.base
         origins = [base, earlier.tuned if earlier else None]
         log, given = dataset.corpus.log, dataset.config.labels

@@ -1,37 +1,93 @@
 """What each stage is made from. A stored result is current, and a checkpoint resumes, while its fingerprint holds.
 
-A checkpoint's fingerprint has names that the user reads, in the message that says what has changed.
+The user reads the names of a token store's and a checkpoint's parts, in the message that says what has changed.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from jaxdomain import storage
 from jaxdomain.config.model import describe
+from jaxdomain.config.run import RunConfig
 from jaxdomain.config.stages import SIDE_EFFECTS
 from jaxdomain.config.training import TrainConfig
+from jaxdomain.labels import Holdout
+from jaxdomain.provenance import Digested, Fingerprint, Without
 from jaxdomain.saved import Params, weights_digest
+from jaxdomain.tables import EventLog
+from jaxdomain.workflows.spec import RunSpec
 
 if TYPE_CHECKING:
     from jaxdomain.workflows.finetuning import FinetuningStage
     from jaxdomain.workflows.prepare import Prepared
     from jaxdomain.workflows.pretraining import Pretraining
 
+_NOT_OF_A_STAGE = {
+    *TrainConfig.model_fields,  # the loop judges these itself
+    *SIDE_EFFECTS,
+    "head_first_steps",
+    "head_first_learning_rate",
+    "head_learning_rate",
+    # These show in the rows or in the weights.
+    "eval_share",
+    "pretrained",
+    "head",
+    "lora_rank",
+}
 
-def of_pretraining(stage: "Pretraining") -> dict[str, Any]:
+
+def of_events(config: RunConfig) -> Fingerprint:
+    """For the prepared log, beside the listing of its files."""
+    return {
+        "events": config.events,
+        "fields": list(config.events.fields),
+        "partitions.events": config.partitions.events,
+    }
+
+
+def of_examples(spec: RunSpec, log: str) -> Fingerprint:
+    """For the prepared examples, beside the listing of their files. `log` names the folder of the prepared log."""
+    config = spec.example_config()
+    return {
+        "log": log,
+        "labels": config.labels,
+        "summaries": config.summaries,
+        "min_users": config.min_users,
+        "newest": config.newest,
+        "earlier features": Digested(config.earlier),
+        "partitions": spec.config.partitions,
+        "origin": spec.origin_digest,  # the examples that it has seen are left out
+    }
+
+
+def of_tokens(spec: RunSpec, log: EventLog, holdout: Holdout) -> Fingerprint:
+    """For a run's `tokens`."""
+    config, schema, base = spec.config, log.schema, spec.base
+    fields = list(schema.model_dump()["fields"].items())
+    return {
+        "the schema": storage.digest([schema.user, schema.time, fields]),
+        "the data (events)": log.fingerprint(),
+        "the splits or cutoffs (labels), and so the events held out": holdout.fingerprint(),
+        "the tokenizer": base.tokenizer.vocabulary() if base else config.tokenizer,
+        "model.layout": base.tokenizer.layout if base else config.model.token_layout,
+        "the models of init_from": spec.earlier and spec.earlier.digest,
+    }
+
+
+def of_pretraining(stage: "Pretraining") -> Fingerprint:
     """For the checkpoints of pre-training."""
     corpus = stage.datasets.first.corpus
     return {
         "events": corpus.log.fingerprint(),
         "held-out cutoffs": corpus.holdout.fingerprint(),
-        "tokenizer": corpus.tokenizer.fingerprint(),
-        "model": stage.shape.stored(exclude={"attention"}),
+        "tokenizer": corpus.tokenizer.vocabulary(),
+        "model": Without(stage.shape, {"attention"}),
         "all partitions": stage.datasets.fingerprint,
         "objectives": {name: describe(each) for name, each in stage.own_objectives.items()},
-        stage.name: _later_keys(stage.config),
+        "pretrain": Without(stage.config, _NOT_OF_A_STAGE),
     }
 
 
-def of_finetuning(stage: "FinetuningStage", transformer: Params, trained_head: Params | None) -> dict[str, Any]:
+def of_finetuning(stage: "FinetuningStage", transformer: Params, trained_head: Params | None) -> Fingerprint:
     """For the checkpoints of the head's steps and of the joint ones, which start from these weights."""
     tuning = stage.tuning
     corpus = tuning.dataset.corpus
@@ -40,28 +96,34 @@ def of_finetuning(stage: "FinetuningStage", transformer: Params, trained_head: P
         "events": corpus.log.fingerprint(),
         "examples": tuning.dataset.examples.fingerprint(),
         "all partitions": tuning.datasets.fingerprint,
-        "tokenizer": corpus.tokenizer.fingerprint(),
+        "tokenizer": corpus.tokenizer.vocabulary(),
         "the Transformer's initial weights": weights_digest(transformer),
         "the head's initial weights": weights_digest(trained_head) if trained_head else None,
-        "model": model.stored(exclude={"transformer": {"attention"}, "parsing": True, "labels": True}),
-        **stage.config.stored(include={"mode", "cross_l2", "lora_dropout", "summaries", "share_rows"}),
-        stage.name: _later_keys(stage.config),
+        "model": {
+            "transformer": Without(model.transformer, {"attention"}),
+            "windowing": model.windowing,
+            "zoned": model.zoned,
+            "head": model.head,
+            "target": model.target,
+        },
+        "finetune": Without(stage.config, _NOT_OF_A_STAGE),
     }
 
 
-def of_pretrained(prepared: "Prepared") -> str:
+def of_pretrained(prepared: "Prepared") -> Fingerprint:
     """For a run's `pretrained`."""
-    config = prepared.setup.config.pretrain
+    config = prepared.spec.config.pretrain
     ignored = set() if config.early_stopping_patience else {"eval_steps"}
-    return _of_result(prepared, config, ignored, made_from=None)
+    return _of_saved_model(prepared, config, ignored, start=None)
 
 
-def of_model(prepared: "Prepared", pretrained: str) -> str:
+def of_model(prepared: "Prepared", pretrained: str) -> Fingerprint:
     """For a run's `model`, which starts from the pre-trained one with this digest."""
-    config, examples = prepared.setup.config, prepared.examples
+    config, examples = prepared.spec.config, prepared.examples
     assert examples is not None
-    made_from = pretrained, examples.fingerprint, examples.fitted[0].task, config.tokenizer.min_users
-    return _of_result(prepared, config.finetune, {"pretrained"}, made_from)
+    task, _ = examples.fitted
+    start = [pretrained, examples.fingerprint, task.task, config.tokenizer.min_users]
+    return _of_saved_model(prepared, config.finetune, {"pretrained"}, start)
 
 
 def of_metrics(prepared: "Prepared", model: str) -> str:
@@ -70,15 +132,15 @@ def of_metrics(prepared: "Prepared", model: str) -> str:
     return storage.digest([model, prepared.fingerprint, prepared.examples.fingerprint])
 
 
-def _of_result(prepared: "Prepared", stage: TrainConfig, ignored: set[str], made_from: object) -> str:
-    """The keys that were not set need no part in it, as the folder's defaults never change."""
-    setup = prepared.setup
-    settings = stage.model_dump(exclude=(SIDE_EFFECTS | ignored) - {"resume_from_checkpoint"}, exclude_unset=True)
-    model = setup.config.model.stored(exclude={"attention"})
-    own_parts = {"@backbone": setup.backbone, **setup.objectives}
-    model |= {name: describe(module) for name, module in own_parts.items() if module is not None}
-    return storage.digest([prepared.fingerprint, model, settings, made_from])
-
-
-def _later_keys(config: TrainConfig) -> dict[str, Any]:
-    return config.stored(include=config.old_values().keys() - SIDE_EFFECTS)
+def _of_saved_model(prepared: "Prepared", stage: TrainConfig, ignored: set[str], start: object) -> Fingerprint:
+    spec = prepared.spec
+    own = {"@backbone": spec.backbone, **spec.objectives}
+    # The stage's other keys follow from these, from the data and from the run's settings, which never change.
+    given = stage.model_dump(exclude=(SIDE_EFFECTS | ignored) - {"resume_from_checkpoint"}, exclude_unset=True)
+    return {
+        "tokens": Digested(prepared.fingerprint),
+        "model": Without(spec.config.model, {"attention"}),
+        "own": {name: describe(module) for name, module in own.items() if module is not None},
+        "settings": Digested(given),
+        "start": start,
+    }

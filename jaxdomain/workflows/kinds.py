@@ -21,7 +21,7 @@ from jaxdomain.rows.visits import fit_visits
 from jaxdomain.schema import vector_fields
 from jaxdomain.tokenizer import DomainTokenizer
 from jaxdomain.training.devices import AXIS
-from jaxdomain.workflows.inputs import NO_OBJECTIVE
+from jaxdomain.workflows.spec import NO_OBJECTIVE
 
 
 class Lesson(NamedTuple):

@@ -17,6 +17,7 @@ from jaxdomain.config.stages import FinetuneConfig
 from jaxdomain.config.training import TrainConfig
 from jaxdomain.errors import InputError
 from jaxdomain.ingest.overwrites import check_run_overwrites
+from jaxdomain.provenance import Fingerprint
 from jaxdomain.saved import SavedModel
 from jaxdomain.storage.runs import MODEL, PREDICTIONS, PRETRAINED
 from jaxdomain.training.hosts import on_first_host
@@ -24,13 +25,13 @@ from jaxdomain.workflows import fingerprints
 from jaxdomain.workflows.evaluate import evaluate
 from jaxdomain.workflows.finetuning import HEAD_STAGE, Finetuning, check_mode
 from jaxdomain.workflows.head import unrecorded, without_transformer
-from jaxdomain.workflows.inputs import Setup
 from jaxdomain.workflows.prepare import Prepared, prepare
 from jaxdomain.workflows.pretraining import Pretraining
-from jaxdomain.workflows.results import Results
+from jaxdomain.workflows.results import StageResults
 from jaxdomain.workflows.sequence import finetune, reach_last_stage
+from jaxdomain.workflows.spec import RunSpec
 from jaxdomain.workflows.stage import Stage
-from jaxdomain.workflows.stepwise import output_defaults
+from jaxdomain.workflows.stepwise import keep_settings
 from jaxdomain.workflows.unlabelled import evaluate_forecasts
 from jaxdomain.workflows.upload import check_upload, upload_once
 
@@ -66,7 +67,7 @@ def run(
         if until == "pretrain":
             return None
         if pipeline.config.labels is None:
-            return None if pipeline.setup.base else pipeline.evaluate_forecasts(pretrained)
+            return None if pipeline.spec.base else pipeline.evaluate_forecasts(pretrained)
         model = pipeline.finetune(pretrained)
         return None if until == "finetune" else pipeline.evaluate(model, synthetic)
 
@@ -79,7 +80,7 @@ def pretraining(
     It prepares the data in the config's `output`, as `run` does, and trains nothing. The arguments are `run`'s.
     """
     with _opened(config, "pretrain", backbone, objectives) as pipeline:
-        if pipeline.setup.base is not None:
+        if pipeline.spec.base is not None:
             raise InputError("With finetune.pretrained nothing is pre-trained. Leave that key out, or use init_from.")
         return pipeline.pretraining
 
@@ -110,22 +111,22 @@ def _opened(
         raise InputError("Fine-tuning needs labels. Add a `labels` section to the config.")
     check_run_overwrites(config, file)
     training.hosts.initialize(config.distributed)
-    results = Results(storage.as_path(config.output))
+    results = StageResults(storage.as_path(config.output))
     with training.hosts.together(), contextlib.ExitStack() as stack:
         on_first_host(lambda: stack.enter_context(storage.lock(results.folder)))
-        setup = Setup.of(config, output_defaults(config.output), backbone, objectives)
-        _check(setup, until)
+        spec = RunSpec.of(config, keep_settings(config.output, dict(config)), backbone, objectives)
+        _check(spec, until)
         on_first_host(lambda: storage.remove_drafts(results.folder))
-        names = on_first_host(lambda: prepare(setup, results, needs_valid=until in (None, "evaluate")))
-        yield _Pipeline(Prepared(setup, results, names))
+        names = on_first_host(lambda: prepare(spec, results, needs_valid=until in (None, "evaluate")))
+        yield _Pipeline(Prepared(spec, results, names))
 
 
-def _check(setup: Setup, until: StageName | None) -> None:
+def _check(spec: RunSpec, until: StageName | None) -> None:
     """Refuses now what would otherwise fail after some work."""
-    config, attention = setup.config, setup.config.model.attention
-    if describe(setup.backbone) is not None:
+    config, attention = spec.config, spec.config.model.attention
+    if describe(spec.backbone) is not None:
         check_mode(config.finetune)
-        check_upload(config.pretrain.replace(output_dir=config.output), setup.backbone)
+        check_upload(config.pretrain.replace(output_dir=config.output), spec.backbone)
     needed = {"splash": "tpu", "cudnn": "gpu"}.get(attention)
     if until != "prepare" and needed not in (None, jax.default_backend()):
         raise InputError(f"model.attention: {attention} needs a {needed}, and JAX found none. Set it to auto.")
@@ -136,27 +137,28 @@ class _Pipeline:
 
     def __init__(self, prepared: Prepared) -> None:
         self.prepared = prepared
-        self.setup = prepared.setup
-        self.config = prepared.setup.config
+        self.spec = prepared.spec
+        self.config = prepared.spec.config
         self.results = prepared.results
 
     @functools.cached_property
     def pretraining(self) -> Pretraining:
         prepared = self.prepared
-        return Pretraining.of_run(self.setup, prepared.log, prepared.holdout, prepared.corpora)
+        return Pretraining.of_run(self.spec, prepared.log, prepared.holdout, prepared.corpora)
 
     @functools.cached_property
     def finetuning(self) -> Finetuning:
         return self.finetuning_with(self.config.finetune.replace(output_dir=self.config.output))
 
     def finetuning_with(self, config: FinetuneConfig) -> Finetuning:
-        base = self.setup.base or SavedModel.load(self.results.folder / PRETRAINED)
-        return Finetuning.of_run(self.setup, self.prepared.datasets(), base, config)
+        base = self.spec.base or SavedModel.load(self.results.folder / PRETRAINED)
+        return Finetuning.of_run(self.spec, self.prepared.datasets(), base, config)
 
     def pretrain(self, is_last: bool) -> str:
-        if self.setup.base is not None:
+        if self.spec.base is not None:
             logger.info("pretrain: skipped; the tokenizer and the Transformer are %s.", self.config.finetune.pretrained)
-            return self.setup.base.digest()
+            assert self.spec.origin_digest is not None
+            return self.spec.origin_digest
         results, fingerprint = self.results, fingerprints.of_pretrained(self.prepared)
         content = on_first_host(lambda: results.current(PRETRAINED, fingerprint))
         if content is None:
@@ -195,12 +197,12 @@ class _Pipeline:
     def evaluate_forecasts(self, pretrained: str) -> dict[str, Any]:
         def write() -> dict[str, Any]:
             self.results.retire(PREDICTIONS)
-            saved = SavedModel.load(self.results.folder / PRETRAINED).with_backbone(self.setup.backbone, PRETRAINED)
+            saved = SavedModel.load(self.results.folder / PRETRAINED).with_backbone(self.spec.backbone, PRETRAINED)
             return evaluate_forecasts(self.prepared, self.pretraining.held_out.users, saved, pretrained)
 
         return on_first_host(lambda: self.results.metrics(pretrained) or write())
 
-    def _pretrain(self, fingerprint: str) -> str:
+    def _pretrain(self, fingerprint: Fingerprint) -> str:
         results, stage = self.results, self.pretraining
 
         @functools.cache  # at the first record: a change that the checkpoint refuses must leave the old results be
@@ -218,7 +220,7 @@ class _Pipeline:
         def write() -> None:
             keys = json.loads(self.config.replace(**{stage: settings.replace(output_dir=None)}).model_dump_json())
             keys.pop("finetune" if stage == "pretrain" else "pretrain")
-            if stage == "pretrain" and self.setup.transformer(1).anchoring is None:  # it has only the one
+            if stage == "pretrain" and self.spec.transformer(1).anchoring is None:  # it has only the one
                 del keys[stage]["objectives"]
             if "warmup_steps" not in settings.model_fields_set:  # once written, it would not shrink for a short run
                 del keys[stage]["warmup_steps"]

@@ -1,6 +1,5 @@
 """The first stage: parses the log and the labels, derives the features and fits the tokenizer."""
 
-import contextlib
 import dataclasses
 import functools
 import logging
@@ -16,6 +15,7 @@ from jaxdomain.errors import ChangedError, DamagedError, InputError
 from jaxdomain.ingest.finding import version_of
 from jaxdomain.ingest.times import show
 from jaxdomain.labels import Holdout
+from jaxdomain.provenance import Fingerprint, as_stored
 from jaxdomain.storage.runs import PREPARED, TOKENS
 from jaxdomain.tables import EventLog
 from jaxdomain.tables.events import scatter_events
@@ -23,15 +23,16 @@ from jaxdomain.tables.sources import open_sources
 from jaxdomain.tables.stored import open_log, write_log
 from jaxdomain.tokenizer import TOKENIZER_FILE, DomainTokenizer
 from jaxdomain.tokenizer.unseen import describe_unseen, unseen_shares, unseen_warnings
-from jaxdomain.workflows.inputs import Setup
-from jaxdomain.workflows.results import Results
+from jaxdomain.workflows import fingerprints
+from jaxdomain.workflows.results import StageResults, changed_parts
+from jaxdomain.workflows.spec import RunSpec
 
 logger = logging.getLogger(__name__)
 
 STORE_KIND, EVENTS, EXAMPLES = "token store", "events", "examples"
 
 
-def prepare(setup: Setup, results: Results, needs_valid: bool) -> list[str]:
+def prepare(spec: RunSpec, results: StageResults, needs_valid: bool) -> list[str]:
     """Writes what is not current, and returns the names of the folders that `Prepared` opens.
 
     What the run was prepared with before is deleted only once the new is known to suit its checkpoints.
@@ -39,17 +40,17 @@ def prepare(setup: Setup, results: Results, needs_valid: bool) -> list[str]:
     root = results.folder / PREPARED
     before, names = _folders(root), list[str]()
     try:
-        with workers.cluster(setup.config.cluster.address, root):
-            names.append(_prepare_events(setup, root))
-            if setup.config.labels is not None:
-                names.append(_prepare_examples(setup, root, Prepared(setup, results, names)))
-            prepared = Prepared(setup, results, names)
+        with workers.cluster(spec.config.cluster.address, root):
+            names.append(_prepare_events(spec, root))
+            if spec.config.labels is not None:
+                names.append(_prepare_examples(spec, root, Prepared(spec, results, names)))
+            prepared = Prepared(spec, results, names)
             if needs_valid and prepared.examples and not sum(prepared.examples.counts("valid")):
                 raise InputError(
                     "There are no valid examples to evaluate on. Add some, set labels.split_by: time if there are few "
                     "users, or stop before evaluating with `jaxdomain finetune`."
                 )
-            _prepare_tokens(setup, results, prepared)
+            _prepare_tokens(spec, results, prepared)
     except InputError:
         _delete(root, _folders(root) - before if before else ())
         raise
@@ -61,14 +62,14 @@ def prepare(setup: Setup, results: Results, needs_valid: bool) -> list[str]:
 class Prepared:
     """A run's prepared data, as any host reads it."""
 
-    setup: Setup
-    results: Results
+    spec: RunSpec
+    results: StageResults
     names: list[str]
 
     @functools.cached_property
     def log(self) -> EventLog:
         folder = self._folder(0, EVENTS)
-        return open_log(folder.facts["log"], self.setup.config.events.to_schema(), folder.read)
+        return open_log(folder.facts["log"], self.spec.config.events.to_schema(), folder.read)
 
     @functools.cached_property
     def examples(self) -> PreparedExamples | None:
@@ -80,8 +81,9 @@ class Prepared:
         return Holdout.of(self.log) if self.examples is None else self.examples.holdout()
 
     @functools.cached_property
-    def fingerprint(self) -> dict[str, str]:
-        return self.setup.fingerprint_of(self.log, self.holdout)
+    def fingerprint(self) -> dict[str, Any]:
+        """The token store's, as it was sealed. It stands for the prepared log in the later stages' fingerprints."""
+        return storage.read_manifest(self.results.folder / TOKENS, STORE_KIND)["facts"]
 
     @functools.cached_property
     def tokenizer(self) -> DomainTokenizer:
@@ -94,7 +96,7 @@ class Prepared:
 
     def datasets(self) -> Partitions[FinetuneDataset]:
         assert self.examples is not None
-        return self.examples.datasets(self.tokenizer, self.setup.example_config(), lambda: self.corpora.first)
+        return self.examples.datasets(self.tokenizer, self.spec.example_config(), lambda: self.corpora.first)
 
     def _folder(self, number: int, kind: str) -> Folder:
         if not (path := self.results.folder / PREPARED / self.names[number]).exists():
@@ -102,8 +104,8 @@ class Prepared:
         return Folder.open(path, f"folder of {kind}")
 
 
-def _prepare_events(setup: Setup, root: epath.Path) -> str:
-    events, sizes = setup.config.events, setup.config.partitions
+def _prepare_events(spec: RunSpec, root: epath.Path) -> str:
+    events, sizes = spec.config.events, spec.config.partitions
 
     def write(folder: epath.Path) -> dict[str, Any]:
         schema, scratch = events.to_schema(), storage.Scratch(workers.shared_folder())
@@ -115,11 +117,11 @@ def _prepare_events(setup: Setup, root: epath.Path) -> str:
             facts["digest"] = open_log(facts, schema, lambda name: (folder / name).read_bytes()).fingerprint()
         return {"log": facts}
 
-    return _kept(root, EVENTS, [events.stored(mode="json"), list(events.fields), sizes.events], events.paths, write)
+    return _kept(root, EVENTS, fingerprints.of_events(spec.config), events.paths, write)
 
 
-def _prepare_examples(setup: Setup, root: epath.Path, prepared: Prepared) -> str:
-    config, labels = setup.config, setup.config.labels
+def _prepare_examples(spec: RunSpec, root: epath.Path, prepared: Prepared) -> str:
+    config, labels = spec.config, spec.config.labels
     assert labels is not None
 
     def write(folder: epath.Path) -> dict[str, Any]:
@@ -128,37 +130,44 @@ def _prepare_examples(setup: Setup, root: epath.Path, prepared: Prepared) -> str
             log = dataclasses.replace(
                 log, sources=open_sources(config.events.source, log.schema, log.parsing, log.dimensions)
             )
-        return write_examples(folder, log, setup.read_examples(log), setup.example_config(), config.partitions)
+        return write_examples(folder, log, spec.read_examples(log), spec.example_config(), config.partitions)
 
-    settings = [prepared.names[0], setup.example_config().stored(), config.partitions.stored()]
-    if setup.seen is not None:
-        settings.append(setup.seen.fingerprint())
-    return _kept(root, EXAMPLES, settings, filter(None, [labels.path, labels.features]), write)
+    fingerprint = fingerprints.of_examples(spec, prepared.names[0])
+    return _kept(root, EXAMPLES, fingerprint, filter(None, [labels.path, labels.features]), write)
 
 
 def _kept(
-    root: epath.Path, kind: str, settings: object, paths: Iterable[str], write: Callable[[epath.Path], dict[str, Any]]
+    root: epath.Path,
+    kind: str,
+    fingerprint: Fingerprint,
+    paths: Iterable[str],
+    write: Callable[[epath.Path], dict[str, Any]],
 ) -> str:
     """The name of the folder that `write` fills from these files. They are read only if their listing has changed."""
-    settings, versions = storage.digest(settings), {path: version_of(path) for path in paths}
+    listings = {path: version_of(path) for path in paths}
     for name in sorted(each for each in _folders(root) if each.startswith(kind)):
-        with contextlib.suppress(DamagedError):  # as one is that is not finished
-            facts = Folder.open(root / name, f"folder of {kind}").facts
-            if facts["settings"] == settings and all(
-                now in (None, facts["files"][path]) for path, now in versions.items()
-            ):
-                for path in (path for path, now in versions.items() if now is None):
-                    logger.info(
-                        "There is no file at %s any longer. The run goes on with what it prepared from it.", path
-                    )
-                return name
-    name = f"{kind}-{storage.digest([settings, versions])}"
+        if _is_current(root / name, kind, fingerprint, listings):
+            for path in (path for path, listing in listings.items() if listing is None):
+                logger.info("There is no file at %s any longer. The run goes on with what it prepared from it.", path)
+            return name
+    settings = as_stored(fingerprint)
+    name = f"{kind}-{storage.digest([settings, listings])}"
     for folder in (root, root / name):
         storage.remove_drafts(folder)
     facts = write(root / name)
     storage.remove_drafts(root / name)  # as of a task whose node was lost
-    storage.seal(root / name, f"folder of {kind}", settings=settings, files=versions, **facts)
+    storage.seal(root / name, f"folder of {kind}", settings=settings, files=listings, **facts)
     return name
+
+
+def _is_current(folder: epath.Path, kind: str, fingerprint: Fingerprint, listings: dict[str, str | None]) -> bool:
+    try:
+        facts = Folder.open(folder, f"folder of {kind}").facts
+    except DamagedError:  # as one is that is not finished
+        return False
+    if changed_parts(kind, facts["settings"], fingerprint):
+        return False
+    return all(listing in (None, facts["files"][path]) for path, listing in listings.items())
 
 
 def _folders(root: epath.Path) -> set[str]:
@@ -172,25 +181,26 @@ def _delete(root: epath.Path, names: Iterable[str]) -> None:
             (root / name).rmtree(missing_ok=True)
 
 
-def _prepare_tokens(setup: Setup, results: Results, prepared: Prepared) -> None:
+def _prepare_tokens(spec: RunSpec, results: StageResults, prepared: Prepared) -> None:
     """Refuses to replace a token store that pre-training has started on."""
     stored, log, holdout = results.facts(TOKENS, STORE_KIND), prepared.log, prepared.holdout
-    if stored == prepared.fingerprint:
+    fingerprint = fingerprints.of_tokens(spec, log, holdout)
+    changed = "; ".join(changed_parts(TOKENS, stored, fingerprint))
+    if not changed:
         logger.info("prepare: finished already.")
         return
     checkpoints = results.folder / "checkpoints"
     if stored and (checkpoints / "pretrain").exists() and storage.list_files(checkpoints / "pretrain"):
-        changed = "; ".join(name for name, value in prepared.fingerprint.items() if stored.get(name) != value)
         raise ChangedError(
             f"Cannot resume the run in {results.folder}, because this has changed: {changed}. "
             f"Undo the change to resume, or choose another output or move {checkpoints} away to start anew. "
             f"To go on from its models with new data, set init_from: {results.folder} beside another output.",
             changes=changed,
         )
-    tokenizer = setup.fit_tokenizer(log, holdout)
+    tokenizer = spec.fit_tokenizer(log, holdout)
     if stored:
         results.retire(TOKENS)
-    with storage.write_folder(results.folder / TOKENS, STORE_KIND, **prepared.fingerprint) as folder:
+    with storage.write_folder(results.folder / TOKENS, STORE_KIND, **as_stored(fingerprint)) as folder:
         write_tokens(folder, log, tokenizer)
     sizes = (f"{count:,}" for count in (log.num_events, len(log.users), tokenizer.vocab_size))
     logger.info("prepare: %s events of %s users, %s tokens in the vocabulary.", *sizes)

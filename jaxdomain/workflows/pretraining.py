@@ -22,10 +22,10 @@ from jaxdomain.saved import Params, SavedConfig, SavedModel
 from jaxdomain.seen import Seen
 from jaxdomain.tables import EventLog
 from jaxdomain.workflows import fingerprints
-from jaxdomain.workflows.earlier import Earlier
-from jaxdomain.workflows.inputs import Setup
+from jaxdomain.workflows.earlier import EarlierRun
 from jaxdomain.workflows.kinds import lesson_for
 from jaxdomain.workflows.shaping import configure, init_params
+from jaxdomain.workflows.spec import RunSpec
 from jaxdomain.workflows.stage import Stage, Weights, join_rows
 
 
@@ -67,7 +67,7 @@ class Pretraining(Stage):
         *,
         held_out: PackedDataset | None = None,
         objectives: Mapping[str, Objective] = {},
-        earlier: Earlier | None = None,
+        earlier: EarlierRun | None = None,
     ) -> None:
         self.data = data
         self.datasets = data.datasets
@@ -94,19 +94,19 @@ class Pretraining(Stage):
         self.config = sizing.pretraining(config, len(self.rows), self.shape.row_cost)
 
     @classmethod
-    def of_run(cls, setup: Setup, log: EventLog, holdout: Holdout, corpora: Partitions[Corpus]) -> Self:
+    def of_run(cls, spec: RunSpec, log: EventLog, holdout: Holdout, corpora: Partitions[Corpus]) -> Self:
         """The stage that a run's config describes, on this log."""
         tokenizer = corpora.first.tokenizer
-        shape = setup.transformer(tokenizer.vocab_size, tokenizer.field_slots)
+        shape = spec.transformer(tokenizer.vocab_size, tokenizer.field_slots)
         packed = functools.partial(PackedDataset, block_size=shape.context)
         datasets = corpora.map(packed, first=pack(corpora.first, shape.context))
         return cls(
             DomainTransformerForCausalLM(shape),
             PretrainingData(log, holdout, datasets),
-            setup.config.pretrain.replace(output_dir=setup.config.output),
-            setup.sizing,
-            objectives=setup.objectives,
-            earlier=setup.earlier,
+            spec.config.pretrain.replace(output_dir=spec.config.output),
+            spec.sizing,
+            objectives=spec.objectives,
+            earlier=spec.earlier,
         )
 
     def make_weights(self) -> Weights:
@@ -150,7 +150,7 @@ class Pretraining(Stage):
             zoned=log.zoned,
         )
         profile = monitoring.profile_log(sample.log, sample.holdout, sample.tokenizer)
-        statistics: dict[str, Any] = {"profile": profile.stored()}
+        statistics: dict[str, Any] = {"profile": profile.model_dump()}
         seen = Seen.of_events(log, holdout).merge(sample.tokenizer.seen)
         if self.earlier is not None:
             seen = seen.merge(self.earlier.pretrained.seen)

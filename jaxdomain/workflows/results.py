@@ -11,8 +11,9 @@ from typing import Any
 
 from etils import epath
 
-from jaxdomain import storage
+from jaxdomain import storage, versions
 from jaxdomain.errors import DamagedError
+from jaxdomain.provenance import Fingerprint, as_stored, differences
 from jaxdomain.saved import KIND, SavedModel
 from jaxdomain.storage.runs import METRICS, MODEL, PREDICTIONS, PRETRAINED, REPORT, TOKENS
 
@@ -22,36 +23,40 @@ _ORDER = (TOKENS, PRETRAINED, MODEL, PREDICTIONS, REPORT, METRICS)
 
 
 @dataclasses.dataclass(frozen=True)
-class Results:
-    """A run's folder. Only the host that holds its lock may call these."""
+class StageResults:
+    """The results in a run's folder. Only the host that holds the folder's lock may use this."""
 
     folder: epath.Path
 
     def facts(self, name: str, kind: str = KIND) -> dict[str, Any]:
-        """What a sealed result says of itself. Nothing if there is none, or if it is damaged."""
+        """Returns what a sealed result says of itself, or nothing if it is missing. A damaged one is moved aside."""
         if not (self.folder / name).exists():
             return {}
         try:
             return storage.verify(self.folder / name, kind)["facts"]
         except DamagedError as error:
-            logger.warning("%s It was moved to %s.", error, storage.move_aside(self.folder / name, "damaged").name)
+            moved = storage.move_aside(self.folder / name, "damaged")
+            logger.warning("%s It was moved to %s.", error, moved.name)
             return {}
 
-    def current(self, name: str, fingerprint: str) -> str | None:
-        """The digest of this saved model's content, if it was made from what the fingerprint stands for."""
+    def current(self, name: str, fingerprint: Fingerprint) -> str | None:
+        """Returns the digest of this saved model's content, if it was made from what the fingerprint lists."""
         facts = self.facts(name)
-        return facts["content"] if facts.get("fingerprint") == fingerprint else None
+        if "fingerprint" not in facts or changed_parts(name, facts["fingerprint"], fingerprint):
+            return None
+        return facts["content"]
 
-    def publish(self, name: str, saved: SavedModel, fingerprint: str) -> None:
+    def publish(self, name: str, saved: SavedModel, fingerprint: Fingerprint) -> None:
         """Saves a model. If the same one is there already, what was made from it stays current."""
-        if self.facts(name).get("content") == (content := saved.digest()):
-            storage.seal(self.folder / name, KIND, content=content, fingerprint=fingerprint)
+        content = saved.digest()
+        if self.facts(name).get("content") == content:
+            storage.seal(self.folder / name, KIND, content=content, fingerprint=as_stored(fingerprint))
         else:
             self.retire(name)
-            saved.save(self.folder / name, fingerprint=fingerprint)
+            saved.save(self.folder / name, fingerprint=as_stored(fingerprint))
 
     def metrics(self, fingerprint: str, *others: str) -> dict[str, Any] | None:
-        """The content of metrics.json, if the evaluation is current, and its report and these other files are there."""
+        """Returns the content of metrics.json, if that is current and the report and the `others` are there too."""
         if not all((self.folder / name).exists() for name in (*others, REPORT, METRICS)):
             return None
         try:
@@ -64,6 +69,11 @@ class Results:
         """Moves this result and the later ones aside, the last first, so that none outlives what it was made from."""
         for name in reversed(_ORDER[_ORDER.index(first) :]):
             if (self.folder / name).exists():
-                logger.info(
-                    "%s is out of date, and was moved to %s.", name, storage.move_aside(self.folder / name).name
-                )
+                moved = storage.move_aside(self.folder / name)
+                logger.info("%s is out of date, and was moved to %s.", name, moved.name)
+
+
+def changed_parts(result: str, stored: Any, now: Fingerprint) -> list[str]:
+    """Names each part in which a result's stored fingerprint differs from the one that it would have now."""
+    before = versions.upgrade_fingerprint(result, stored, now)
+    return [name for name, part in now.items() if differences({name: before.get(name)}, {name: part})]

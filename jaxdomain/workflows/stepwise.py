@@ -7,9 +7,8 @@ from typing import Any, Self
 from flax.training.train_state import TrainState
 
 from jaxdomain import storage, training
-from jaxdomain.config.defaults import keep_defaults
 from jaxdomain.config.model import DomainTransformerConfig, nearest_preset
-from jaxdomain.config.recipe import Recipe
+from jaxdomain.config.settings import Sections, Settings
 from jaxdomain.config.sizing import Sizing
 from jaxdomain.config.stages import FinetuneConfig, PretrainConfig
 from jaxdomain.config.training import TrainConfig
@@ -17,7 +16,6 @@ from jaxdomain.data import FinetuneDataset, PackedDataset, Partitions
 from jaxdomain.errors import InputError
 from jaxdomain.models import DomainTransformerForCausalLM, JointFusionModel
 from jaxdomain.objectives.objective import Objective
-from jaxdomain.record import Defaults
 from jaxdomain.saved import SavedModel, load_pretrained
 from jaxdomain.scoring.jax_backend import JaxBackend
 from jaxdomain.scoring.scorer import Scorer
@@ -80,11 +78,10 @@ def pretrain_domain_model(
     if not isinstance(config, PretrainConfig):
         config = PretrainConfig(**_keys_for(PretrainConfig, config), eval_share=0)
     check_upload(config, model.config.backbone)
-    defaults = output_defaults(config.output_dir)
-    model, config = model.clone(config=model.config.under(defaults)), config.under(defaults)
-    sizing = _sizing(model.config, defaults, takes_preset)
-    if sizing.preset is None:
-        config = config.replace(eval_share=0)
+    settings = keep_settings(config.output_dir, {"pretrain": config, "transformer": model.config})
+    config = settings.resolve(config, "pretrain")
+    model = model.clone(config=settings.resolve(model.config, "transformer"))
+    sizing = _sizing(model.config, settings, takes_preset)
 
     data = PretrainingData.whole(dataset)
     stage = Pretraining(model, data, config, sizing, held_out=eval_dataset, objectives=objectives)
@@ -126,11 +123,13 @@ def finetune_domain_model(
     if not isinstance(config, FinetuneConfig):
         rates: dict[str, Any] = dict.fromkeys(("learning_rate", "head_learning_rate"), config.learning_rate)
         config = FinetuneConfig(**_keys_for(FinetuneConfig, config) | rates)
-    defaults = output_defaults(config.output_dir)
-    config = config.under(defaults)
-    head = config.head if "head" in config.model_fields_set else model.head_config.under(defaults)
-    model = model.clone(config=model.config.under(defaults), head_config=head)
-    sizing = _sizing(model.config, defaults, takes_preset)
+    head = config.head if "head" in config.model_fields_set else model.head_config
+    settings = keep_settings(config.output_dir, {"finetune": config, "transformer": model.config, "head": head})
+    config = settings.resolve(config, "finetune")
+    model = model.clone(
+        config=settings.resolve(model.config, "transformer"), head_config=settings.resolve(head, "head")
+    )
+    sizing = _sizing(model.config, settings, takes_preset)
 
     changes: dict[str, Any] = {"newest": sizing.recipe.newest}
     if sizing.preset is not None:
@@ -148,9 +147,12 @@ def finetune_domain_model(
     return ModelRun.of(run, saved)
 
 
-def output_defaults(output: str | None) -> Defaults | None:
-    """Those that this output started with. Every host must call it."""
-    return None if output is None else on_first_host(lambda: keep_defaults(storage.as_path(output)))
+def keep_settings(output: str | None, sections: Sections) -> Settings:
+    """The settings that the run in `output` started with, or starts with now. Every host must call it."""
+    if output is None:
+        return Settings()
+    folder = storage.as_path(output)
+    return Settings.from_json(on_first_host(lambda: Settings.keep(folder, sections).to_json()))
 
 
 def _keys_for(kind: type[TrainConfig], config: TrainConfig) -> dict[str, Any]:
@@ -158,9 +160,8 @@ def _keys_for(kind: type[TrainConfig], config: TrainConfig) -> dict[str, Any]:
     return config.model_dump(include=config.model_fields_set & kind.model_fields.keys())
 
 
-def _sizing(shape: DomainTransformerConfig, defaults: Defaults | None, takes_preset: bool) -> Sizing:
-    takes_preset = takes_preset and Recipe().under(defaults).in_python
-    return Sizing(defaults, nearest_preset(shape, defaults) if takes_preset else None)
+def _sizing(shape: DomainTransformerConfig, settings: Settings, takes_preset: bool) -> Sizing:
+    return Sizing(settings.recipe, nearest_preset(shape, settings.recipe) if takes_preset else None)
 
 
 def _without_seen(dataset: FinetuneDataset, base: SavedModel | None) -> FinetuneDataset:

@@ -59,7 +59,7 @@ class Validation:
         used = np.flatnonzero(dataset.examples.splits != "test")
         examples, features = dataset.examples.take(used), dataset.raw_features[used]
         profile = monitoring.profile_examples(corpus.log, corpus.holdout, examples, saved, features, scores[used])
-        statistics = saved.statistics | {"profile": profile.stored()}
+        statistics = saved.statistics | {"profile": profile.model_dump()}
         if columns := dataset.config.labels.model_dump(include={"label", "split", "weight"}, exclude_defaults=True):
             statistics["columns"] = columns
         return dataclasses.replace(saved, statistics=statistics)

@@ -13,7 +13,7 @@ from jaxdomain.cli.main import COMMANDS
 from jaxdomain.config.model import ModelConfig
 from jaxdomain.drafting import config_text
 from jaxdomain.workflows import demo
-from jaxdomain.workflows.inputs import Inputs
+from jaxdomain.workflows.inputs import RunTables
 from tests.synthetic import make_events, make_labels, write_run
 
 EVENTS, LABELS = make_events(), make_labels()
@@ -116,7 +116,7 @@ def test_init_writes_a_config_that_reads_the_log_with_no_editing(cli, tmp_path):
 
 def test_counts_made_by_a_rule_are_a_regression(tmp_path):
     labels = {"path": None, "rule": {"target": "count", "cutoffs": ["2024-02-01"]}, "horizon": "7d"}
-    assert Inputs.read(jd.RunConfig.read(write_run(tmp_path, labels=labels))).labelled.target.task == "regression"
+    assert RunTables.read(jd.RunConfig.read(write_run(tmp_path, labels=labels))).labelled.target.task == "regression"
 
 
 def test_the_demos_label_depends_on_the_order_of_events_and_on_the_feature(tmp_path):

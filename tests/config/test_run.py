@@ -3,7 +3,6 @@ import pathlib
 import pytest
 
 import jaxdomain as jd
-from jaxdomain.config.stages import PretrainConfig, shortened
 from jaxdomain.workflows import demo
 
 CONFIGS = pathlib.Path(__file__).parents[2] / "configs"
@@ -37,12 +36,6 @@ def test_flags_win_over_the_file_and_the_file_over_the_preset(read):
     assert config.labels is None
 
 
-def test_a_preset_limits_only_the_default_length():
-    assert PretrainConfig().sized("tiny", 10**6).step_bounds is not None
-    assert PretrainConfig(num_epochs=10).sized("tiny", 10**6).step_bounds is None
-    assert PretrainConfig().sized("24m", 10**6) == PretrainConfig()
-
-
 def test_names_stay_as_they_were_typed(read):
     config = read(
         "\ufeffoutput: 2024\r\nevents: {path: e, user: No, time: 007, fields: {on: amount, 1.10: text}}\r\nmodel:\r\n"
@@ -71,10 +64,3 @@ def test_names_stay_as_they_were_typed(read):
 def test_a_mistake_is_named(read, text, message):
     with pytest.raises(jd.InputError, match=message):
         read(text)
-
-
-@pytest.mark.parametrize("devices", [1, 8])
-def test_a_refresh_takes_its_share_of_the_steps_on_any_number_of_devices(devices):
-    sized = (given := PretrainConfig()).sized("24m-wide", 10_000)
-    batch = sized.rows_per_device * devices
-    assert 5 * shortened(sized, given, 10_000, 0.2).steps_for(10_000, batch) == sized.steps_for(10_000, batch)

@@ -19,7 +19,7 @@ from jaxdomain.hardware.sizing import Speed, plan_stage, plan_step
 from jaxdomain.hardware.topology import Topology, describe
 from jaxdomain.training import Arrays
 from jaxdomain.training.datasets import RowDataset
-from jaxdomain.workflows.inputs import Inputs
+from jaxdomain.workflows.inputs import RunTables
 from jaxdomain.workflows.stage import Stage, Weights
 from tests.synthetic import write_run
 
@@ -138,7 +138,7 @@ def test_sharded_weights_travel_and_rows_do_not(tmp_path, monkeypatch):
     model = dict(layout="flat", attention="xla", context=8192, dropout=0)
     path = write_run(tmp_path, model=model, pretrain=keys, finetune=keys | {"mode": "frozen"})
     monkeypatch.setattr("jaxdomain.training.devices._SMALL", 0)
-    (stage,) = accelerator_stages(Inputs.read(jd.RunConfig.read(path)))
+    (stage,) = accelerator_stages(RunTables.read(jd.RunConfig.read(path)))
 
     def sent(rows):
         traced = stage.trace(jax.devices(), stage.config.replace(per_device_batch_size=rows))

@@ -10,7 +10,6 @@ from jaxdomain.config.labels import LabelsConfig
 from jaxdomain.config.tables import Parsing
 from jaxdomain.errors import InputError
 from jaxdomain.labels import read_examples, read_unlabelled
-from jaxdomain.record import FIRST_DEFAULTS
 from jaxdomain.tables import read_events
 
 TIMES = [datetime(2023, 12, 1, 5, 7) + timedelta(hours=31 * row) for row in range(60)]
@@ -67,7 +66,7 @@ def test_files_that_spell_an_id_differently(one, two, schema, tmp_path):
 def test_decimals_lose_their_zeros_but_for_a_stored_run(schema, rows_of):
     frame = LOG[1].with_columns(pl.col("user").cast(pl.Decimal(9, 3)), shop=pl.lit(50).cast(pl.Decimal(9, 3)))
     assert rows_of(read_events(frame, schema))[0][::3] == ("1", "50")
-    assert rows_of(read_events(frame, schema, Parsing().under(FIRST_DEFAULTS)))[0][::3] == ("1.000", "50.000")
+    assert rows_of(read_events(frame, schema, Parsing.from_json("{}")))[0][::3] == ("1.000", "50.000")
 
 
 def test_odd_separators_endings_and_nested_keys(read_text, rows_of, schema):

@@ -13,6 +13,7 @@ from polars.testing import assert_frame_equal
 
 import jaxdomain as jd
 from jaxdomain import storage, training
+from jaxdomain.config.settings import Settings
 from jaxdomain.labels import read_examples
 from jaxdomain.saved import SavedModel
 from jaxdomain.scoring import blocks, jobs
@@ -33,8 +34,8 @@ def write(folder, **changes):
 
 
 def prepared(config):
-    setup, results = prepare.Setup.of(config), prepare.Results(storage.as_path(config.output))
-    return prepare.Prepared(setup, results, prepare.prepare(setup, results, needs_valid=True))
+    spec, results = prepare.RunSpec.of(config, Settings()), prepare.StageResults(storage.as_path(config.output))
+    return prepare.Prepared(spec, results, prepare.prepare(spec, results, needs_valid=True))
 
 
 def test_partitions_hold_each_example_once_with_its_users_events_and_features(tmp_path):
@@ -49,7 +50,7 @@ def test_partitions_hold_each_example_once_with_its_users_events_and_features(tm
         pl.concat(each.raw_features for each in datasets)[order], first.featurizer.compute(log, examples)
     )
     assert stored.tokenizer == jd.DomainTokenizer.fit(
-        log, log.schema, holdout=examples, config=stored.setup.config.tokenizer
+        log, log.schema, holdout=examples, config=stored.spec.config.tokenizer
     )
 
 

@@ -7,7 +7,7 @@ import jaxdomain as jd
 from jaxdomain.hardware.lowering import accelerator_stages
 from jaxdomain.saved import SavedModel, weights_digest
 from jaxdomain.training import read_log
-from jaxdomain.workflows.inputs import Inputs
+from jaxdomain.workflows.inputs import RunTables
 from tests.synthetic import fit_tokenizer, make_events, make_labels, model_config, write_run
 
 pytestmark = pytest.mark.slow
@@ -45,7 +45,7 @@ def test_both_stages_are_lowered_for_tpus_in_their_precision(tmp_path, mode):
             pretrain={"objectives": {"contrastive": 1}},
         )
     )
-    stages = list(accelerator_stages(Inputs.read(config)))
+    stages = list(accelerator_stages(RunTables.read(config)))
     assert [stage.name for stage in stages] == ["pretrain", "finetune"]
     for stage in stages:
         with jax.numpy_rank_promotion("allow"):  # JAX's own kernels rely on it

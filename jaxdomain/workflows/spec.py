@@ -1,0 +1,173 @@
+"""All that is decided about a run before any table is read."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any, Self
+
+from jaxdomain import storage
+from jaxdomain.config.durations import microseconds
+from jaxdomain.config.fields import edits_to_match
+from jaxdomain.config.model import MAY_DIFFER, DomainTransformerConfig, ModelConfig, nearest_preset
+from jaxdomain.config.recipe import Recipe
+from jaxdomain.config.run import RunConfig
+from jaxdomain.config.settings import Settings
+from jaxdomain.config.sizing import Sizing
+from jaxdomain.data import ExampleConfig
+from jaxdomain.data.prepared import Labelled
+from jaxdomain.errors import InputError
+from jaxdomain.features.plan import duration
+from jaxdomain.labels import Holdout, read_examples
+from jaxdomain.saved import KIND, SavedModel, load_pretrained
+from jaxdomain.seen import Seen
+from jaxdomain.tables import EventLog
+from jaxdomain.tasks import fit_task
+from jaxdomain.tokenizer import DomainTokenizer
+from jaxdomain.workflows.earlier import EarlierRun
+
+NO_OBJECTIVE = "In pretrain.objectives, every objective has a weight of 0. Give one of them a weight."
+
+
+@dataclasses.dataclass(frozen=True)
+class RunSpec:
+    """A run's resolved config, the models that it starts from, and the caller's own parts.
+
+    Attributes:
+        config: Its unset keys have the values that the run started with.
+        recipe: The presets' numbers, as the run started with them.
+        base: The model of `finetune.pretrained`, which takes the place of pre-training.
+        earlier: The models of `init_from`, which both stages continue.
+        backbone: A Flax module to take the place of the Transformer's layers.
+        objectives: The caller's own, by their names.
+    """
+
+    config: RunConfig
+    recipe: Recipe
+    base: SavedModel | None
+    earlier: EarlierRun | None
+    backbone: Any
+    objectives: Mapping[str, Any]
+
+    @classmethod
+    def of(
+        cls, config: RunConfig, settings: Settings, backbone: Any = None, objectives: Mapping[str, Any] = {}
+    ) -> Self:
+        """Resolves a config under its run's settings, loads the models that it names, and checks that all fit."""
+        config = settings.resolve(config)
+        base = None if config.finetune.pretrained is None else load_pretrained(config.finetune.pretrained)
+        earlier = None if config.init_from is None else EarlierRun.load(config.init_from)
+        shape = earlier.pretrained.config.transformer if earlier else config.model
+        if shape.anchoring is None:
+            config = config.replace(tokenizer=config.tokenizer.for_softmax())
+        spec = cls(config, settings.recipe, base, earlier, backbone, objectives)
+        spec._check_origin()
+        spec._check_objectives()
+        return spec
+
+    @property
+    def origin(self) -> SavedModel | None:
+        """The pre-trained model whose shape and tokens this run takes, if it starts from one."""
+        return self.earlier.pretrained if self.earlier else self.base
+
+    @functools.cached_property
+    def origin_digest(self) -> str | None:
+        """The digest that the models which this run starts from were sealed with."""
+        if self.config.finetune.pretrained is not None:
+            return storage.read_manifest(self.config.finetune.pretrained, KIND)["facts"]["content"]
+        return self.earlier.digest if self.earlier else None
+
+    @property
+    def seen(self) -> Seen | None:
+        """What the models that this run starts from have learned from."""
+        model = (self.earlier.tuned or self.earlier.pretrained) if self.earlier else self.base
+        return None if model is None else model.seen
+
+    @property
+    def sizing(self) -> Sizing:
+        """How the stages' open settings are filled in. Another run's model takes the preset nearest in size."""
+        if self.origin is None:
+            return Sizing(self.recipe, self.config.model.preset)
+        preset = nearest_preset(self.origin.config.transformer, self.recipe)
+        return Sizing(self.recipe, preset, share=self.recipe.refresh_share if self.earlier else 1)
+
+    def transformer(self, vocab_size: int, field_slots: tuple[int, ...] = (1,)) -> DomainTransformerConfig:
+        """Returns the config's shape, or that of the other run's model with the keys that may differ from it."""
+        model = self.config.model
+        if self.origin is None:
+            return model.to_transformer(vocab_size, field_slots, self.recipe).replace(backbone=self.backbone)
+        changes = model.model_dump(include=MAY_DIFFER, exclude_unset=True, exclude_none=True)
+        return self.origin.config.transformer.replace(**changes, vocab_size=vocab_size, backbone=self.backbone)
+
+    def example_config(self) -> ExampleConfig:
+        """Returns the settings that turn examples into features and rows."""
+        config = self.config
+        assert config.labels is not None
+        tuned = self.earlier.tuned if self.earlier else None
+        return ExampleConfig(
+            labels=config.labels,
+            max_length=self.transformer(vocab_size=1).context,
+            summaries=config.finetune.summaries,
+            share_rows=config.finetune.share_rows,
+            min_users=config.tokenizer.min_users,
+            newest=self.recipe.newest,
+            earlier=tuned.featurizer if tuned else None,
+        )
+
+    def read_examples(self, log: EventLog) -> Labelled:
+        """Reads the config's examples, without the valid and test ones that the model it starts from has seen."""
+        labels = self.config.labels
+        assert labels is not None
+        examples = read_examples(None, log, labels)
+        holdout = Holdout.of(log, examples)
+        if self.seen is not None:
+            key = "init_from" if self.earlier else "finetune.pretrained"
+            remedy = f"Remove {key} to train anew, hold out the users that it held out, or add later cutoffs."
+            examples = self.seen.leave_out(log, examples, f"the model of {key}", remedy)
+        assert examples.labels is not None
+        return Labelled(examples, fit_task(examples.labels, examples.splits == "train", labels), holdout)
+
+    def fit_tokenizer(self, log: EventLog, holdout: Holdout) -> DomainTokenizer:
+        """Fits a new tokenizer, takes that of `finetune.pretrained`, or extends that of `init_from`."""
+        sizes = self.config.tokenizer
+        if self.origin is None:
+            layout = self.config.model.token_layout
+            return DomainTokenizer.fit(log, log.schema, holdout=holdout, layout=layout, config=sizes)
+        known = self.origin.tokenizer
+        # The user and time columns may have other names now. The fields keep the order that the model knows.
+        known = dataclasses.replace(known, schema=log.schema.replace(fields=known.schema.fields))
+        return known.extended(log, holdout=holdout, config=sizes) if self.earlier else known
+
+    def _check_origin(self) -> None:
+        """Refuses a config that describes another model than the one that the run starts from."""
+        if self.origin is None:
+            return
+        config = self.config
+        path = config.init_from or config.finetune.pretrained
+        self.origin.with_backbone(self.backbone, path)
+        if edits := edits_to_match(config.events, self.origin.tokenizer.schema.fields):
+            raise InputError(f"{path} was trained on other fields, and this run must have the same. {' '.join(edits)}")
+        known = _model_keys(self.origin, like=config.model)
+        for key, value in config.model.model_dump(exclude={"preset", *MAY_DIFFER}, exclude_unset=True).items():
+            if value not in (None, "auto", known[key]):
+                raise InputError(f"model.{key} is {value}, but that of {path} is {known[key]}. Remove the key.")
+
+    def _check_objectives(self) -> None:
+        if not isinstance(self.objectives, Mapping):
+            raise InputError('Give the objectives by their names, as in `objectives={"volume": Volume()}`.')
+        if self.base is not None and self.objectives:
+            raise InputError("With finetune.pretrained nothing is pre-trained. Leave that or `objectives` out.")
+        has_weight = any(weight for _, weight in self.config.pretrain.objectives)
+        if self.base is None and not (self.objectives or has_weight):
+            raise InputError(NO_OBJECTIVE)
+
+
+def _model_keys(saved: SavedModel, like: ModelConfig) -> dict[str, Any]:
+    """The keys of `model` that describe a saved one. A visit of the same length is spelled as it is in `like`."""
+    shape = saved.config.transformer
+    length = shape.kind.visit_length
+    visit = duration(length) if length else None
+    return shape.model_dump() | {
+        "layout": "visit" if length else saved.tokenizer.layout,
+        "readout": shape.kind.readout,
+        "visit": like.visit if microseconds(like.visit) == length else visit,
+    }
