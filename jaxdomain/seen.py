@@ -129,6 +129,8 @@ class Seen:
     """The time that the labels of train examples tell of."""
     chosen: Reach = Reach()
     """The time that the labels of valid examples tell of. They chose the step and the votes."""
+    exhausted_log: int = NEVER
+    """The end of a log that labels came after. Until a log goes on from there, a later cutoff asks nothing new."""
     is_partial: bool = False
     """Whether only the time of each user's last event was recorded, and nothing of the labels."""
 
@@ -147,10 +149,13 @@ class Seen:
         """The record of a fine-tuning on these examples."""
         users = _users_of(examples, log)
         has_cutoff = examples.cutoffs != NO_CUTOFF
-        ends = np.where(has_cutoff, examples.cutoffs, log.end) + max(microseconds(config.horizon) - 1, 0)
+        ends = np.where(has_cutoff, examples.cutoffs, log.end + 1) + max(microseconds(config.horizon) - 1, 0)
+        is_train = examples.splits == "train"
+        is_valid = examples.splits == "valid"
         return cls(
-            trained=Reach.of(users, np.where(examples.splits == "train", ends, NEVER)),
-            chosen=Reach.of(users, np.where(examples.splits == "valid", ends, NEVER)),
+            trained=Reach.of(users, np.where(is_train, ends, NEVER)),
+            chosen=Reach.of(users[~is_train], np.where(is_valid, ends, NEVER)[~is_train]),
+            exhausted_log=log.end if (examples.cutoffs[is_train] > log.end).any() else NEVER,
         )
 
     @classmethod
@@ -165,7 +170,7 @@ class Seen:
         """For weights that were trained without a record, on anything up to this moment."""
         events = dataclasses.replace(self.events, assumed=last_moment)
         chosen = dataclasses.replace(self.chosen, assumed=last_moment) if has_head else self.chosen
-        return Seen(events, self.trained, chosen)
+        return dataclasses.replace(self, events=events, chosen=chosen, is_partial=False)
 
     def merge(self, *others: "Seen") -> "Seen":
         """The record of a model that has learned from all that any of these has."""
@@ -173,6 +178,7 @@ class Seen:
             self.events.merge(*(each.events for each in others)),
             self.trained.merge(*(each.trained for each in others)),
             self.chosen.merge(*(each.chosen for each in others)),
+            max(each.exhausted_log for each in (self, *others)),
         )
 
     def without_names(self) -> "Seen":
@@ -184,6 +190,7 @@ class Seen:
             self.events.without_names(spared_before=self.events.latest),
             self.trained.without_names(spared_before=NEVER + 1),
             self.chosen.without_names(spared_before=NEVER + 1),
+            self.exhausted_log,
         )
 
     def covers(self, log: EventLog, examples: Examples, *, is_vouched: bool = False) -> np.ndarray:
@@ -206,6 +213,8 @@ class Seen:
 
         users = _users_of(examples, log)
         cutoffs = np.where(examples.cutoffs == NO_CUTOFF, NEVER + 1, examples.cutoffs)  # such a label holds at any time
+        if log.end <= seen.exhausted_log:
+            cutoffs = np.minimum(cutoffs, log.end + 1)
         for labels, rows in ((seen.trained, is_held), (seen.chosen, is_test)):
             is_seen[rows] |= labels.covers(users[rows], cutoffs[rows], is_vouched)
         return is_seen
@@ -242,7 +251,7 @@ class Seen:
 
     def files(self) -> dict[str, bytes]:
         """The files to store, by their names. Only `TIMES_FILE` has hashes."""
-        summary: dict[str, Any] = {"is_partial": self.is_partial}
+        summary: dict[str, Any] = {"exhausted_log": self.exhausted_log, "is_partial": self.is_partial}
         arrays: dict[str, np.ndarray] = {}
         for name, prefix in _PREFIXES.items():
             reach = getattr(self, name)
@@ -268,7 +277,7 @@ class Seen:
             named: dict[str, Any] = {key: arrays[prefix + key] for key in ("users", "times") if prefix + key in arrays}
             spared = Sieve(base64.b64decode(summary[name].pop("spared")))
             reaches[name] = Reach(**named, **summary[name], spared=spared)
-        return cls(**reaches, is_partial=summary["is_partial"])
+        return cls(**reaches, exhausted_log=summary["exhausted_log"], is_partial=summary["is_partial"])
 
     def _completed(self, log: EventLog, users: np.ndarray, asked_from: np.ndarray) -> "Seen":
         """Fills the gaps of a partial record, for a check of these users from these times on."""

@@ -75,6 +75,12 @@ def test_an_example_is_seen_if_its_label_or_its_future_was(trained_on, horizon, 
     np.testing.assert_array_equal(found, np.isin(SPLITS, seen_splits))
 
 
+def test_a_later_cutoff_asks_nothing_new_until_the_log_goes_on():
+    found = record_of_run(65).covers(OLD_LOG, examples_on(67, log=OLD_LOG))
+    np.testing.assert_array_equal(found, ~IS_TEST)
+    assert not record_of_run(35, "30d").covers(OLD_LOG, examples_on(65, log=OLD_LOG)).any()
+
+
 def test_valid_examples_may_choose_again_but_never_be_tested_on():
     seen = record_of_run(65)
     assert not seen.covers(NEW_LOG, examples_on(65, SPLITS)).any()
