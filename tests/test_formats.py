@@ -149,8 +149,11 @@ def stored_case(name):
         ({"tokenizer": {"min_users": 2}}, "the tokenizer"),
         ({"events": {"fields": {"size": "number"}}}, "the schema"),
         ({"labels": {"delay": "20d"}}, "the events held out"),
-        pytest.param({"model": {"dropout": 0.5}}, r"model.dropout \(was 0.0, now 0.5\)", marks=pytest.mark.slow),
-        pytest.param({"pretrain": {"objectives": {"forecast": 2}}}, r"forecast \(was 1.0", marks=pytest.mark.slow),
+        pytest.param(
+            {"model": {"dropout": 0.5}, "pretrain": {"eval_share": 0.1, "objectives": {"forecast": 2}}},
+            r"model.dropout \(was 0.0, now 0.5\).*forecast \(was 1.0, now 2.0\).*eval_share \(was 0.05, now 0.1\)",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_a_stopped_run_still_refuses_a_change(case, change, named):
@@ -182,14 +185,26 @@ def test_a_finished_model_is_out_of_date_after_a_change(case, change, is_current
     assert (run.results.current("model", fingerprint) is not None) == is_current
 
 
-@stored_case("1/defaults")
-def test_a_run_that_was_planned_at_a_presets_cap_keeps_its_length(case):
-    """Until version 3, several devices took all the steps that the cap gave one."""
-    stored = json.loads(pathlib.Path("run/checkpoints/pretrain/4/progress.json").read_text()) | {"num_steps": 600}
-    length = {"num_epochs": 10, "max_steps": None, "step_bounds": [0, 600]}
-    fresh = {"fingerprint": {}, "length": length, "num_steps": 150}
-    assert upgrade_progress(stored, fresh)["length"] == length
-    assert upgrade_progress(stored, fresh | {"length": length | {"step_bounds": None}})["length"] is None
+@pytest.mark.parametrize(
+    ("planned", "step_bounds", "is_kept"),
+    [(250, None, True), (600, [0, 600], True), (600, None, False), (400, [0, 600], False)],
+)
+def test_a_stopped_run_keeps_its_planned_length_unless_that_was_changed(tmp_path, planned, step_bounds, is_kept):
+    """Before version 3, a run on four devices took all the steps that a preset's cap gave one device."""
+    stored = {"fingerprint": {}, "num_rows": 1600, "batch_size": 64, "rows_per_device": 16, "num_steps": planned}
+    length = {"num_epochs": 10, "max_steps": None, "step_bounds": step_bounds}
+    progress = upgrade_progress(tmp_path, stored, {"fingerprint": {}, "length": length})
+    assert progress["length"] == (length if is_kept else None)
+
+
+@pytest.mark.parametrize(
+    ("stage", "rows_now", "goes_on"), [("finetune", 1640, True), ("finetune", 800, False), ("own", 1640, False)]
+)
+def test_a_stopped_stage_goes_on_with_rows_that_are_packed_differently(tmp_path, stage, rows_now, goes_on):
+    stored = {"fingerprint": {"rows": 1600}, "num_rows": 1600, "num_steps": 9}
+    fresh = {"fingerprint": {stage: {}, "rows": rows_now}, "num_rows": rows_now, "length": {"max_steps": 9}}
+    progress = upgrade_progress(tmp_path, stored, fresh)
+    assert progress["fingerprint"]["rows"] == progress["num_rows"] == (rows_now if goes_on else 1600)
 
 
 def test_a_time_format_that_skipped_the_zone_still_does():

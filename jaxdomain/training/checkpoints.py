@@ -166,7 +166,7 @@ def newest_whole(folder: epath.Path) -> epath.Path | None:
 def read_progress(path: epath.Path, fresh: Progress | None = None) -> Progress:
     """Reads a checkpoint's progress, in a form that can be compared with the `fresh` one of a run that starts today."""
     stored = json.loads((path / "progress.json").read_bytes())
-    return Progress(**versions.upgrade_progress(stored, vars(fresh) if fresh else None))
+    return Progress(**versions.upgrade_progress(path, stored, vars(fresh) if fresh else None))
 
 
 def restore(path: epath.Path, state: TrainState, with_best: bool) -> tuple[TrainState, PyTree]:

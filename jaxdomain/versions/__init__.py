@@ -1,7 +1,7 @@
 """Turns what an earlier release stored into today's form, as it is opened. Nothing else knows of versions.
 
 Opening changes nothing on disk. To add, drop or respell a stored key, see `keys.py`. Changing a default takes no step
-at all, because runs and models are stored in full. Versions 1 and 2 were not: see `defaults.py` and `digests.py`.
+at all, because runs and models are stored in full. Versions 1 and 2 were not, and the other files make up for it.
 """
 
 from jaxdomain.versions.defaults import settings_of_older_run

@@ -5,12 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import pydantic
+from etils import epath
 
 from jaxdomain.provenance import Digested, Fingerprint, Without, as_stored
-from jaxdomain.versions import digests
+from jaxdomain.versions import checkpoints, digests
 from jaxdomain.versions.keys import STORED
-
-_FINETUNE_KEYS = ("mode", "cross_l2", "lora_dropout", "summaries", "share_rows")
 
 
 def upgrade_fingerprint(result: str, stored: Mapping[str, Any] | str, now: Fingerprint) -> dict[str, Any]:
@@ -26,17 +25,15 @@ def upgrade_fingerprint(result: str, stored: Mapping[str, Any] | str, now: Finge
     return _restated(stored, now)
 
 
-def upgrade_progress(stored: Mapping[str, Any], fresh: Mapping[str, Any] | None) -> dict[str, Any]:
+def upgrade_progress(
+    checkpoint: epath.Path, stored: Mapping[str, Any], fresh: Mapping[str, Any] | None
+) -> dict[str, Any]:
     """The content of a checkpoint's progress.json, in the form of the `fresh` progress of a run that starts today."""
-    progress = {"length": None, **stored}
     if fresh is None:  # nothing will be compared
-        return progress
-    if "length" not in stored:  # before version 3
-        moved = _FINETUNE_KEYS if "finetune" in fresh["fingerprint"] else ()
-        progress["fingerprint"] = _nested(stored["fingerprint"], moved)
-        if _took_its_cap(stored, fresh):
-            progress["length"] = fresh["length"]
-    return progress | {"fingerprint": _restated(progress["fingerprint"], fresh["fingerprint"])}
+        return {"length": None, **stored}
+    if "length" not in stored:
+        stored = checkpoints.upgrade_older(checkpoint, stored, fresh)
+    return {**stored, "fingerprint": _restated(stored["fingerprint"], fresh["fingerprint"])}
 
 
 def _restated(stored: Any, now: Any) -> Any:
@@ -59,21 +56,3 @@ def _reread(stored: Any, like: Without) -> Any:
     except pydantic.ValidationError:  # it was no such record, and so it differs
         return stored
     return as_stored(Without(record, like.keys))
-
-
-def _nested(flat: Mapping[str, Any], of_finetune: tuple[str, ...]) -> dict[str, Any]:
-    """A checkpoint's fingerprint had dotted names, and some keys of `finetune` stood at its top."""
-    nested: dict[str, Any] = {}
-    for dotted, value in flat.items():
-        *sections, name = ("finetune", dotted) if dotted in of_finetune else dotted.split(".")
-        node = nested
-        for section in sections:
-            node = node.setdefault(section, {})
-        node[name] = value
-    return nested
-
-
-def _took_its_cap(stored: Mapping[str, Any], fresh: Mapping[str, Any]) -> bool:
-    """A preset's steps were counted for one device, so several made a longer run than today. It keeps its length."""
-    bounds = fresh["length"]["step_bounds"]
-    return bounds is not None and fresh["num_steps"] < stored["num_steps"] <= bounds[1]

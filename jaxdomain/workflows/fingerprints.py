@@ -27,8 +27,7 @@ _NOT_OF_A_STAGE = {
     "head_first_steps",
     "head_first_learning_rate",
     "head_learning_rate",
-    # These show in the rows or in the weights.
-    "eval_share",
+    # These show in the weights.
     "pretrained",
     "head",
     "lora_rank",
