@@ -31,7 +31,7 @@ from jaxdomain.features.plan import duration
 from jaxdomain.ingest.joins import Dimension
 from jaxdomain.record import Record
 from jaxdomain.rows.windows import Windowing
-from jaxdomain.seen import ALWAYS, Seen
+from jaxdomain.seen import Seen
 from jaxdomain.tables.partitioning import write_block
 from jaxdomain.tables.personal import names_users
 from jaxdomain.tables.sources import tables_of
@@ -154,18 +154,13 @@ class SavedModel:
     def from_files(cls, files: Mapping[str, bytes], params: Params) -> Self:
         """Reads what `files` gave."""
         config = SavedConfig.from_json(files["model.json"])
-        statistics = json.loads(files["statistics.json"])
-        has_head = config.head is not None
-        seen = Seen.from_files(files, has_head)
-        if statistics.pop("imported", False):  # how a model without seen.json says that it came by way of PyTorch
-            seen = seen.assuming(ALWAYS, has_head)
         return cls(
             config=config,
             tokenizer=DomainTokenizer.from_json(files[TOKENIZER_FILE]),
             params=params,
             featurizer=Featurizer.from_json(files["features.json"]) if "features.json" in files else None,
-            statistics=statistics,
-            seen=seen,
+            statistics=json.loads(files["statistics.json"]),
+            seen=Seen.from_files(files, has_head=config.head is not None),
             dimensions=read_dimensions(config.parsing, files.__getitem__),
         )
 

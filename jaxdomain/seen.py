@@ -14,6 +14,7 @@ import numpy as np
 import polars as pl
 import safetensors.numpy
 
+from jaxdomain import versions
 from jaxdomain.config.durations import DAY, SECOND, microseconds
 from jaxdomain.config.labels import LabelsConfig
 from jaxdomain.config.tables import ROW_ORDER
@@ -264,13 +265,9 @@ class Seen:
 
     @classmethod
     def from_files(cls, files: Mapping[str, bytes], has_head: bool) -> "Seen":
-        """Reads what `files` gave. Whatever a folder does not record is assumed to have been seen."""
+        """Reads what `files` gave, in this release or an earlier one."""
+        files = versions.upgrade_seen(files, has_head)
         arrays = safetensors.numpy.load(files[TIMES_FILE]) if TIMES_FILE in files else {}
-        if SUMMARY_FILE not in files:
-            if not arrays:
-                return cls().assuming(ALWAYS, has_head)
-            events = Reach(arrays["users"], arrays["times"])
-            return cls(events, chosen=Reach(assumed=events.latest if has_head else NEVER), is_partial=True)
         summary = json.loads(files[SUMMARY_FILE])
         reaches = {}
         for name, prefix in _PREFIXES.items():

@@ -9,10 +9,13 @@ import polars as pl
 import yaml
 from etils import epath
 
-from jaxdomain import storage
+from jaxdomain import storage, versions
 from jaxdomain.config.model import MAY_DIFFER
+from jaxdomain.config.run import RunConfig, section_of
 from jaxdomain.config.stages import SIDE_EFFECTS
 from jaxdomain.errors import InputError
+from jaxdomain.provenance import as_stored
+from jaxdomain.record import Record
 from jaxdomain.storage.runs import METRICS, PREDICTIONS, PREPARED
 
 _STAGES = ("pretrain", "finetune")
@@ -46,7 +49,7 @@ class FinishedRun:
 
         keys: dict[str, Any] = {}
         for file in reversed(storage.starting_with(folder, "resolved.")):  # that of pre-training may be the older
-            keys |= yaml.safe_load(file.read_bytes())
+            keys |= _in_todays_keys(yaml.safe_load(file.read_bytes()), RunConfig)
         keys["backbone"] = metrics["facts"]["Model"].get("Backbone")
         keys["own objectives"] = metrics["facts"]["Model"].get("Own objectives")
         keys["data"] = {
@@ -78,6 +81,16 @@ class FinishedRun:
         """Whether the two are known to differ in their seeds and in nothing else, their data included."""
         knows_data = "data.fingerprint.log" in self.recorded
         return knows_data and self.settings == other.settings and self.seeds != other.seeds
+
+
+def _in_todays_keys(stored: Mapping[str, Any], record: type[Record]) -> dict[str, Any]:
+    """A recorded config with the keys that this release has, so that runs of two releases differ only where they do."""
+    keys = versions.upgrade_keys(record, stored)
+    for key, field in record.model_fields.items():
+        section = section_of(field.annotation)
+        if section is not None and isinstance(keys.get(key), Mapping):
+            keys[key] = _in_todays_keys(keys[key], section)
+    return as_stored(keys)
 
 
 def _prepared_fingerprints(folder: epath.Path) -> dict[str, str] | None:
