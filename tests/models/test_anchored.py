@@ -50,9 +50,9 @@ def test_an_anchor_sees_nothing_from_its_cutoff_on_nor_of_others(embed):
 
 
 def test_an_empty_history_tells_nothing_of_the_events_to_come(embed):
-    unknown, early = embed(EVENTS, ["nobody", USER], [0, 0])
+    unknown, early, _ = embed(EVENTS, ["nobody", USER, USER], [0, 0, 90])  # a job in which none sees any is refused
     later = EVENTS.with_columns(pl.col("date") + datetime.timedelta(9), pl.col("amount") * 3)
-    np.testing.assert_allclose([early, embed(later, ["nobody", USER], [0, 0])[0]], [unknown] * 2, atol=1e-5)
+    np.testing.assert_allclose([early, embed(later, ["nobody", USER], [0, 90])[0]], [unknown] * 2, atol=1e-5)
 
 
 def test_an_anchor_knows_its_cutoff(embed):
