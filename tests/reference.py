@@ -5,7 +5,7 @@ import pathlib
 import typing
 
 import jaxdomain as jd
-from jaxdomain.config.run import section_of
+from jaxdomain.config.mistakes import section_of
 
 ROOT = pathlib.Path(__file__).parents[1]
 

@@ -6,7 +6,8 @@ import pydantic
 import tyro
 
 from jaxdomain.cli.flags import flags_of
-from jaxdomain.config.run import RunConfig, explain
+from jaxdomain.config.mistakes import explain
+from jaxdomain.config.run import RunConfig
 from jaxdomain.config.tables import Parsing
 from jaxdomain.config.training import DistributedConfig
 from jaxdomain.errors import InputError

@@ -9,7 +9,7 @@ from typing import Annotated, Any, TypedDict
 
 import tyro
 
-from jaxdomain.config.run import section_of
+from jaxdomain.config.mistakes import section_of
 from jaxdomain.record import Record
 
 

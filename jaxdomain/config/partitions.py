@@ -17,13 +17,16 @@ class PartitionsConfig(Record):
 
     @property
     def shard_events(self) -> int:
+        """The events that are parsed and stored together, also in a log that is trained on as one."""
         return self.events or SHARD_EVENTS
 
     @property
     def shuffle_from(self) -> int | None:
-        return self.events and 6 * self.events
+        """The number of events beyond which users are dealt out to partitions by a hash of their id."""
+        return None if self.events is None else 6 * self.events
 
     def divides(self, num_examples: int) -> bool:
+        """Whether so many examples are too many for the first partition."""
         return self.examples is not None and num_examples > 5 * self.examples
 
 

@@ -9,15 +9,21 @@ Attention = Literal["auto", "xla", "blocks", "splash", "cudnn"]
 ROPE_THETA = 10_000.0
 NORM_EPSILON = 1e-6
 GATE_SPEED = 5.0
+"""A gate of the head is the exponential of this times its weight, so that it learns faster than other weights."""
 EXPERTS = ("features", "joint", "linear")
 """The kinds of members in a head over anchors. There are `num_members` of the first two, and one of the last."""
 MAX_DEVIATION = 6.0
+"""The head clips a standardised embedding at this many standard deviations."""
 USER_SCALE = 0.2
+"""The scale at which the user's vectors enter the head, before their gate."""
 MAX_SOFTMAX = 1024
+"""A field with up to this many tokens is predicted by a softmax. A larger one is ranked against other events."""
 MAX_UNITS = 48
+"""A number that is `per` a category is tallied for this many of its commonest units."""
 NUM_OTHERS = 128
 """Events that `next_event` ranks the true one against."""
 SELF_NORMALISING = 0.1
+"""The weight of the penalty that keeps the ranking's scores near log-probabilities."""
 # The read-out's time scales before training, as shares of a long history.
 MEAN_SCALES = (0.02, 0.1, 1.0)
 DURATION_SCALES = (1e-4, 1e-2)

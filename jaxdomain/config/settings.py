@@ -8,8 +8,9 @@ import pydantic
 from etils import epath
 
 from jaxdomain import storage, versions
+from jaxdomain.config.mistakes import explain
 from jaxdomain.config.recipe import DEFAULT_RECIPE, Recipe
-from jaxdomain.errors import DamagedError
+from jaxdomain.errors import DamagedError, InputError
 from jaxdomain.record import Record
 from jaxdomain.storage.runs import CHECKPOINTS, SETTINGS, TOKENS
 
@@ -39,7 +40,14 @@ class Settings(Record):
             keys = json.loads(file.read_bytes())
             storage.check_version(file, keys.pop("format_version"))
             return cls.from_json(json.dumps(keys))
-        except (json.JSONDecodeError, UnicodeDecodeError, KeyError, pydantic.ValidationError):
+        except (
+            json.JSONDecodeError,
+            UnicodeDecodeError,
+            AttributeError,
+            KeyError,
+            TypeError,
+            pydantic.ValidationError,
+        ):
             raise DamagedError(f"{file} is damaged. Restore it from a copy, or choose another output.") from None
 
     @classmethod
@@ -63,9 +71,13 @@ class Settings(Record):
 
         `config` is the `section` of that name, or else a record that holds the sections.
         """
-        if section is None:
-            return _resolve(config, self.config, self.given)
-        return _resolve(config, self.config.get(section), self.given.get(section))
+        stored = self.config if section is None else self.config.get(section)
+        given = self.given if section is None else self.given.get(section)
+        try:
+            return _resolve(config, stored, given)
+        except pydantic.ValidationError as error:
+            mistakes = explain(error, type(config), "With the defaults that the run started with")
+            raise InputError(f"{mistakes}\nChoose another output to take this release's.") from None
 
 
 def _holds_work(folder: epath.Path) -> bool:

@@ -10,8 +10,9 @@ import yaml
 from etils import epath
 
 from jaxdomain import storage, versions
+from jaxdomain.config.mistakes import section_of
 from jaxdomain.config.model import MAY_DIFFER
-from jaxdomain.config.run import RunConfig, section_of
+from jaxdomain.config.run import RunConfig
 from jaxdomain.config.stages import SIDE_EFFECTS
 from jaxdomain.errors import InputError
 from jaxdomain.provenance import as_stored

@@ -47,6 +47,11 @@ def test_names_stay_as_they_were_typed(read):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
+        (MINIMAL + "labels: {path: y.csv, purge: true}", r"labels\.purge: this key is no longer needed"),
+        (
+            "{output: o, events: {user: u, time: t, path: p, fields: {a: {type: number, pre: b}}}}",
+            r"events\.fields\.a\.pre: unknown key\. Did you mean per\?",
+        ),
         (MINIMAL + "pretrain: {max_step: 3}", r"pretrain\.max_step: unknown key\. Did you mean max_steps\?"),
         (MINIMAL + "finetune: {head: {zzz: 1}}", r"finetune\.head\.zzz: unknown key\. Use: num_members"),
         (MINIMAL + "model: {preset: huge}", r"model\.preset: .*'tiny'.*huge"),

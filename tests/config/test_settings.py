@@ -6,7 +6,7 @@ import pytest
 
 import jaxdomain as jd
 from jaxdomain import storage
-from jaxdomain.config.run import section_of
+from jaxdomain.config.mistakes import section_of
 from jaxdomain.config.settings import Settings
 from jaxdomain.config.stages import SIDE_EFFECTS
 from jaxdomain.config.tables import Join, TableConfig
@@ -65,6 +65,8 @@ def test_a_key_that_is_newer_than_the_run_takes_its_old_value_unless_it_is_set(f
     start(folder, config(), lambda stored: stored["config"]["model"].pop("readout"))
     assert resume(folder, config()).model.readout == "last"
     assert resume(folder, config(model={"readout": "anchor"})).model.readout == "anchor"
+    with pytest.raises(InputError, match=r"started with: visits need `readout: anchor`"):
+        resume(folder, config(model={"visit": "1d"}))
 
 
 def test_the_file_changes_only_when_the_config_gains_a_section(folder):
