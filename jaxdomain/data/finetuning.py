@@ -68,8 +68,8 @@ class FinetuneDataset(grain.MapDataset[dict[str, np.ndarray]]):
         self.featurizer, self.raw_features, self.features = featurizer, raw, featurizer.encode(raw)
         # A stride pays only where users have several examples. Otherwise it would cost context for nothing.
         train = examples.groups[examples.splits == "train"]
-        has_sharing = examples.are_events or (config.share_rows and len(train) >= 1.5 * len(np.unique(train)))
-        stride = config.stride or (config.max_length // 2 if has_sharing else 1)
+        has_sharing = config.share_rows and len(train) >= 1.5 * len(np.unique(train))
+        stride = config.stride or (config.max_length // 2 if has_sharing else examples.least_stride(config.max_length))
         windowing = Windowing(max_length=config.max_length, stride=stride)
         self.histories, self.windowing = corpus.histories, windowing
         self.counts = examples.count_in(self.histories)

@@ -35,8 +35,9 @@ logger = logging.getLogger(__name__)
 HEAD_STAGE, LAST_STAGE = "head", "finetune"
 
 # Scoring must give a row for each example, so it never inherits the permission to skip one.
-_NOT_FOR_SCORING = {"skip_unreadable", "time_format", "separator"}
-_READING_KEYS = {*Spelling.model_fields, "user", "cutoff", "delay", "table", "rule", "horizon"} - _NOT_FOR_SCORING
+_NOT_FOR_SCORING = {"skip_unreadable", "separator"}
+_READING_KEYS = {*Spelling.model_fields, "user", "cutoff", "delay", "table", "column", "classes", "rule", "horizon"}
+_READING_KEYS -= _NOT_FOR_SCORING
 
 
 class Finetuning:
@@ -137,11 +138,8 @@ class Finetuning:
         dataset, base = self.dataset, self.base
         origins = [base, earlier.tuned if earlier else None]
         log, given = dataset.corpus.log, dataset.config.labels
-        labels = LabelsConfig(
-            **given.model_dump(include=_READING_KEYS),
-            time_format=dataset.examples.time_format,
-            column=(given.column or given.label) if dataset.examples.are_events else None,
-        )
+        settled = dataset.examples.settle(given)
+        labels = LabelsConfig(**settled.model_dump(include=_READING_KEYS))
         config = SavedConfig(
             transformer=self.model.config,
             windowing=dataset.windowing,

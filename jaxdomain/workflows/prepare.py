@@ -126,7 +126,7 @@ def _prepare_examples(spec: RunSpec, root: epath.Path, prepared: Prepared) -> st
 
     def write(folder: epath.Path) -> dict[str, Any]:
         log = prepared.log
-        if labels.column is not None and labels.path is None:
+        if labels.is_in_log:
             log = dataclasses.replace(
                 log, sources=open_sources(config.events.source, log.schema, log.parsing, log.dimensions)
             )
