@@ -60,6 +60,9 @@ class ModelKind(Protocol):
     def tokenizer_settings(self, given: TokenizerConfig) -> TokenizerConfig:
         """The given settings, with the defaults that suit this kind."""
 
+    def can_learn(self, objective: str) -> bool:
+        """Whether it can be pre-trained on the objective of this name."""
+
 
 class Plain:
     """A plain language model reads ids alone, and its embedding is a hidden state."""
@@ -80,6 +83,9 @@ class Plain:
 
     def tokenizer_settings(self, given: TokenizerConfig) -> TokenizerConfig:
         return given.for_softmax()
+
+    def can_learn(self, objective: str) -> bool:
+        return objective == "next_event"
 
 
 class Number(NamedTuple):
@@ -167,6 +173,9 @@ class Anchoring(Record):
 
     def tokenizer_settings(self, given: TokenizerConfig) -> TokenizerConfig:
         return given
+
+    def can_learn(self, objective: str) -> bool:
+        return True
 
     @property
     def num_scalars(self) -> int:

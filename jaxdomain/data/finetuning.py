@@ -15,6 +15,7 @@ from jaxdomain.data.corpus import Corpus
 from jaxdomain.features import Featurizer
 from jaxdomain.features.featurizer import kinds_of
 from jaxdomain.labels import Examples, Holdout
+from jaxdomain.rows.sharing import Sharing
 from jaxdomain.rows.windows import Windowing, WindowRows
 from jaxdomain.seen import Seen
 from jaxdomain.tables import EventLog
@@ -77,7 +78,7 @@ class FinetuneDataset(grain.MapDataset[dict[str, np.ndarray]]):
         self._truths = target.truths(examples.labels).astype(self.labels.dtype)
         self._values = examples.labels.to_numpy() if examples.labels.dtype.is_numeric() else self.labels
         self._separate = windowing.rows(
-            self.histories, None, examples.users, examples.limits, shared=False, counts=self.counts
+            self.histories, None, examples.users, examples.limits, counts=self.counts, sharing=None
         )
         self.windows = self._separate.windows
         places = {name: place for place, name in enumerate(featurizer.numeric_names + featurizer.categorical_names)}
@@ -125,8 +126,10 @@ class FinetuneDataset(grain.MapDataset[dict[str, np.ndarray]]):
     ) -> "FinetuneRows":
         """These examples, as rows of a `FinetuneBatch` for a model with this anchoring."""
         users, limits = self.examples.users[indices], self.examples.limits[indices]
-        shared, counts = bool(self.config.share_rows), self.counts[indices]
-        windows = self.windowing.rows(self.histories, anchoring, users, limits, shared, capacity, counts)
+        sharing = Sharing(capacity) if self.config.share_rows else None
+        windows = self.windowing.rows(
+            self.histories, anchoring, users, limits, counts=self.counts[indices], sharing=sharing
+        )
         return FinetuneRows(windows, indices, self.features, self.labels, self.examples.weights)
 
     def get_stats(self) -> dict[str, Any]:

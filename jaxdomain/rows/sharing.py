@@ -27,6 +27,16 @@ class Windows(NamedTuple):
     is_cut: Bool[np.ndarray, " N"]
 
 
+class Sharing(NamedTuple):
+    """How examples may share a row."""
+
+    capacity: int | None = None
+    """How many examples a row has room for. By default it is a little above what the average row needs, since an
+    unused anchor costs as much as a used one."""
+    pooled: bool = True
+    """Whether the hidden state of an example's own visit is read. If not, that visit may hold later events too."""
+
+
 class Seating(NamedTuple):
     """R rows, and the examples at the E anchors of each."""
 
@@ -44,19 +54,12 @@ def seat_apart(layout: Layout, windows: Windows) -> Seating:
     return Seating(plan, examples=np.arange(len(lengths))[:, None], newest=(lengths[:, None] - 1).astype(np.int32))
 
 
-def seat_together(layout: Layout, windows: Windows, capacity: int | None, pooled: bool) -> Seating:
-    """Makes one piece of the windows that start together, and fills rows with the pieces, first fit.
-
-    Args:
-        layout: The model's rows.
-        windows: What each example sees.
-        capacity: How many examples a row has room for. By default it is a little above what the average row needs,
-            since an unused anchor costs as much as a used one.
-        pooled: Whether the hidden state of an example's own visit is read. If not, it may hold later events too.
-    """
+def seat_together(layout: Layout, windows: Windows, sharing: Sharing) -> Seating:
+    """Makes one piece of the windows that start together, and fills rows with the pieces, first fit."""
     lengths = windows.stops - windows.starts
     num_positions = layout.positions_in(windows.starts, windows.stops)
-    groups = _groups(layout, windows, pooled)
+    groups = _groups(layout, windows, sharing.pooled)
+    capacity = sharing.capacity
     if capacity is None:
         needed = max(sum(num_positions[group[-1]] for group in groups), layout.length)
         capacity = min(math.ceil(1.2 * len(lengths) * layout.length / needed), _MAX_ANCHORS) or 1

@@ -13,9 +13,11 @@ from jaxdomain.labels.examples import NO_CUTOFF
 from jaxdomain.record import Record
 from jaxdomain.rows.anchors import Timeline
 from jaxdomain.rows.layout import Layout, PlainLayout
-from jaxdomain.rows.sharing import Seating, Windows, seat_apart, seat_together
+from jaxdomain.rows.sharing import Seating, Sharing, Windows, seat_apart, seat_together
 
 ByExample = Int[np.ndarray, " N"]
+
+_ANY_SHARING = Sharing()
 
 
 def layout_of(histories: Histories, anchoring: Anchoring | None, length: int) -> Layout:
@@ -36,14 +38,13 @@ class Windowing(Record):
         anchoring: Anchoring | None,
         users: ByExample,
         limits: ByExample,
-        shared: bool = True,
-        capacity: int | None = None,
+        *,
         counts: ByExample | None = None,
-        pooled: bool = True,
+        sharing: Sharing | None = _ANY_SHARING,
     ) -> "WindowRows":
         """The rows in which a model sees these users' events before these limits, or only the first `counts` of them.
 
-        Without `shared`, each example has a row of its own. With it, `seat_together` takes `capacity` and `pooled`.
+        Without `sharing`, each example has a row of its own.
         """
         if counts is None:
             counts = histories.count_before(users, limits)
@@ -52,7 +53,7 @@ class Windowing(Record):
             windows = self._find_visits(layout, users, counts)
         else:
             windows = self._find(histories, users, counts)
-        seating = seat_together(layout, windows, capacity, pooled) if shared else seat_apart(layout, windows)
+        seating = seat_apart(layout, windows) if sharing is None else seat_together(layout, windows, sharing)
         return WindowRows(layout, windows, seating, limits)
 
     def _find(self, histories: Histories, users: ByExample, counts: ByExample) -> Windows:

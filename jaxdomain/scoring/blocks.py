@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from jaxdomain.labels import Examples
+from jaxdomain.rows.sharing import Sharing
 from jaxdomain.rows.windows import WindowRows
 from jaxdomain.saved import SavedModel
 from jaxdomain.tables import EventLog, Shard
@@ -37,16 +38,17 @@ def _of_users(load: Callable[[], Shard], users: np.ndarray) -> Shard:
 def rows_of(
     saved: SavedModel, log: EventLog, examples: Examples, shared: bool = True, pooled: bool = True
 ) -> Iterator[tuple[np.ndarray, WindowRows]]:
-    """Blocks of examples and their rows. `shared` and `pooled` are those of `Windowing.rows`."""
+    """Blocks of examples and their rows. Unless `shared`, each has its own; `Sharing` explains `pooled`."""
     shape = saved.config.transformer
     windowing = saved.config.windowing
     stride = examples.least_stride(windowing.max_length)
     windowing = windowing.replace(stride=max(windowing.stride, stride))
     capacity = max(READOUTS, stride * (1 if pooled else shape.kind.visit_size))  # room for every event in a stride
+    sharing = Sharing(capacity, pooled) if shared else None
     for partition, indices in by_partition(log, examples):
         histories = saved.tokenizer.encode_shard(partition.load())
         for block in np.split(indices, range(_BLOCK, len(indices), _BLOCK)):
             users = examples.users[block] - partition.first_user
             limits = examples.limits[block]
             counts = examples.count_in(histories, block, partition.first_user)
-            yield block, windowing.rows(histories, shape.anchoring, users, limits, shared, capacity, counts, pooled)
+            yield block, windowing.rows(histories, shape.anchoring, users, limits, counts=counts, sharing=sharing)

@@ -220,8 +220,9 @@ class _Pipeline:
         def write() -> None:
             keys = json.loads(self.config.replace(**{stage: settings.replace(output_dir=None)}).model_dump_json())
             keys.pop("finetune" if stage == "pretrain" else "pretrain")
-            if stage == "pretrain" and self.spec.transformer(1).anchoring is None:  # it has only the one
-                del keys[stage]["objectives"]
+            if stage == "pretrain":
+                weights, kind = keys[stage]["objectives"], self.spec.transformer(1).kind
+                keys[stage]["objectives"] = {name: weights[name] for name in weights if kind.can_learn(name)}
             if "warmup_steps" not in settings.model_fields_set:  # once written, it would not shrink for a short run
                 del keys[stage]["warmup_steps"]
             with storage.write_file(self.results.folder / f"resolved.{stage}.yaml") as file:

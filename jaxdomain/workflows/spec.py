@@ -57,8 +57,7 @@ class RunSpec:
         base = None if config.finetune.pretrained is None else load_pretrained(config.finetune.pretrained)
         earlier = None if config.init_from is None else EarlierRun.load(config.init_from)
         shape = earlier.pretrained.config.transformer if earlier else config.model
-        if shape.anchoring is None:
-            config = config.replace(tokenizer=config.tokenizer.for_softmax())
+        config = config.replace(tokenizer=shape.kind.tokenizer_settings(config.tokenizer))
         spec = cls(config, settings.recipe, base, earlier, backbone, objectives)
         spec._check_origin()
         spec._check_objectives()
