@@ -58,7 +58,9 @@ def _until_valid_stops(max_steps: int) -> Length:
 
 
 # 16 rows a device, in micro-batches that are meant for 16 GiB without recomputing a layer.
-_WIDE: dict[Preset, StageRecipe] = {
+_LARGE: dict[Preset, StageRecipe] = {
+    "24m": StageRecipe(values=dict(per_device_batch_size=8, gradient_accumulation_steps=2)),
+    "330m": StageRecipe(values=dict(per_device_batch_size=2, gradient_accumulation_steps=8)),
     "24m-wide": StageRecipe(values=dict(per_device_batch_size=8, gradient_accumulation_steps=2)),
     "330m-wide": StageRecipe(values=dict(per_device_batch_size=2, gradient_accumulation_steps=8)),
 }
@@ -77,7 +79,7 @@ _PRETRAIN: dict[Preset, StageRecipe] = {
         values=dict(gradient_accumulation_steps=1, learning_rate=1e-3),
         length=Length(max_steps=20_000),
     ),
-    **_WIDE,
+    **_LARGE,
 }
 # The rates are high enough for the Transformer to learn what pre-training did not. If that does harm, step 0 is kept.
 _FINETUNE: dict[Preset, StageRecipe] = {
@@ -89,7 +91,7 @@ _FINETUNE: dict[Preset, StageRecipe] = {
         values=dict(learning_rate=5e-4, head_learning_rate=2.5e-4, eval_steps=50),
         length=_until_valid_stops(max_steps=10_000),
     ),
-    **_WIDE,
+    **_LARGE,
 }
 
 
