@@ -4,13 +4,16 @@ import pathlib
 import subprocess
 import sys
 import time
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import polars as pl
 
 import jaxdomain as jd
 from jaxdomain.workflows import demo
+
+if TYPE_CHECKING:
+    from jaxdomain.workflows.pretraining import Pretraining
 
 CONFIGS = pathlib.Path(__file__).resolve().parents[1] / "configs"
 NUM_FEATURES = 300
@@ -43,6 +46,12 @@ def shipped_config(data: pathlib.Path, name: str) -> jd.RunConfig:
     """A config from configs/, pointed at the folder of logs."""
     paths = {table: {"path": str(data / name / f"{table}.parquet")} for table in ("events", "labels")}
     return jd.RunConfig.read(CONFIGS / f"{name}.yaml", paths)
+
+
+def pretraining_of(data: pathlib.Path, name: str, preset: str, output: str, **keys: object) -> "Pretraining":
+    """The stage that `run` would pre-train for a shipped config under this preset, with these keys of `pretrain`."""
+    tables = shipped_config(data, name).model_dump(include={"events", "labels"}, exclude_unset=True)
+    return jd.pretraining(jd.RunConfig(**tables, output=output, model={"preset": preset}, pretrain=keys))
 
 
 def accelerator_configs(folder: pathlib.Path) -> dict[str, jd.RunConfig]:

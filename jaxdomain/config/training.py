@@ -59,8 +59,8 @@ class TrainConfig(Record):
     """How many of the newest checkpoints to keep, beside the best."""
     resume_from_checkpoint: str | None = None
     """A checkpoint's folder to start from, in place of the newest in the output."""
-    dataloader_num_workers: NonNegativeInt = 0
-    """Threads that build batches ahead of the step."""
+    dataloader_num_workers: NonNegativeInt | None = None
+    """Workers that make batches ahead of the step. By default two for each accelerator, and none on a CPU."""
     report_to: tuple[Literal["tensorboard", "wandb"], ...] = ()
     """Where else to send the log."""
     profile: bool = False

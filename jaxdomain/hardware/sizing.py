@@ -11,11 +11,17 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+from jaxtyping import PyTree
 
 from jaxdomain.config.training import TrainConfig
 from jaxdomain.hardware import costs
 from jaxdomain.hardware.topology import Topology
+from jaxdomain.scoring.jax_backend import matmul_precision, rows_per_device
 from jaxdomain.training.batches import Rows, take
+from jaxdomain.training.devices import make_mesh, shape_of
+from jaxdomain.training.feeding import WORKERS_PER_CHIP
+from jaxdomain.workflows.finetuning import Finetuning
 from jaxdomain.workflows.stage import Stage
 
 _GIB = 2**30
@@ -45,18 +51,18 @@ class Speed(NamedTuple):
         peak: What the chips would take at an MFU of 100%.
         chips: What they can take, by their matrix products and their traffic.
         core: What one core makes.
-        threads: How many make rows.
+        workers: How many cores make rows.
     """
 
     peak: float
     chips: float
     core: float
-    threads: int
+    workers: int
 
     @property
     def ceiling(self) -> float:
         """On the MFU."""
-        return min(self.peak, self.chips, self.core * self.threads) / self.peak
+        return min(self.peak, self.chips, self.core * self.workers) / self.peak
 
     @property
     def cores_needed(self) -> int:
@@ -64,10 +70,10 @@ class Speed(NamedTuple):
         return math.ceil(min(self.peak, self.chips) / self.core)
 
     def __str__(self) -> str:
-        limit = "the host" if self.cores_needed > self.threads else "the chips"
+        limit = "the host" if self.cores_needed > self.workers else "the chips"
         return (
-            f"MFU at most {self.ceiling:.1%} (an estimate), set by {limit}: a core here makes {self.core:,.0f} rows a "
-            f"second, and a host's chips could take those of {self.cores_needed:,}."
+            f"MFU at most {self.ceiling:.1%} (an estimate), set by {limit}. A core here makes {self.core:,.0f} rows a "
+            f"second; a host's chips need {self.cores_needed:,} such cores, and {self.workers} would make rows."
         )
 
 
@@ -93,11 +99,12 @@ class StagePlan:
 
     def speed(self, step: StepPlan) -> Speed:
         num_chips = self.topology.chips_per_host
+        workers = step.config.dataloader_num_workers
         return Speed(
             peak=num_chips * self.topology.chip.peak / self.flops_per_row,
             chips=num_chips * step.config.rows_per_device / step.seconds,
             core=self.rows_per_core,
-            threads=max(step.config.dataloader_num_workers, 1),
+            workers=WORKERS_PER_CHIP * num_chips if workers is None else max(workers, 1),
         )
 
     def __str__(self) -> str:
@@ -106,10 +113,7 @@ class StagePlan:
     def _lines(self) -> Iterator[str]:
         config = self.given.config
         batch = f"{config.per_device_batch_size} rows x {config.gradient_accumulation_steps} micro-batches"
-        needed = "more than it has" if self.given.needed is None else f"{self.given.needed:.2f} GiB"
-        verdict = "it fits" if self.fits else "it does not fit"
-        usable = self.topology.chip.usable_memory
-        yield f"{self.stage}: {batch} need {needed} on each chip, of {usable:.3g} GiB: {verdict}."
+        yield f"{self.stage}: {batch} {_verdict(self.given.needed, self.topology.chip.usable_memory, self.fits)}"
         if self.fits:
             yield from self._costs(self.given)
         if self.largest is not None:
@@ -140,6 +144,40 @@ class StagePlan:
             yield "  a shorter --model.context, or chips with more memory"
 
 
+class ScoringPlan(NamedTuple):
+    """The Transformer's pass when a model scores, on one chip. `needed` and `usable` are in GiB."""
+
+    num_rows: int
+    needed: float | None
+    usable: float
+
+    @property
+    def fits(self) -> bool:
+        return self.needed is not None and self.needed <= self.usable
+
+    def __str__(self) -> str:
+        return f"scoring: {self.num_rows} rows in fp32 {_verdict(self.needed, self.usable, self.fits)}"
+
+
+def plan_scoring(tuning: Finetuning, topology: Topology) -> ScoringPlan:
+    """Compiles the pass that embeds examples for scoring. Fine-tuning runs the same one, in no more memory."""
+    device = topology.devices[0]
+    mesh = make_mesh([device])
+    on_chip = NamedSharding(mesh, PartitionSpec())
+    model = tuning.model.clone(config=tuning.model.config.replace(attention="auto"), dtype=np.float32)
+    rows = tuning.first_rows.windows
+    num_rows = rows_per_device(device.platform, rows.layout.length, rows.layout.capacity)
+
+    def embed(transformer: PyTree, batch: PyTree) -> jax.Array:
+        return model.apply({"params": {"transformer": transformer}}, *batch, method="embed")
+
+    weights = jax.tree.map(lambda x: shape_of(x, on_chip), jax.eval_shape(tuning.make_transformer))
+    batch = jax.tree.map(lambda x: shape_of(x, on_chip, leading=(num_rows,)), rows[0])
+    with jax.set_mesh(mesh), jax.default_matmul_precision(matmul_precision(device.platform, np.float32)):
+        _, needed = _compile(jax.jit(embed).trace(weights, batch), topology)
+    return ScoringPlan(num_rows, needed, topology.chip.usable_memory)
+
+
 def plan_stage(stage: Stage, topology: Topology, search: bool = True) -> StagePlan:
     """Compiles the step as configured, and with `search` bisects the micro-batches that divide a device's rows."""
     assert stage.flops_per_row is not None
@@ -165,21 +203,32 @@ def plan_step(traced: jax.stages.Traced, config: TrainConfig, topology: Topology
     """Compiles a traced step, and reads its costs off the program."""
     chip = topology.chip
     num_devices = len(topology.devices)
+    compiled, needed = _compile(traced, topology)
+    if compiled is None or needed is None:
+        return StepPlan(config, fits=False, needed=needed)
+    sent = sum(costs.traffic(compiled.as_text() or "", num_devices).values())
+    multiplying = costs.matrix_flops(traced.jaxpr, num_devices, chip.width) / chip.peak
+    sending = sent / (chip.ring * 1e9)
+    return StepPlan(config, needed <= chip.usable_memory, needed, sent, seconds=max(multiplying, sending))
+
+
+def _compile(traced: jax.stages.Traced, topology: Topology) -> tuple[jax.stages.Compiled | None, float | None]:
+    """Returns the program, unless it needs too much memory to be compiled, and its GiB, if the compiler says them."""
     try:
         compiled = traced.lower().compile(topology.compiler_options)
     except RuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
         used = re.search(r"(?:Used |temporaries \()([\d.]+)G", str(error))
-        return StepPlan(config, fits=False, needed=float(used[1]) if used else None)
-
+        return None, float(used[1]) if used else None
     usage: Any = compiled.memory_analysis()
     kept = usage.argument_size_in_bytes + usage.output_size_in_bytes - usage.alias_size_in_bytes
-    needed = (kept + usage.temp_size_in_bytes + usage.generated_code_size_in_bytes) / _GIB
-    sent = sum(costs.traffic(compiled.as_text() or "", num_devices).values())
-    multiplying = costs.matrix_flops(traced.jaxpr, num_devices, chip.width) / chip.peak
-    sending = sent / (chip.ring * 1e9)
-    return StepPlan(config, needed <= chip.usable_memory, needed, sent, seconds=max(multiplying, sending))
+    return compiled, (kept + usage.temp_size_in_bytes + usage.generated_code_size_in_bytes) / _GIB
+
+
+def _verdict(needed: float | None, usable: float, fits: bool) -> str:
+    amount = "more than it has" if needed is None else f"{needed:.2f} GiB"
+    return f"need {amount} on each chip, of {usable:.3g} GiB: {'it fits' if fits else 'it does not fit'}."
 
 
 def _rows_per_core(rows: Rows) -> float:

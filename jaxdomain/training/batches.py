@@ -82,12 +82,11 @@ def is_endless(rows: Rows) -> bool:
 
 
 def take(rows: Rows, indices: np.ndarray) -> PyTree:
-    """These rows, stacked, with zeros for `PADDING`."""
+    """Stacks these rows, with zeros for `PADDING`, which comes last."""
     if isinstance(rows, BatchedRows):
         return rows.take(indices)
-    padding = jax.tree.map(np.zeros_like, rows[0]) if PADDING in indices else None
-    picked = [padding if index == PADDING else rows[index] for index in indices.tolist()]
-    return jax.tree.map(lambda *leaves: np.stack(leaves), *picked)
+    picked = [rows[index] for index in indices.tolist() if index != PADDING]
+    return grain.experimental.batch_and_pad(picked or [jax.tree.map(np.zeros_like, rows[0])], batch_size=len(indices))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,11 +121,8 @@ class Batches:
         rows = self.rows.in_epoch(epoch) if isinstance(self.rows, Redrawn) else self.rows
         return take(rows, indices)
 
-    def read(self, start: int = 0, stop: int | None = None, num_workers: int = 0) -> Iterator[PyTree]:
-        """Batches from `start` to `stop`, by default one epoch. Workers are threads that read ahead."""
-        numbers = grain.MapDataset.range(start, self.per_epoch if stop is None else stop)
-        options = grain.ReadOptions(num_threads=num_workers, prefetch_buffer_size=2 * num_workers)
-        return iter(numbers.map(self.__getitem__).to_iter_dataset(options))
+    def one_epoch(self) -> Iterator[PyTree]:
+        return (self[number] for number in range(self.per_epoch))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -28,10 +28,24 @@ class Chained(BatchedRows):
     """
 
     def __init__(self, first: Rows, sizes: Sequence[int], load: Callable[[int], Rows]) -> None:
-        self._first, self._lengths = first, -(-np.array(sizes) * len(first) // max(sizes[0], 1))
-        self._load, self._lock = functools.lru_cache(2 * _MIXED)(load), threading.Lock()
+        self._first = first
+        self._sizes = sizes
+        self._lengths = -(-np.array(sizes) * len(first) // max(sizes[0], 1))  # rounded up
+        self._load = functools.lru_cache(2 * _MIXED)(load)
+        self._lock = threading.Lock()
         self._seed: int | None = None
         self._epoch = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker process gets the first partition, and loads the others itself."""
+        arguments = (self._first, self._sizes, self._load.__wrapped__)
+        return type(self), arguments, {"_seed": self._seed, "_epoch": self._epoch}
+
+    def __copy__(self) -> Self:
+        """A copy shares the partitions that are loaded."""
+        rows = object.__new__(type(self))
+        vars(rows).update(vars(self))
+        return rows
 
     def __len__(self) -> int:
         return int(self._lengths.sum())

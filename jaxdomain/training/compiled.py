@@ -84,7 +84,7 @@ class ShardedStep:
         """Returns the loss's totals for each batch of `rows`, without dropout."""
         split = Split.for_inference(len(rows), self.mesh.size, self.split.max_per_device)
         totals = []
-        for batch in local_batches(rows, split, self.mesh).read():
+        for batch in local_batches(rows, split, self.mesh).one_epoch():
             placed = place_batch(batch, self.mesh)
             with jax.set_mesh(self.mesh):
                 totals.append(self._evaluate(state, self._frozen, placed))

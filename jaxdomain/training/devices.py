@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -100,13 +100,10 @@ def local_batches(rows: Rows, split: Split, mesh: Mesh, seed: int | None = None)
     return Batches(rows, split.batch_size, slots, seed)
 
 
-def training_batches(
-    rows: Rows, config: TrainConfig, mesh: Mesh, batch_size: int, steps: range, shuffle: bool = True
-) -> Iterator[PyTree]:
-    """Yields this host's share of the batches that a run trains on at these steps, which count from 0."""
+def training_batches(rows: Rows, config: TrainConfig, mesh: Mesh, batch_size: int, shuffle: bool = True) -> Batches:
+    """Returns this host's share of the batches that a run trains on."""
     split = Split(batch_size, mesh.size, config.per_device_batch_size)
-    batches = local_batches(rows, split, mesh, config.seed if shuffle else None)
-    return batches.read(steps.start, steps.stop, config.dataloader_num_workers)
+    return local_batches(rows, split, mesh, config.seed if shuffle else None)
 
 
 def place_batch(batch: PyTree, mesh: Mesh) -> PyTree:
@@ -158,7 +155,7 @@ def map_rows(
     params = place_weights(params, devices)
     split = Split.for_inference(batch_size * mesh.size if pad else len(rows), mesh.size, batch_size)
     outputs: list[PyTree] = []
-    for batch in local_batches(rows, split, mesh).read():
+    for batch in local_batches(rows, split, mesh).one_epoch():
         placed = place_batch(batch, mesh)
         with jax.set_mesh(mesh):
             outputs.append(_jit(fn)(params, placed))

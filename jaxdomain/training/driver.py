@@ -14,10 +14,11 @@ from jaxtyping import PyTree
 
 from jaxdomain.errors import InputError, Interrupted
 from jaxdomain.training import meters
-from jaxdomain.training.batches import PADDING, Rows, Split, take
+from jaxdomain.training.batches import PADDING, Batches, Rows, Split, take
 from jaxdomain.training.checkpoints import CheckpointWriter, checkpoint_folder, restore
 from jaxdomain.training.compiled import ShardedStep, StepFn
-from jaxdomain.training.devices import local_batches, to_host, training_batches
+from jaxdomain.training.devices import to_host, training_batches
+from jaxdomain.training.feeding import Workers, read_ahead
 from jaxdomain.training.log import LogRecord
 from jaxdomain.training.optimizer import make_schedule
 from jaxdomain.training.options import Evaluation, Job
@@ -63,14 +64,17 @@ class Driver:
             return
         if checkpoint is not None:
             logger.info("%s: resuming from step %d (%s).", name, self.progress.step, checkpoint)
-        self._announce()
+        mesh = self._step.mesh
+        workers = Workers.choose(self._config, mesh.local_devices, self._job.portable_rows)
+        self._announce(workers)
+        batches = training_batches(rows, self._config, mesh, self.progress.batch_size, shuffle)
         step_fn = self._step.compile(rows[0])
         if not self._job.vouched and self._pads():
-            self._refuse_weight_on_padding(step_fn, rows)
+            self._refuse_weight_on_padding(step_fn, batches)
         self._start_from(checkpoint)
         steps = range(self.progress.step, self.progress.num_steps)
-        batches = training_batches(rows, self._config, self._step.mesh, self.progress.batch_size, steps, shuffle)
-        self._take_steps(step_fn, batches)
+        with contextlib.closing(read_ahead(batches, steps, workers)) as ahead:
+            self._take_steps(step_fn, ahead)
 
     def _start_from(self, checkpoint: epath.Path | None) -> None:
         if checkpoint is None:
@@ -188,10 +192,9 @@ class Driver:
         held_out = self._evaluation.num_rows
         return held_out > 0 and Split.for_inference(held_out, split.num_devices, split.max_per_device).pads(held_out)
 
-    def _refuse_weight_on_padding(self, step_fn: StepFn, rows: Rows) -> None:
+    def _refuse_weight_on_padding(self, step_fn: StepFn, batches: Batches) -> None:
         """Tries the step on nothing but padding, with a state that is gone before the run's own is made."""
-        slots = local_batches(rows, self._step.split, self._step.mesh).slots
-        padding = take(rows, np.full(len(slots), PADDING))
+        padding = take(batches.rows, np.full(len(batches.slots), PADDING))
         _, result = step_fn(self._step.first_state(), padding)
         if weight := float(result.totals.weight):
             raise InputError(
@@ -200,7 +203,7 @@ class Driver:
                 "and return the sum of those weights as the weight."
             )
 
-    def _announce(self) -> None:
+    def _announce(self, workers: Workers) -> None:
         split = self._step.split
         progress = self.progress
         name = self._job.name
@@ -214,6 +217,8 @@ class Driver:
             f"accumulated x {split.num_devices} {self._step.mesh.devices[0].device_kind})",
             f"{progress.num_steps:,} steps ({progress.num_steps / progress.steps_per_epoch:,.1f} epochs)",
         ]
+        if workers.count:
+            parts.append(f"{workers.count} {'processes' if workers.are_processes else 'threads'} making batches")
         logger.info("%s: %s.", name, ", ".join(parts))
 
 

@@ -69,7 +69,7 @@ class Evaluation:
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    """What the log and the checkpoints say of a run.
+    """What the loop is told about a run, for its log, its checkpoints and its workers.
 
     Attributes:
         name: Names the checkpoints' folder, and is the `stage` of this run's records in log.jsonl.
@@ -79,6 +79,7 @@ class Job:
         facts: More to say in the opening message.
         vouched: The caller vouches that `fingerprint` tells its weights, rows and loss from any others, and that the
             loss gives padding no weight. Then `train` need not read all rows before it starts.
+        portable_rows: The rows can be pickled and are made without a device, so the workers may be processes.
     """
 
     name: str = "train"
@@ -87,3 +88,4 @@ class Job:
     flops_per_row: float | None = None
     facts: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     vouched: bool = False
+    portable_rows: bool = False

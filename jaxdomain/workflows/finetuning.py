@@ -11,6 +11,7 @@ import numpy as np
 import optax
 
 from jaxdomain import training
+from jaxdomain.config.anchoring import Anchoring
 from jaxdomain.config.labels import LabelsConfig
 from jaxdomain.config.model import DomainTransformerConfig
 from jaxdomain.config.sizing import Sizing
@@ -77,6 +78,8 @@ class Finetuning:
         self.first_rows = self.dataset.rows(self.dataset.indices("train"), model.config.anchoring)
         head = sizing.head(model.head_config, self._num_informative())
         self.model = model.clone(head_config=head)
+        # No method, or each worker process would be sent all of this with its weights.
+        self.train_rows_of = functools.partial(_train_rows, model.config.anchoring, self.first_rows.capacity)
         self.rows = join_rows(datasets.map(self.train_rows_of, first=self.first_rows))
         self.untrained = self._describe(earlier)
         self.validation = Validation(self.dataset, self.untrained)
@@ -123,10 +126,6 @@ class Finetuning:
         features = self.dataset.features.take(slice(1))
         variables = jax.jit(head_of(self.model).init)(jax.random.key(self.config.seed), embedding, features)
         return jax.device_get(variables["params"])
-
-    def train_rows_of(self, later: FinetuneDataset) -> FinetuneRows:
-        """A later partition's rows hold as many examples as the first's, so that one compiled step serves all."""
-        return later.rows(later.indices("train"), self.model.config.anchoring, self.first_rows.capacity)
 
     def _num_informative(self) -> int:
         """Where one class is rare, it is the examples of the others that say how much a head can learn."""
@@ -265,3 +264,8 @@ def _cross_penalty(weight: float, params: Params) -> jax.Array:
     layers = [layer for name, layer in params["head"]["dcn"].items() if name.startswith("cross")]
     kernels = [layer[factor]["kernel"] for layer in layers for factor in "uv"]
     return weight * optax.tree.norm(kernels, squared=True)
+
+
+def _train_rows(anchoring: Anchoring | None, capacity: int, later: FinetuneDataset) -> FinetuneRows:
+    """A later partition's rows hold as many examples as the first's, so that one compiled step serves all."""
+    return later.rows(later.indices("train"), anchoring, capacity)

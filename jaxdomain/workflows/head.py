@@ -28,6 +28,8 @@ _MAX_LINEAR_EXAMPLES = 20_000
 class HeadStage(FinetuningStage):
     """A row is one example: its embedding, its features, its label and its weight."""
 
+    portable_rows = False  # the devices make the embeddings
+
     def __init__(self, tuning: Finetuning, config: FinetuneConfig) -> None:
         super().__init__(tuning, config)
         self.name = LAST_STAGE if tuning.config.mode == "frozen" else HEAD_STAGE

@@ -23,7 +23,7 @@ from jaxdomain.seen import Seen
 from jaxdomain.tables import EventLog
 from jaxdomain.workflows import fingerprints
 from jaxdomain.workflows.earlier import EarlierRun
-from jaxdomain.workflows.kinds import lesson_for
+from jaxdomain.workflows.kinds import Lesson, lesson_for
 from jaxdomain.workflows.shaping import configure, init_params
 from jaxdomain.workflows.spec import RunSpec
 from jaxdomain.workflows.stage import Stage, Weights, join_rows
@@ -87,6 +87,8 @@ class Pretraining(Stage):
             train, held_out = first.split(config.eval_share)
         self.held_out = held_out
         self._first_rows = self._lesson.rows_of(train)
+        # No method, or each worker process would be sent this stage with its weights.
+        self._rows_of = functools.partial(_rows_of, self._lesson)
         partitions = self.datasets.map(self._rows_of, first=self._first_rows)
         first_size, *later_sizes = partitions.sizes
         sizes = [first_size * train.num_events // first.num_events, *later_sizes]
@@ -158,5 +160,6 @@ class Pretraining(Stage):
             statistics["objectives"] = {name: describe(each) for name, each in self.own_objectives.items()}
         return SavedModel(config, sample.tokenizer, statistics=statistics, seen=seen, dimensions=log.dimensions)
 
-    def _rows_of(self, dataset: PackedDataset) -> training.Rows:
-        return self._lesson.rows_of(dataset) if dataset.num_events else ()
+
+def _rows_of(lesson: Lesson, dataset: PackedDataset) -> training.Rows:
+    return lesson.rows_of(dataset) if dataset.num_events else ()

@@ -21,6 +21,7 @@ from jaxdomain.saved import Params, SavedModel, flatten
 from jaxdomain.training.chained import Chained
 from jaxdomain.training.datasets import RowDataset
 from jaxdomain.training.devices import make_mesh, to_host, training_batches
+from jaxdomain.training.feeding import Workers, read_ahead
 from jaxdomain.training.step import PenaltyFn
 
 
@@ -44,6 +45,7 @@ class Stage(abc.ABC):
         loss_fn: For `train_step`.
         penalty_fn: For `train_step`, if the config asks for a penalty on the weights.
         learning_rates: Peak rates of their own, for top-level keys of the weights.
+        portable_rows: Whether worker processes can make the rows, which they cannot if that takes a device.
         flops_per_row: Of a forward and a backward pass, as far as they count towards the MFU.
     """
 
@@ -54,6 +56,7 @@ class Stage(abc.ABC):
     loss_fn: LossFn
     penalty_fn: PenaltyFn | None = None
     learning_rates: Mapping[str, float] | None = None
+    portable_rows: bool = True
     flops_per_row: float = 0
 
     @abc.abstractmethod
@@ -95,7 +98,10 @@ class Stage(abc.ABC):
 
     def batches(self) -> Iterator[PyTree]:
         """This host's share of the batches that `run` trains on, in their order."""
-        return training_batches(self.rows.source, self.config, make_mesh(), self.batch_size, range(self.num_steps))
+        mesh = make_mesh()
+        batches = training_batches(self.rows.source, self.config, mesh, self.batch_size)
+        workers = Workers.choose(self.config, mesh.local_devices, self.portable_rows)
+        return read_ahead(batches, range(self.num_steps), workers)
 
     def save(self, params: Params, path: storage.PathLike) -> None:
         """Writes a saved model with these weights, which `jd.load` and the commands open. Every host must call it."""
@@ -123,6 +129,9 @@ class Stage(abc.ABC):
         callback: training.Callback | None = None,
     ) -> training.Run:
         """Runs our loop on this stage. The job's fingerprint must cover the first weights, the rows and the loss."""
+        job = dataclasses.replace(
+            job, name=self.name, flops_per_row=self.flops_per_row, vouched=True, portable_rows=self.portable_rows
+        )
         return training.train(
             self.module.apply,
             self.params if state is None else state,
@@ -131,7 +140,7 @@ class Stage(abc.ABC):
             loss_fn=self.loss_fn,
             adaptation=training.Adaptation(self.weights.frozen, self.learning_rates, self.penalty_fn),
             evaluation=evaluation,
-            job=dataclasses.replace(job, name=self.name, flops_per_row=self.flops_per_row, vouched=True),
+            job=job,
             callback=callback,
         )
 

@@ -15,7 +15,7 @@ from jaxdomain.errors import InputError
 from jaxdomain.hardware import costs
 from jaxdomain.hardware.chips import TPUS
 from jaxdomain.hardware.lowering import accelerator_stages
-from jaxdomain.hardware.sizing import Speed, plan_stage, plan_step
+from jaxdomain.hardware.sizing import Speed, plan_scoring, plan_stage, plan_step
 from jaxdomain.hardware.topology import Topology, describe
 from jaxdomain.training import Arrays
 from jaxdomain.training.datasets import RowDataset
@@ -99,15 +99,15 @@ def test_the_chips_are_held_back_by_their_products_or_by_their_traffic():
 
 
 @pytest.mark.parametrize(
-    ("core", "threads", "words"),
+    ("core", "workers", "words"),
     [
         (50, 1, "5.0% (an estimate), set by the host"),
         (50, 4, "20.0%"),
         (900, 1, "80.0% (an estimate), set by the chips"),
     ],
 )
-def test_no_ceiling_leaves_the_host_out(core, threads, words):
-    speed = Speed(peak=1000, chips=800, core=core, threads=threads)
+def test_no_ceiling_leaves_the_host_out(core, workers, words):
+    speed = Speed(peak=1000, chips=800, core=core, workers=workers)
     assert f"MFU at most {words}" in str(speed)
     assert speed.cores_needed == {50: 16, 900: 1}[core]
 
@@ -128,7 +128,15 @@ def test_a_run_compiles_for_gpus(tmp_path, topology, usable):
     path = write_run(tmp_path, finetune={"mode": "frozen"})
     command = [sys.executable, "-m", "jaxdomain", "plan", path, "--topology", topology, "--no-search"]
     process = subprocess.run(command, capture_output=True, text=True)
-    assert f"of {usable} GiB: it fits" in process.stdout and "set by the host" in process.stdout, process.stderr
+    assert f"of {usable} GiB: it fits" in process.stdout and "MFU at most" in process.stdout, process.stderr
+
+
+@pytest.mark.slow
+def test_scoring_is_planned_with_the_batch_that_it_takes(tmp_path):
+    _, joint = accelerator_stages(RunTables.read(jd.RunConfig.read(write_run(tmp_path))))
+    plan = plan_scoring(joint.tuning, cpus_as_v5e())
+    assert str(plan).startswith("scoring: 256 rows in fp32 need") and plan.fits
+    assert not plan._replace(usable=plan.needed / 2).fits
 
 
 @pytest.mark.slow

@@ -30,14 +30,13 @@ def test_an_epoch_has_each_row_once_and_batches_do_not_depend_on_hosts(length, s
 
 
 @pytest.mark.parametrize("in_memory", [True, False])
-def test_order_follows_seed_and_epoch_but_not_workers(in_memory):
-    def read(seed, **options):
-        return [batch.tolist() for batch in Batches(numbered(20, in_memory), 20, np.arange(20), seed).read(**options)]
+def test_order_follows_seed_and_epoch(in_memory):
+    def epochs(seed, count):
+        batches = Batches(numbered(20, in_memory), 20, np.arange(20), seed)
+        return [tuple(batches[epoch].tolist()) for epoch in range(count)]
 
-    orders = read(1, stop=3)
-    assert read(1, start=1, stop=3, num_workers=2) == orders[1:]
-    assert read(None) == [list(range(1, 21))]
-    assert len({tuple(order) for order in orders + read(2, stop=3) + read(None)}) == 7
+    assert epochs(None, 1) == [tuple(range(1, 21))]
+    assert len({*epochs(1, 3), *epochs(2, 3), *epochs(None, 1)}) == 7
 
 
 def test_the_order_of_a_dataset_is_the_one_that_stored_runs_follow():
@@ -68,7 +67,7 @@ def test_chained_partitions_are_shuffled_anew_each_epoch_and_loaded_once_in_it()
         return Arrays(100 * number + 1 + np.arange(sizes[number]))
 
     batches = Batches(Chained(load(0), sizes, load), 7, np.arange(7), seed=0)
-    epochs = [np.concatenate(list(batches.read(start, start + 18))) for start in (0, 18)]
+    epochs = [np.concatenate([batches[start + number] for number in range(18)]) for start in (0, 18)]
     assert sorted(loaded[:6]) == [0, 2, 3, 4, 5, 6] and (epochs[0] != epochs[1]).mean() > 0.8
     expected = [100 * number + 1 + row for number, size in enumerate(sizes) for row in range(size)]
     assert all(sorted(epoch[epoch > 0]) == expected for epoch in epochs)

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 
+import jax
 import numpy as np
 import polars as pl
 import pytest
@@ -109,6 +110,16 @@ def test_all_examples_are_scored_and_the_report_says_that_it_is_on_a_sample(fini
     assert metrics["all"]["test"]["brier"] == pytest.approx(((test["score"] - test["label"]) ** 2).mean())
     assert f"of {len(test)} test examples" in (finished / "run/report.html").read_text()
     assert len(scorer.saved.seen.events.users) == 150
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("make_stage", "key"), [(jd.pretraining, "pretrain"), (jd.finetuning, "finetune")])
+def test_a_worker_process_makes_the_batches_that_the_loop_would(finished, make_stage, key):
+    def batches(workers):
+        config = jd.RunConfig.read(finished / "config.yaml", {key: {"dataloader_num_workers": workers}})
+        return list(make_stage(config).batches())
+
+    jax.tree.map(np.testing.assert_array_equal, batches(1), batches(0))
 
 
 @pytest.mark.slow
