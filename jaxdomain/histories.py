@@ -1,8 +1,7 @@
 """Tokenized histories, and plans that lay pieces of them out in rows."""
 
 import dataclasses
-import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -136,25 +135,6 @@ def pad(values: np.ndarray, length: int, dtype: type) -> np.ndarray:
     padded: np.ndarray = np.zeros((length, *values.shape[1:]), dtype)
     padded[: len(values)] = values
     return padded
-
-
-def first_fit(sizes: Iterable[Sequence[int]], room: Sequence[int], num_open: int) -> list[list[int]]:
-    """Each row's pieces, by number. A piece goes into the first open row that has room for each of its sizes.
-
-    When a row beyond `num_open` is needed, the oldest is closed. Stored runs resume on this exact order.
-    """
-    rows: list[list[int]] = []
-    free: dict[int, Sequence[int]] = {}
-    for piece, size in enumerate(sizes):
-        row = next((row for row, left in free.items() if all(map(operator.le, size, left))), len(rows))
-        if row == len(rows):
-            if len(free) == num_open:
-                del free[min(free)]
-            free[row] = room
-            rows.append([])
-        rows[row].append(piece)
-        free[row] = tuple(map(operator.sub, free[row], size))
-    return rows
 
 
 def search_sorted_runs(values: np.ndarray, low: np.ndarray, high: np.ndarray, limits: np.ndarray) -> np.ndarray:

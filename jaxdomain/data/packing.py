@@ -1,14 +1,13 @@
 """The packing plan: which pieces of which histories fill each row. It is made once, before training."""
 
-import grain
 import numpy as np
 
 from jaxdomain.histories import Histories, Plan
+from jaxdomain.packer import pack_pieces
 
 Piece = tuple[int, int]  # start, length
 
 _TARGET_FILL = 0.99
-_OPEN_ROWS = 64
 
 
 def plan_packing(histories: Histories, starts: np.ndarray, stops: np.ndarray, row_length: int) -> Plan:
@@ -25,30 +24,10 @@ def plan_packing(histories: Histories, starts: np.ndarray, stops: np.ndarray, ro
             rows.append([(start, length)])
             start += length
         remainders.append((start, stop - start))
-    packed = _first_fit([length for _, length in remainders], row_length)
+    lengths = np.array([length for _, length in remainders])
+    packed = pack_pieces({"positions": lengths}, room={"positions": row_length})
     rows += [[remainders[piece] for piece in row] for row in packed]
     return Plan.of(_fill_gaps(histories, rows, row_length), row_length)
-
-
-def _first_fit(lengths: list[int], row_length: int) -> list[list[int]]:
-    """Each row's pieces, by their numbers.
-
-    Grain packs stand-ins that hold only the number of their piece. What it yields is kept as the plan, so that a row
-    can be found by its index, on any host and after any resume.
-    """
-
-    def stand_in(piece: int) -> dict[str, np.ndarray]:
-        return {"piece": np.full(lengths[piece], piece + 1, np.int32)}  # 0 is the padding
-
-    stand_ins = grain.MapDataset.range(len(lengths)).map(stand_in)
-    rows = grain.experimental.FirstFitPackIterDataset(
-        stand_ins.to_iter_dataset(grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)),
-        length_struct={"piece": row_length},
-        num_packing_bins=_OPEN_ROWS,
-        shuffle_bins=False,
-        meta_features=["piece"],
-    )
-    return [(np.setdiff1d(row["piece"], [0]) - 1).tolist() for row in rows]
 
 
 def _whole_events(histories: Histories, start: int, room: int) -> int:

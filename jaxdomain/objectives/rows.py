@@ -6,10 +6,9 @@ from typing import Self
 
 import numpy as np
 
-from jaxdomain.histories import Plan, first_fit
+from jaxdomain.histories import Plan
 from jaxdomain.objectives.objective import Objective, ObjectiveBatch, Observed
-
-_OPEN_ROWS = 64
+from jaxdomain.packer import pack_pieces
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,8 +30,8 @@ class ObjectiveRows:
         starts, stops = timeline.tiles(bos_entries, bos_entries + 1 + observed.counts[users])
 
         lengths = stops - starts
-        sizes = np.column_stack([lengths, timeline.positions_in(starts, stops)])
-        rows = first_fit(sizes.tolist(), (timeline.capacity, timeline.length), _OPEN_ROWS)
+        sizes = {"entries": lengths, "positions": timeline.positions_in(starts, stops)}
+        rows = pack_pieces(sizes, room={"entries": timeline.capacity, "positions": timeline.length})
         plan = Plan.of([[(starts[piece], lengths[piece]) for piece in row] for row in rows], timeline.capacity)
         return cls(observed, objectives, plan, seed)
 

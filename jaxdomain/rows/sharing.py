@@ -4,12 +4,14 @@ Attention is causal, so examples whose windows start at the same entry can be re
 """
 
 import math
+import operator
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Int
 
-from jaxdomain.histories import Plan, first_fit
+from jaxdomain.histories import Plan
 from jaxdomain.rows.layout import Layout
 
 _MAX_ANCHORS = 64
@@ -67,7 +69,7 @@ def seat_together(layout: Layout, windows: Windows, sharing: Sharing) -> Seating
     groups = [part for group in groups for part in _split(group, capacity)]
     longest = [int(group[-1]) for group in groups]
     sizes = zip(lengths[longest].tolist(), num_positions[longest].tolist(), map(len, groups), strict=True)
-    rows = first_fit(sizes, (layout.capacity, layout.length, capacity), _OPEN_ROWS)
+    rows = _first_fit(sizes, (layout.capacity, layout.length, capacity))
 
     examples = np.full((len(rows), capacity), -1)
     newest = np.zeros((len(rows), capacity), np.int32)
@@ -94,6 +96,25 @@ def _groups(layout: Layout, windows: Windows, pooled: bool) -> list[Group]:
     order = np.lexsort((stops, fixed_stops, starts))
     opens_group = (np.diff(starts[order]) != 0) | (np.diff(fixed_stops[order]) != 0)
     return np.split(order, np.flatnonzero(opens_group) + 1) if len(order) else []
+
+
+def _first_fit(sizes: Iterable[Sequence[int]], room: Sequence[int]) -> list[list[int]]:
+    """Each row's pieces, by number. A piece goes into the first open row that has room for each of its sizes.
+
+    When too many rows are open, the oldest is closed. This is not Grain's packer, because an export scores without it.
+    """
+    rows: list[list[int]] = []
+    free: dict[int, Sequence[int]] = {}
+    for piece, size in enumerate(sizes):
+        row = next((row for row, left in free.items() if all(map(operator.le, size, left))), len(rows))
+        if row == len(rows):
+            if len(free) == _OPEN_ROWS:
+                del free[min(free)]
+            free[row] = room
+            rows.append([])
+        rows[row].append(piece)
+        free[row] = tuple(map(operator.sub, free[row], size))
+    return rows
 
 
 def _split(group: Group, capacity: int) -> list[Group]:
