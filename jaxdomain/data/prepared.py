@@ -1,7 +1,8 @@
 """What `prepare` leaves for the later stages, which read it a partition at a time and never the raw files.
 
 A folder of events has the parsed log. A folder of examples has, for each of its partitions, the examples, their raw
-features and their users' events. If there is just one, its events are the whole log, and are not stored again.
+features and their users' events. If there is just one, its events are the whole log, and are not stored again. A folder
+of histories has the tokens of every partition that the token store does not hold.
 """
 
 import dataclasses
@@ -21,12 +22,14 @@ from jaxdomain.data.corpus import Corpus
 from jaxdomain.data.finetuning import ExampleConfig, FinetuneDataset
 from jaxdomain.data.partitions import Partitions
 from jaxdomain.data.store import open_store, write_store
+from jaxdomain.data.tokenized import Shards, read_histories
 from jaxdomain.features import Featurizer
+from jaxdomain.histories import Histories
 from jaxdomain.ingest.joins import Dimension
 from jaxdomain.labels import Examples, Holdout, partitioning
 from jaxdomain.schema import Schema
 from jaxdomain.seen import Seen
-from jaxdomain.tables import EventLog
+from jaxdomain.tables import EventLog, Shard
 from jaxdomain.tables.stored import open_log, write_frame, write_log
 from jaxdomain.tasks import Task
 from jaxdomain.tokenizer import TOKENIZER_FILE, DomainTokenizer
@@ -60,26 +63,46 @@ class Labelled(NamedTuple):
 
 
 def write_tokens(folder: pathlib.Path, log: EventLog, tokenizer: DomainTokenizer) -> None:
-    """Writes the tokenizer and the log's tokens. Those of a large log are made as each partition is loaded."""
+    """Writes the tokenizer and the log's tokens. Those of a large log go into a folder of histories."""
     (folder / TOKENIZER_FILE).write_text(tokenizer.to_json(), encoding="utf-8")
     if not log.shuffled:
         write_store(folder, log, tokenizer)
 
 
-def open_corpora(
-    folder: epath.Path, log: EventLog, holdout: Holdout, tokenizer: DomainTokenizer, fingerprint: str
-) -> Partitions[Corpus]:
-    """The log as tokens, from the folder that `write_tokens` wrote."""
+def shards_to_tokenize(log: EventLog, examples: "PreparedExamples | None") -> Shards:
+    """The partitions that belong in a folder of histories. A small log with few examples has none."""
+    shards = {} if examples is None else examples.own_shards()
+    if log.shuffled:
+        shards |= {f"events-{number:05}": partition.load for number, partition in enumerate(log.partitions)}
+    return shards
+
+
+class PreparedTokens(NamedTuple):
+    """A run's tokenizer, and where to find what it has made of the events."""
+
+    tokenizer: DomainTokenizer
+    store: epath.Path
+    histories: Folder | None
+    fingerprint: str
+
+    def of_partition(self, name: str) -> Histories:
+        """The tokens of a partition that `shards_to_tokenize` names."""
+        assert self.histories is not None
+        return read_histories(self.histories.read, name)
+
+
+def open_corpora(log: EventLog, holdout: Holdout, tokens: PreparedTokens) -> Partitions[Corpus]:
+    """The log as tokens."""
     if not log.shuffled:
-        return Partitions.whole(Corpus(log, holdout, tokenizer, open_store(folder)), log.num_events)
+        return Partitions.whole(Corpus(log, holdout, tokens.tokenizer, open_store(tokens.store)), log.num_events)
 
     def load(number: int) -> Corpus:
         users = log.partitions[number].users
         own_holdout = Holdout(holdout.limits[users], None if number else holdout.examples)
-        return Corpus.of(log.only(users), own_holdout, tokenizer)
+        return Corpus(log.only(users), own_holdout, tokens.tokenizer, tokens.of_partition(f"events-{number:05}"))
 
     sizes = [int(partition.offsets[-1]) for partition in log.partitions]
-    return Partitions(load(0), sizes, load, fingerprint)
+    return Partitions(load(0), sizes, load, tokens.fingerprint)
 
 
 def write_examples(
@@ -145,7 +168,7 @@ class PreparedExamples:
         return Holdout(self._frame("holdout.parquet")["limit"].to_numpy(), self._examples(cutoffs, []))
 
     def datasets(
-        self, tokenizer: DomainTokenizer, config: ExampleConfig, whole_log: Callable[[], Corpus]
+        self, tokens: PreparedTokens, config: ExampleConfig, whole_log: Callable[[], Corpus]
     ) -> Partitions[FinetuneDataset]:
         """All the examples. `whole_log` gives the corpus of a partition that has no events of its own."""
         target, featurizer = self.fitted
@@ -154,7 +177,7 @@ class PreparedExamples:
             raw = self._frame(f"{number:05}-features.parquet")
             given = [raw[name] for name in featurizer.given]
             examples = self._examples(self._frame(f"{number:05}-examples.parquet"), given)
-            corpus = self._own_corpus(number, examples, tokenizer) or whole_log()
+            corpus = self._own_corpus(number, examples, tokens) if self._logs[number] else whole_log()
             return FinetuneDataset(corpus, examples, target, config, (featurizer, raw))
 
         first, sizes = load(0, config), self.counts("train")
@@ -168,14 +191,26 @@ class PreparedExamples:
         """Of a partition's examples among all."""
         return self._frame(f"{number:05}-examples.parquet")["place"].to_numpy()
 
-    def _own_corpus(self, number: int, examples: Examples, tokenizer: DomainTokenizer) -> Corpus | None:
-        facts = self.folder.facts["logs"][number]
-        if facts is None:
-            return None
-        log = open_log(facts, self.schema, self.folder.read, f"{number:05}-")
-        log = dataclasses.replace(log, dimensions=self.dimensions)
-        limits = self._frame(f"{number:05}-holdout.parquet")["limit"].to_numpy()
-        return Corpus.of(log, Holdout(limits, examples), tokenizer)
+    def own_shards(self) -> dict[str, Callable[[], Shard]]:
+        """The events of each partition that has its own."""
+        numbers = [number for number, facts in enumerate(self._logs) if facts]
+        return {f"examples-{number:05}": functools.partial(self._own_shard, number) for number in numbers}
+
+    @property
+    def _logs(self) -> list[dict[str, Any] | None]:
+        return self.folder.facts["logs"]
+
+    def _own_log(self, number: int) -> EventLog:
+        log = open_log(self.folder.facts["logs"][number], self.schema, self.folder.read, f"{number:05}-")
+        return dataclasses.replace(log, dimensions=self.dimensions)
+
+    def _own_shard(self, number: int) -> Shard:
+        (shard,) = self._own_log(number).shards()
+        return shard
+
+    def _own_corpus(self, number: int, examples: Examples, tokens: PreparedTokens) -> Corpus:
+        holdout = Holdout(self._frame(f"{number:05}-holdout.parquet")["limit"].to_numpy(), examples)
+        return Corpus(self._own_log(number), holdout, tokens.tokenizer, tokens.of_partition(f"examples-{number:05}"))
 
     def _frame(self, name: str) -> pl.DataFrame:
         return pl.read_parquet(self.folder.read(name))

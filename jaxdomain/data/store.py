@@ -16,6 +16,9 @@ from jaxdomain.tokenizer import DomainTokenizer
 
 logger = logging.getLogger(__name__)
 
+Overflow = collections.Counter[str]
+"""For each text field, the events in which it had more pieces than slots."""
+
 
 def encode_log(log: EventLog, tokenizer: DomainTokenizer) -> Histories:
     """A log's histories, in memory."""
@@ -54,7 +57,7 @@ def _mapped(folder: pathlib.Path) -> Histories:
 
 def _chunks(log: EventLog, tokenizer: DomainTokenizer) -> Iterator[dict[str, np.ndarray]]:
     """Each shard's arrays, renumbered so that they concatenate into those of the whole log."""
-    overflow: collections.Counter[str] = collections.Counter()
+    overflow: Overflow = collections.Counter()
     position = event = 0
     for shard in log.shards():
         histories = tokenizer.encode_shard(shard, overflow)
@@ -67,8 +70,13 @@ def _chunks(log: EventLog, tokenizer: DomainTokenizer) -> Iterator[dict[str, np.
             "ends": histories.ends + position,
         } | ({} if histories.values is None else {"values": histories.values})
         position, event = position + len(histories.tokens), event + len(histories.times)
+    report_overflow(overflow, event, tokenizer)
+
+
+def report_overflow(overflow: Overflow, num_events: int, tokenizer: DomainTokenizer) -> None:
+    """Says which texts were cut to their slots."""
     for field, count in (+overflow).items():
         logger.info(
-            "'%s' has more than %d pieces in %s of %s events (%.1f%%); the first are kept. See tokenizer.text_slots.",
-            *(field, tokenizer.text_slots, f"{count:,}", f"{event:,}", 100 * count / event),
+            f"'{field}' has more than {tokenizer.text_slots} pieces in {count / num_events:.1%} of the events; "
+            "the first are kept. See tokenizer.text_slots."
         )

@@ -10,7 +10,16 @@ from etils import epath
 
 from jaxdomain import storage, workers
 from jaxdomain.data import Corpus, FinetuneDataset, Partitions
-from jaxdomain.data.prepared import Folder, PreparedExamples, open_corpora, write_examples, write_tokens
+from jaxdomain.data.prepared import (
+    Folder,
+    PreparedExamples,
+    PreparedTokens,
+    open_corpora,
+    shards_to_tokenize,
+    write_examples,
+    write_tokens,
+)
+from jaxdomain.data.tokenized import Shards, write_histories
 from jaxdomain.errors import ChangedError, DamagedError, InputError
 from jaxdomain.ingest.finding import version_of
 from jaxdomain.ingest.times import show
@@ -29,7 +38,8 @@ from jaxdomain.workflows.spec import RunSpec
 
 logger = logging.getLogger(__name__)
 
-STORE_KIND, EVENTS, EXAMPLES = "token store", "events", "examples"
+STORE_KIND = "token store"
+EVENTS, EXAMPLES, HISTORIES = "events", "examples", "histories"
 
 
 def prepare(spec: RunSpec, results: StageResults, needs_valid: bool) -> list[str]:
@@ -51,6 +61,8 @@ def prepare(spec: RunSpec, results: StageResults, needs_valid: bool) -> list[str
                     "users, or stop before evaluating with `jaxdomain finetune`."
                 )
             _prepare_tokens(spec, results, prepared)
+            if shards := shards_to_tokenize(prepared.log, prepared.examples):
+                names.append(_prepare_histories(root, prepared, shards))
     except InputError:
         _delete(root, _folders(root) - before if before else ())
         raise
@@ -68,13 +80,14 @@ class Prepared:
 
     @functools.cached_property
     def log(self) -> EventLog:
-        folder = self._folder(0, EVENTS)
+        folder = self._folder(EVENTS)
         return open_log(folder.facts["log"], self.spec.config.events.to_schema(), folder.read)
 
     @functools.cached_property
     def examples(self) -> PreparedExamples | None:
-        log = self.log
-        return PreparedExamples(self._folder(1, EXAMPLES), log.schema, log.dimensions) if self.names[1:] else None
+        if self.spec.config.labels is None:
+            return None
+        return PreparedExamples(self._folder(EXAMPLES), self.log.schema, self.log.dimensions)
 
     @functools.cached_property
     def holdout(self) -> Holdout:
@@ -91,15 +104,21 @@ class Prepared:
 
     @functools.cached_property
     def corpora(self) -> Partitions[Corpus]:
-        folder = self.results.folder / TOKENS
-        return open_corpora(folder, self.log, self.holdout, self.tokenizer, storage.digest(self.fingerprint))
+        return open_corpora(self.log, self.holdout, self._tokens)
 
     def datasets(self) -> Partitions[FinetuneDataset]:
         assert self.examples is not None
-        return self.examples.datasets(self.tokenizer, self.spec.example_config(), lambda: self.corpora.first)
+        return self.examples.datasets(self._tokens, self.spec.example_config(), lambda: self.corpora.first)
 
-    def _folder(self, number: int, kind: str) -> Folder:
-        if not (path := self.results.folder / PREPARED / self.names[number]).exists():
+    @functools.cached_property
+    def _tokens(self) -> PreparedTokens:
+        has_histories = any(name.startswith(HISTORIES) for name in self.names)
+        histories = self._folder(HISTORIES) if has_histories else None
+        return PreparedTokens(self.tokenizer, self.results.folder / TOKENS, histories, storage.digest(self.fingerprint))
+
+    def _folder(self, kind: str) -> Folder:
+        (name,) = (name for name in self.names if name.startswith(kind))
+        if not (path := self.results.folder / PREPARED / name).exists():
             raise InputError(f"This host cannot see {path}. All hosts need the same output, on a shared disk or gs://.")
         return Folder.open(path, f"folder of {kind}")
 
@@ -134,6 +153,15 @@ def _prepare_examples(spec: RunSpec, root: epath.Path, prepared: Prepared) -> st
 
     fingerprint = fingerprints.of_examples(spec, prepared.names[0])
     return _kept(root, EXAMPLES, fingerprint, filter(None, [labels.path, labels.features]), write)
+
+
+def _prepare_histories(root: epath.Path, prepared: Prepared, shards: Shards) -> str:
+    def write(folder: epath.Path) -> dict[str, Any]:
+        write_histories(folder, shards, prepared.tokenizer)
+        return {}
+
+    fingerprint = {"prepared": list(prepared.names), "tokenizer": storage.digest(prepared.tokenizer.to_json())}
+    return _kept(root, HISTORIES, fingerprint, [], write)
 
 
 def _kept(
@@ -171,7 +199,7 @@ def _is_current(folder: epath.Path, kind: str, fingerprint: Fingerprint, listing
 
 
 def _folders(root: epath.Path) -> set[str]:
-    return {path.name for path in storage.starting_with(root, f"{EVENTS}-", f"{EXAMPLES}-")}
+    return {path.name for path in storage.starting_with(root, f"{EVENTS}-", f"{EXAMPLES}-", f"{HISTORIES}-")}
 
 
 def _delete(root: epath.Path, names: Iterable[str]) -> None:

@@ -15,6 +15,7 @@ from polars.testing import assert_frame_equal
 import jaxdomain as jd
 from jaxdomain import storage, training
 from jaxdomain.config.settings import Settings
+from jaxdomain.data.store import encode_log
 from jaxdomain.labels import read_examples
 from jaxdomain.saved import SavedModel
 from jaxdomain.scoring import blocks, jobs
@@ -53,6 +54,16 @@ def test_partitions_hold_each_example_once_with_its_users_events_and_features(tm
     assert stored.tokenizer == jd.DomainTokenizer.fit(
         log, log.schema, holdout=examples, config=stored.spec.config.tokenizer
     )
+
+
+def test_a_partition_is_loaded_with_the_tokens_that_were_prepared(tmp_path, monkeypatch):
+    stored = prepared(write(tmp_path))
+    with monkeypatch.context() as patch:
+        patch.delattr(jd.DomainTokenizer, "encode_shard")
+        corpora = [*stored.corpora, *(dataset.corpus for dataset in stored.datasets())]
+    assert len(corpora) > 10
+    for corpus in corpora:
+        np.testing.assert_equal(vars(corpus.histories), vars(encode_log(corpus.log, stored.tokenizer)))
 
 
 def test_the_files_are_read_again_only_if_their_listing_has_changed(tmp_path, caplog):
