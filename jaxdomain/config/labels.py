@@ -30,6 +30,40 @@ Text = Annotated[str, BeforeValidator(_as_text)]
 Share = Annotated[float, pydantic.Field(ge=0, lt=1)]
 
 
+class Range(Record):
+    """The numbers from `min` to `max`, both included."""
+
+    min: pydantic.FiniteFloat | None = None
+    max: pydantic.FiniteFloat | None = None
+
+    def __str__(self) -> str:
+        if self.min is None:
+            return f"at most {self.max:,.12g}"
+        return f"at least {self.min:,.12g}" if self.max is None else f"{self.min:,.12g} to {self.max:,.12g}"
+
+    @pydantic.model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.min is None and self.max is None:
+            raise ValueError("a range needs `min`, `max` or both")
+        if self.min is not None and self.max is not None and self.min > self.max:
+            raise ValueError("`min` is above `max`; swap them")
+        return self
+
+
+def _as_condition(value: Any) -> Any:
+    """Says what is wrong once, where pydantic would say it for each of the three forms."""
+    if isinstance(value, dict) and value.keys() <= Range.model_fields.keys():
+        return Range(**value)
+    values = value if isinstance(value, list | tuple) else [value]
+    if isinstance(value, Range) or (values and all(isinstance(_as_text(each), str | int | float) for each in values)):
+        return value
+    raise ValueError("must be a value, a list such as [a, b], or a range such as {min: 20, max: 50}")
+
+
+Condition = Annotated[Text | tuple[Text, ...] | Range, BeforeValidator(_as_condition)]
+"""What a column must be: this value, one of these, or in this range."""
+
+
 class LabelRule(Record):
     """Labels made from what the log holds in the `horizon` from each cutoff."""
 
@@ -39,8 +73,8 @@ class LabelRule(Record):
     """Of several tables, the one whose events count. `field` and `where` then name its columns."""
     field: str | None = None
     """For `sum`: the amount or number field to add up."""
-    where: dict[str, Text] = pydantic.Field(default_factory=dict)
-    """Count only events with these categories, such as {department: FUEL}."""
+    where: dict[str, Condition] = pydantic.Field(default_factory=dict)
+    """Count only events that meet all of these, such as {department: [FUEL, DELI], amount: {min: 20}}."""
     cutoffs: tuple[Text, ...] = ()
     """The cutoffs, as ISO dates or times."""
     every: Period | None = None

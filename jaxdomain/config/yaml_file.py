@@ -14,6 +14,7 @@ _TEXT_KEYS = {
     *("output", "init_from"),
     *("user", "time", "id", "per", "constant_user", "sheet", "key", "name", "table"),
     *("cutoff", "label", "column", "split", "weight", "field", "positive"),
+    *("where", "segments"),
 }
 """The keys whose values are names, which YAML must not take for numbers, dates or booleans."""
 
@@ -57,6 +58,13 @@ class _LiteralLoader(yaml.SafeLoader):
                 raise yaml.MarkedYAMLError(problem=f"the key '{key.value}' is repeated", problem_mark=key.start_mark)
             names.add(key.value)
             key.tag = self.DEFAULT_SCALAR_TAG
-            if key.value in _TEXT_KEYS and isinstance(value, yaml.ScalarNode) and not value.tag.endswith("null"):
-                value.tag = self.DEFAULT_SCALAR_TAG
+            if key.value in _TEXT_KEYS and (key.value == "where" or not isinstance(value, yaml.MappingNode)):
+                self._keep_as_text(value)
         return super().construct_mapping(node, deep)
+
+    def _keep_as_text(self, node: yaml.Node) -> None:
+        if isinstance(node, yaml.ScalarNode):
+            node.tag = node.tag if node.tag.endswith("null") else self.DEFAULT_SCALAR_TAG
+            return
+        for child in node.value:
+            self._keep_as_text(child[1] if isinstance(node, yaml.MappingNode) else child)

@@ -10,7 +10,7 @@ from jaxdomain.config.labels import LabelRule, LabelsConfig
 from jaxdomain.errors import InputError
 from jaxdomain.ingest.names import listing
 from jaxdomain.ingest.times import show
-from jaxdomain.ingest.values import as_text
+from jaxdomain.labels.conditions import check_values, in_words, matching
 from jaxdomain.labels.cutoffs import limits_of, parse_cutoff, parse_cutoffs
 from jaxdomain.labels.gaps import find_gaps, tolerated_silence
 from jaxdomain.labels.table import ExampleTable
@@ -27,6 +27,7 @@ def apply_rule(log: EventLog, config: LabelsConfig) -> ExampleTable:
     assert config.rule is not None
     rule = _in_terms_of(log, config.rule)
     outcomes = without_strays(log if rule.table is None else only_table(log, rule.table))
+    check_values(outcomes, rule.where)
     cutoffs, notes = _covered_cutoffs(outcomes, rule, config)
     cutoffs, gap_notes = _clear_of_gaps(cutoffs, outcomes, rule, config)
     limits = limits_of(cutoffs, log, config.delay)
@@ -37,7 +38,7 @@ def apply_rule(log: EventLog, config: LabelsConfig) -> ExampleTable:
     pieces = []
     num_counted = 0
     for shard in log.shards():
-        counted = _counted_events(shard, rule)
+        counted = matching(shard.of_table(rule.table), rule.where)
         num_counted += len(counted.times)
         activity = _activity(shard, rule)
         everyone = shard.first_user + np.arange(shard.num_users)
@@ -46,7 +47,7 @@ def apply_rule(log: EventLog, config: LabelsConfig) -> ExampleTable:
             labels = _labels(counted, rule, users, start, end)
             pieces.append(pl.DataFrame({"user": users, "cutoff": np.full(len(users), cutoff), "label": labels}))
     if not num_counted:
-        raise InputError(f"No event of {outcomes.name} has {rule.where}. Check the spelling in labels.rule.where.")
+        raise InputError(f"{outcomes.name} has no event where {in_words(rule.where)}. Loosen labels.rule.where.")
     rows = pl.concat(pieces).sort("user", "cutoff")
     if rows.is_empty():
         raise InputError("No user is active at any cutoff. Check the cutoffs and active_within in labels.rule.")
@@ -65,19 +66,19 @@ def _in_terms_of(log: EventLog, rule: LabelRule) -> LabelRule:
         log.table_number(table, "labels.rule.active_in")
     if rule.table is not None:
         log.table_number(rule.table, "labels.rule.table")
-        where = {f"{rule.table}.{name}": value for name, value in rule.where.items()} | {TABLE: rule.table}
+        where = {f"{rule.table}.{name}": value for name, value in rule.where.items()}
         rule = rule.replace(where=where, field=rule.field and f"{rule.table}.{rule.field}")
     fields = log.schema.fields
     numeric = [name for name, field in fields.items() if field.is_numeric]
-    _require_fields("field", [rule.field] if rule.field else [], "numeric", numeric)
-    _require_fields("where", list(rule.where), "category", [name for name in fields if name not in numeric])
+    _require_fields("field", [rule.field] if rule.field else [], "numeric fields", numeric)
+    _require_fields("where", list(rule.where), "fields", list(fields))
     return rule
 
 
 def _require_fields(key: str, names: Sequence[str], kind: str, allowed: Sequence[str]) -> None:
     if wrong := [name for name in names if name not in allowed]:
         raise InputError(
-            f"labels.rule.{key} names '{wrong[0]}', which is not among the {kind} fields: {listing(allowed)}. "
+            f"labels.rule.{key} names '{wrong[0]}', which is not among the {kind}: {listing(allowed)}. "
             "Choose one of those, or add it to events.fields."
         )
 
@@ -183,14 +184,6 @@ def _has_been_active(
     if rule.active_within is not None:
         _, first = activity.locate(users, cutoffs - microseconds(rule.active_within))
     return end > first
-
-
-def _counted_events(shard: Shard, rule: LabelRule) -> Shard:
-    """The events that the target counts."""
-    for name, value in rule.where.items():
-        matches = shard.fields[name].alias("") == as_text(pl.Series([value]))
-        shard = shard.filter(matches.fill_null(False).to_numpy())
-    return shard
 
 
 def _labels(counted: Shard, rule: LabelRule, users: np.ndarray, start: int, end: int) -> np.ndarray:

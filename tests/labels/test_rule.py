@@ -4,7 +4,8 @@ import numpy as np
 import polars as pl
 import pytest
 
-from jaxdomain.config.labels import LabelsConfig
+from jaxdomain.config.labels import LabelsConfig, Range
+from jaxdomain.config.run import RunConfig
 from jaxdomain.config.tables import EventsConfig
 from jaxdomain.errors import InputError
 from jaxdomain.labels import read_examples
@@ -31,6 +32,79 @@ def test_labels_match_a_plain_loop(target, schema):
             if any(-10 <= lag < -2 for lag, _, _ in own):
                 expected.append((user, datetime(cutoff.year, cutoff.month, cutoff.day), label))
     assert examples.keys.with_columns(label=examples.labels).rows() == expected
+
+
+@pytest.fixture(scope="module")
+def groceries(tmp_path_factory):
+    """One user's purchases, whose amounts are powers of two, so that a sum tells which were counted."""
+    folder = tmp_path_factory.mktemp("groceries")
+    products = pl.DataFrame({"product": [1, 2, 3, 4], "aisle": ["FUEL", "DELI", "FROZEN FOOD", None]})
+    products.with_columns(size=pl.Series([1.5, 2, None, 9])).write_csv(folder / "products.csv")
+    days = [date(2024, 1, day) for day in (1, 2, 2, 3, 3, 4)]
+    sales = {"user": 1, "time": days, "product": [1, 1, 2, 3, 4, 2], "amount": [0, 1, 2, 4, 8, 16]}
+    pl.DataFrame(sales | {"till": [7, 7, 8, 7, 9, 7]}).write_csv(folder / "sales.csv")
+    events = EventsConfig(
+        path=str(folder / "sales.csv"),
+        user="user",
+        time="time",
+        fields={"amount": "amount", "till": "category", "aisle": "category", "size": "number"},
+        join=[{"path": str(folder / "products.csv"), "key": "product"}],
+    )
+    return read_events(events.source, events.to_schema(), events.to_parsing())
+
+
+def spend_where(log, where):
+    rule = {"target": "sum", "field": "amount", "cutoffs": ["2024-01-02"], "where": where}
+    config = LabelsConfig.from_json(LabelsConfig(rule=rule, horizon="3d").to_json())
+    return read_examples(None, log, config).labels.item()
+
+
+@pytest.mark.parametrize(
+    ("where", "spend"),
+    [
+        ({"aisle": ["FUEL", " DELI"]}, 1 + 2 + 16),
+        ({"till": [8, 9.0]}, 2 + 8),
+        ({"amount": {"min": 2, "max": 8}}, 2 + 4 + 8),
+        ({"amount": [1, "16.0"]}, 1 + 16),
+        ({"size": {"max": 2}}, 1 + 2 + 16),
+        ({"aisle": ["FUEL", "DELI"], "till": 7, "amount": {"min": 2}}, 16),
+    ],
+)
+def test_conditions_choose_the_events_that_count(groceries, where, spend):
+    assert spend_where(groceries, where) == spend
+
+
+@pytest.mark.parametrize(
+    ("where", "message"),
+    [
+        ({"aisle": ["FUEL", "deli"]}, "'aisle' 'deli'. The nearest values are 'DELI', "),
+        ({"aisle": "FROZEN"}, "nearest values are 'FROZEN FOOD', "),
+        ({"amount": 7}, "'amount' 7. The nearest values are 8, 4, "),
+        ({"amount": {"min": 20}}, "at least 20: its values run from 0 to 16"),
+        ({"amount": "> 5"}, "Give it numbers, or a range"),
+        ({"till": {"min": 8}}, "no amount or number"),
+        ({"aisle": "FUEL", "till": 8}, "no event where aisle is FUEL and till is 8"),
+        ({"product": 1}, "not among the fields"),
+        ({"amount": {"min": 5, "max": 4}}, "`min` is above `max`"),
+        ({"amount": {"minimum": 5}}, "must be a value, a list"),
+        ({"aisle": []}, "must be a value, a list"),
+    ],
+)
+def test_conditions_that_cannot_be_meant_are_refused(groceries, where, message):
+    with pytest.raises(ValueError, match=message):
+        spend_where(groceries, where)
+
+
+def test_a_config_file_keeps_the_values_of_conditions_as_they_were_typed(tmp_path):
+    (tmp_path / "config.yaml").write_text("""
+        output: run
+        events: {path: sales.csv, user: user, time: time, fields: {amount: amount}}
+        labels:
+          horizon: 7d
+          rule: {target: count, every: 7d, where: {till: [010, 1.10], country: NO, amount: {min: 1e3}}}
+    """)
+    where = RunConfig.read(tmp_path / "config.yaml").labels.rule.where
+    assert where == {"till": ("010", "1.10"), "country": "NO", "amount": Range(min=1000)}
 
 
 def test_windows_that_the_log_does_not_cover_are_left_out(log):
