@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from jaxdomain.batch import Anchors
 from jaxdomain.models.anchored import AnchoredTransformer
@@ -20,19 +20,17 @@ from jaxdomain.models.events import Encoded, gather
 from jaxdomain.objectives.objective import Losses, Objective, Observed
 from jaxdomain.objectives.outcomes import (
     COUNT_EDGES,
+    LEAST_TENURE,
+    MAX_RATIO,
     MAX_SHARES,
     RATIO_EDGES,
+    TOTALS_WEIGHT,
     Flows,
     Outcomes,
+    draw_outcomes,
     is_negative,
-    outcomes_after,
 )
 from jaxdomain.rows.anchors import Row
-
-POSITIONS_PER_CUTOFF = 4
-_LEAST_TENURE = 0.02  # in long histories: added to the time that a rate is taken over
-_MAX_RATIO = 100  # of a total to the user's rate, beyond which one cutoff would swamp a step
-_TOTALS_WEIGHT = 0.01  # which keeps their loss out of the gradient's norm
 
 
 class Forecast(NamedTuple):
@@ -62,30 +60,7 @@ class ForecastObjective(Objective):
 
     @nn.nowrap
     def targets(self, observed: Observed, row: Row, rng: np.random.Generator) -> Outcomes:
-        num_cutoffs = max(observed.timeline.length // POSITIONS_PER_CUTOFF, 1)
-        origins, cutoffs = self.draw_cutoffs(row, num_cutoffs, rng)
-        return outcomes_after(observed, row, origins, cutoffs)
-
-    @nn.nowrap
-    def draw_cutoffs(
-        self, row: Row, count: int, rng: np.random.Generator
-    ) -> tuple[Int[np.ndarray, " E"], Int[np.ndarray, " E"]]:
-        """Draws entries of the row, and a cutoff at a random delay after each.
-
-        Where a cutoff falls must not depend on what follows it, as it would if it were drawn within a gap.
-        """
-        horizons = self.anchoring.horizons
-        shortest, middle = horizons[0], horizons[len(horizons) // 2]
-
-        # An entry is as likely as the gap before it is long, so that a burst does not draw all the cutoffs.
-        gaps = np.diff(row.times, prepend=row.times[0]).clip(0, middle)
-        weights = gaps + middle / 20 / self.anchoring.visit_size
-        origins = rng.choice(len(weights), count, p=weights / weights.sum())
-
-        delays = rng.exponential(size=count) * rng.choice([0, shortest, middle], count, p=[0.2, 0.4, 0.4])
-        times = row.times[origins] + delays.astype(np.int64)
-        visit = self.anchoring.visit_length or 1
-        return origins, (times // visit + 1) * visit  # the start of the next visit
+        return draw_outcomes(observed, row, rng)
 
     def __call__(self, model: AnchoredTransformer, encoded: Encoded, targets: Outcomes, train: bool) -> Losses:
         predicted = self.predict(model.readout(encoded, targets.anchors).vectors)
@@ -103,7 +78,7 @@ class ForecastObjective(Objective):
             errors = jnp.where(present, predicted.means - jnp.nan_to_num(true.means), 0)
             terms["values"] = jnp.sum(errors**2, axis=-1) / present.sum(axis=-1).clip(1)
             terms["present"] = optax.sigmoid_binary_cross_entropy(predicted.presence_logits, present).mean(axis=-1)
-        terms["totals"] = _TOTALS_WEIGHT * _totals_loss(predicted.log_ratios, true.totals, usual)
+        terms["totals"] = TOTALS_WEIGHT * _totals_loss(predicted.log_ratios, true.totals, usual)
 
         sums = {name: jnp.where(true.known, losses, 0).sum(axis=(1, 2, 3)) for name, losses in terms.items()}
         logged = {f"forecast/{name}": (each.sum(), true.known.sum()) for name, each in sums.items()}
@@ -155,7 +130,7 @@ class ForecastObjective(Objective):
         past = (is_own & is_past) @ jnp.stack(by_event, axis=-1)
 
         tenures = gather(events.elapsed, gather(events.places, anchors.newest)) + anchors.idle
-        rates = (past + 0.5) / (tenures[..., None] + _LEAST_TENURE)
+        rates = (past + 0.5) / (tenures[..., None] + LEAST_TENURE)
         horizons = np.float32(np.array(self.anchoring.horizons) / self.anchoring.span).reshape(1, 1, 1, -1)
         return Flows(*(rate[..., None, None] * horizons for rate in jnp.unstack(rates, axis=-1)))
 
@@ -164,7 +139,7 @@ def _totals_loss(log_ratios: Flows, totals: Flows, usual: Flows) -> Float[Array,
     """Poisson's deviance, which is least at the mean. A sign that a user never has matters little."""
 
     def deviance(log_ratio: Array, total: Array, usual_total: Array) -> Array:
-        ratio = (total / usual_total).clip(0, _MAX_RATIO)
+        ratio = (total / usual_total).clip(0, MAX_RATIO)
         return jnp.exp(log_ratio) - ratio * (log_ratio + 1) + jax.scipy.special.xlogy(ratio, ratio)
 
     deviances = jax.tree.map(deviance, log_ratios, totals, usual)

@@ -15,13 +15,17 @@ from jaxtyping import Bool, Float, Int, Shaped
 from jaxdomain.batch import Anchors
 from jaxdomain.config.anchoring import ANY_UNIT, Anchoring
 from jaxdomain.histories import concatenated_ranges, search_sorted_runs
-from jaxdomain.objectives.objective import Observed
+from jaxdomain.objectives.observed import Observed
 from jaxdomain.rows.anchors import Row
 
 COUNT_EDGES = np.array([1, 2, 3, 5, 9, 17, 33, 65, 129])
 RATIO_EDGES = 2.0 ** np.array([-20, -2, -1, -0.5, 0, 0.5, 1, 2])
 MAX_SHARES = 24
 MAX_SAMPLE = 8192  # events of one history, or a very busy user's rows would each cost as much as all of it
+POSITIONS_PER_CUTOFF = 4
+LEAST_TENURE = 0.02  # in long histories: added to the time that a rate is taken over
+MAX_RATIO = 100  # of a total to the user's rate, beyond which one cutoff would swamp a step
+TOTALS_WEIGHT = 0.01  # which keeps their loss out of the gradient's norm
 
 
 class Flows(NamedTuple):
@@ -48,6 +52,27 @@ class Outcomes(NamedTuple):
         """The `categories` as shares. They are most of a row, so they travel as counts and the device divides."""
         counts = self.categories.astype(np.float32)
         return counts / counts.sum(axis=-1, keepdims=True).clip(1)
+
+
+def draw_outcomes(observed: Observed, row: Row, rng: np.random.Generator) -> Outcomes:
+    """Draws entries of the row and a cutoff at a random delay after each, and finds what followed.
+
+    Where a cutoff falls must not depend on what follows it, as it would if it were drawn within a gap.
+    """
+    anchoring = observed.timeline.anchoring
+    count = max(observed.timeline.length // POSITIONS_PER_CUTOFF, 1)
+    shortest, middle = anchoring.horizons[0], anchoring.horizons[len(anchoring.horizons) // 2]
+
+    # An entry is as likely as the gap before it is long, so that a burst does not draw all the cutoffs.
+    gaps = np.diff(row.times, prepend=row.times[0]).clip(0, middle)
+    weights = gaps + middle / 20 / anchoring.visit_size
+    origins = rng.choice(len(weights), count, p=weights / weights.sum())
+
+    delays = rng.exponential(size=count) * rng.choice([0, shortest, middle], count, p=[0.2, 0.4, 0.4])
+    times = row.times[origins] + delays.astype(np.int64)
+    visit = anchoring.visit_length or 1
+    next_visits = (times // visit + 1) * visit
+    return outcomes_after(observed, row, origins, next_visits)
 
 
 def outcomes_after(
@@ -79,7 +104,7 @@ def outcomes_after(
 
 
 def is_negative(anchoring: Anchoring, input_ids: Any) -> Any:
-    """Whether each event's first amount is below zero. The ids may be NumPy's or JAX's."""
+    """Whether each event's first amount is below zero. The ids may be NumPy's, JAX's or PyTorch's."""
     sign = anchoring.minus_sign
     return False if sign is None else input_ids[..., sign.slot] == sign.id
 
