@@ -6,6 +6,7 @@ domain_tokenizer.json
 features.json           the feature transforms, for a fine-tuned model
 statistics.json         what the input looked like in training, and how well the model did on valid
 seen.json, seen.safetensors     the record of what it has learned from, by hashed ids
+catalogue.safetensors   for a pre-trained model, how common each category's values are, and their attributes
 joined-N.parquet        the keys and the used columns of each joined table; of a personal one, only the columns' names
 weights.safetensors
 """
@@ -21,6 +22,7 @@ import numpy as np
 import safetensors.numpy
 
 from jaxdomain import storage
+from jaxdomain.catalogue.stock import CATALOGUE_FILE, Catalogue
 from jaxdomain.config.labels import LabelsConfig
 from jaxdomain.config.model import DomainTransformerConfig, HeadConfig, describe
 from jaxdomain.config.presets import EXPERTS
@@ -80,6 +82,7 @@ class SavedModel:
     statistics: dict[str, Any] = dataclasses.field(default_factory=dict)
     seen: Seen = dataclasses.field(default_factory=Seen)
     dimensions: Sequence[Dimension] = ()
+    catalogue: Catalogue | None = None
 
     @property
     def layout(self) -> str:
@@ -131,6 +134,8 @@ class SavedModel:
         }
         if self.featurizer is not None:
             files["features.json"] = self.featurizer.to_json().encode()
+        if self.catalogue is not None:
+            files[CATALOGUE_FILE] = self.catalogue.to_bytes()
         files |= self.seen.files()
         for number, dimension in enumerate(self.stored_dimensions()):
             buffer = io.BytesIO()
@@ -162,6 +167,7 @@ class SavedModel:
             statistics=json.loads(files["statistics.json"]),
             seen=Seen.from_files(files, has_head=config.head is not None),
             dimensions=read_dimensions(config.parsing, files.__getitem__),
+            catalogue=Catalogue.from_bytes(files[CATALOGUE_FILE]) if CATALOGUE_FILE in files else None,
         )
 
     def digest(self) -> str:

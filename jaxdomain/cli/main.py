@@ -22,6 +22,7 @@ COMMANDS = {
     "embed": "Write users' embeddings.",
     "surprise": "Say how odd each event is for its user, with a pre-trained model.",
     "forecast": "Say what each user will do next, with a pre-trained model.",
+    "recommend": "List the likeliest next values of a field for each user, with a pre-trained model.",
     "backtest": "Judge a saved or exported model on new labels, with a report.",
     "compare": "Print one table of several runs, on the same test examples.",
     "export": "Convert a saved model or a checkpoint to PyTorch.",

@@ -12,6 +12,8 @@ from jaxdomain.drafting.measures import are_equal_numbers, are_one_to_one, deter
 from jaxdomain.drafting.sample import Column
 from jaxdomain.ingest.header import UNNAMED
 
+_CATALOGUE_SIZE = 50
+
 
 def calendar_of(times: pl.Series) -> list[np.ndarray]:
     """The date, hour, weekday, month and day of the month of times in microseconds."""
@@ -69,18 +71,27 @@ def _is_row_id(column: Column) -> bool:
     return bool(is_counting or column.share(r"^\d{9,}$") > 0.9) and not column.is_called(words.MONEY)
 
 
-def why_redundant(typed: Mapping[Column, Typed]) -> dict[str, str]:
-    """The columns that repeat another, each with its reason. Of a code and its description, the latter stays."""
+def why_redundant(typed: Mapping[Column, Typed], keeps_catalogues: bool) -> dict[str, str]:
+    """The columns that repeat another, each with its reason. Of a code and its description, the latter stays.
+
+    With `keeps_catalogues`, so does a code that has many values, since those are what `recommend` should list.
+    """
     reasons = {}
     kept: list[Column] = []
     for column in sorted(typed, key=lambda each: not each.is_wordy):
         is_numeric = typed[column].field.is_numeric
         alike = (other for other in kept if typed[other].field.is_numeric == is_numeric)
+        if keeps_catalogues and _is_catalogue(column, typed[column]):
+            alike = (other for other in alike if not other.is_wordy)
         if twin := next((other for other in alike if _repeats(column, other, is_numeric)), None):
             reasons[column.name] = f"says the same as '{twin.name}'"
         else:
             kept.append(column)
     return reasons
+
+
+def _is_catalogue(column: Column, typed: Typed) -> bool:
+    return column.is_code and typed.field.type == "category" and len(column.distinct) >= _CATALOGUE_SIZE
 
 
 def _repeats(column: Column, other: Column, is_numeric: bool) -> bool:

@@ -90,7 +90,7 @@ def propose_table(own: Table, hints: Hints, label_columns: Sequence[str], is_mai
     left_out |= _why_no_fields(rest, user, time, hints.event_label)
     typed = {column: choose_type(column) for column in rest if column.name not in left_out}
     withheld = {column.name: typed.pop(column).field for column in list(typed) if column.name in undated}
-    typed = _best_fields(typed, left_out)
+    typed = _best_fields(typed, left_out, hints)
     if not typed and (is_main or not withheld):
         reasons = left_out | {name: undated[name] for name in withheld}
         why = "; ".join(f"'{name}': {reason}" for name, reason in reasons.items()) or "it has no other column"
@@ -206,9 +206,9 @@ def _why_no_fields(columns: Sequence[Column], user: Column | None, time: _Time, 
     return reasons
 
 
-def _best_fields(typed: Mapping[Column, Typed], left_out: dict[str, str]) -> dict[Column, Typed]:
+def _best_fields(typed: Mapping[Column, Typed], left_out: dict[str, str], hints: Hints) -> dict[Column, Typed]:
     """Those that repeat no other and are within the limit. The rest are added to `left_out`."""
-    left_out |= why_redundant(typed)
+    left_out |= why_redundant(typed, keeps_catalogues=not hints.has_labels)
     distinct = [column for column in typed if column.name not in left_out]
     left_out |= {column.name: f"over the limit of {MAX_FIELDS} fields" for column in distinct[MAX_FIELDS:]}
     return with_scales({column: typed[column] for column in distinct[:MAX_FIELDS]})

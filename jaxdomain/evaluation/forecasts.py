@@ -91,5 +91,5 @@ def _verdict(rows: pl.DataFrame) -> tuple[wording.Outcome, str]:
     if paired.interval is None:
         return "unknown", f"There are too few users to judge the forecasts: {figures}."
     outcome, detail = wording.judge(rmse, paired.difference, paired.interval)
-    relations = {"win": "better than", "loss": "worse than", "tie": "about as good as"}
-    return outcome, f"The forecasts are {relations[outcome]} repeating each user's last period: {figures} ({detail})."
+    relation = wording.RELATIONS[outcome]
+    return outcome, f"The forecasts are {relation} repeating each user's last period: {figures} ({detail})."

@@ -9,6 +9,7 @@ from jaxdomain.tasks.metrics import alert_recall, pr_auc
 MAX_LEAKS_NAMED = 5
 
 Outcome = Literal["win", "loss", "tie", "unknown"]
+RELATIONS = {"win": "better than", "loss": "worse than", "tie": "about as good as"}
 
 
 def figure(value: float | None, sign: str = "") -> str:

@@ -1,6 +1,7 @@
 """Runs an export in PyTorch, from NumPy arrays to NumPy arrays."""
 
 import dataclasses
+import functools
 import pathlib
 import threading
 from collections.abc import Callable
@@ -11,6 +12,8 @@ import torch
 import transformers
 
 from jaxdomain.batch import Features, Tokens
+from jaxdomain.catalogue.ranker import TokenWeights
+from jaxdomain.catalogue.search import OutputLayer, Search, search_on_host
 from jaxdomain.export.folder import read_tensors
 from jaxdomain.export.modules import FieldEmbedding, JointFusionModel
 from jaxdomain.export.sample import Sample
@@ -31,12 +34,27 @@ class TorchBackend:
 
     def embed(self, rows: WindowRows) -> np.ndarray:
         """float [N, D], for each example of the rows."""
+        return self._read(self.module.embed, rows)
+
+    def queries(self, rows: WindowRows) -> np.ndarray:
+        """float [N, D]: what the default model expects of each example's next event."""
+        return self._read(functools.partial(self.module.anchored.query_at, self.module.model), rows)
+
+    def token_weights(self) -> TokenWeights:
+        """The weights that turn a query into logits."""
+        weights = self.module.model.get_input_embeddings().weight, self.module.anchored.next_event.bias
+        return TokenWeights(*(each.detach().float().cpu().numpy() for each in weights))
+
+    def search(self, layer: OutputLayer) -> Search:
+        return search_on_host(layer)
+
+    def _read(self, part: Callable[..., torch.Tensor], rows: WindowRows) -> np.ndarray:
         batch_size = max(min(_BATCH_POSITIONS // rows.layout.length, _BATCH_ENTRIES // rows.layout.capacity), 1)
         embeddings = []
         for start in range(0, len(rows), batch_size):
             items = [rows[row] for row in range(len(rows))[start : start + batch_size]]
             batch = _map(lambda *leaves: np.stack(leaves), *items)
-            embeddings.append(self.run(self.module.embed, *batch))
+            embeddings.append(self.run(part, *batch))
         return rows.by_example(np.concatenate(embeddings))
 
     def head(self, embeddings: np.ndarray, features: Features) -> np.ndarray:

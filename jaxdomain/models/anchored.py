@@ -121,6 +121,11 @@ class AnchoredTransformer(Transformer):
         before = gather(encoded.hidden, jnp.maximum(places - 1, 0))
         return self.expect(before, gather(encoded.when, places))
 
+    def query_at(self, events: Events, anchors: Anchors) -> Float[Array, "B E D"]:
+        """The `Expectation.query` for the event that follows each anchor, whose time is not known."""
+        hidden = gather(self.encode(events).hidden, gather(events.places, anchors.newest))
+        return self.expect(hidden, when=jnp.zeros_like(hidden)).query
+
     def embed_parts(self, input_ids: Int[Array, "B N S"], parts: Sequence[int]) -> Float[Array, "B N D"]:
         """Adds up the embeddings of these parts of each event."""
         own_ids = input_ids[..., np.array(self.anchoring.slots(parts), int)]

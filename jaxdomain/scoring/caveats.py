@@ -2,6 +2,7 @@
 
 import numpy as np
 import polars as pl
+from numpy.typing import ArrayLike
 
 from jaxdomain.config.labels import LabelRule
 from jaxdomain.drift.inspection import profile_of
@@ -40,12 +41,11 @@ def find_caveats(
     return caveats.scatter(np.flatnonzero(lengths == 0), NO_HISTORY)
 
 
-def with_caveats(table: pl.DataFrame, caveats: pl.Series | None) -> pl.DataFrame:
-    """The table, which has as many rows for each example, with their caveats as its last column."""
+def with_caveats(table: pl.DataFrame, caveats: pl.Series | None, owners: ArrayLike = (0,)) -> pl.DataFrame:
+    """The table with a last column of caveats. `owners` holds the example of each row; by default there is one."""
     if caveats is None:
         return table
-    owners = np.repeat(np.arange(len(caveats)), len(table) // len(caveats))
-    return beside(table, caveats[owners].to_frame())
+    return beside(table, caveats[np.asarray(owners)].to_frame())
 
 
 def _asked_about(rule: LabelRule, log: EventLog, examples: Examples) -> np.ndarray:

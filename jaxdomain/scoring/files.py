@@ -1,4 +1,4 @@
-"""`jaxdomain predict`, `embed`, `surprise` and `forecast`: a scoring job, from files to files."""
+"""`jaxdomain predict`, `embed`, `surprise`, `forecast` and `recommend`: a scoring job, from files to files."""
 
 import contextlib
 import dataclasses

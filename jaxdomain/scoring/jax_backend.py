@@ -5,11 +5,16 @@ import functools
 from typing import Any, NamedTuple, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxdomain import training
 from jaxdomain.batch import Features
+from jaxdomain.catalogue.ranker import TokenWeights
+from jaxdomain.catalogue.search import EXCLUDED, Found, OutputLayer, Search
 from jaxdomain.config.model import DomainTransformerConfig
+from jaxdomain.histories import pad
+from jaxdomain.models.anchored import AnchoredTransformer
 from jaxdomain.models.fusion import JointFusionModel, head_of
 from jaxdomain.models.heads import Head
 from jaxdomain.objectives.pretraining import OBJECTIVES, PretrainingModel
@@ -75,6 +80,29 @@ class JaxBackend:
         """The mean embedding in training, or zero for a head that does not keep it."""
         return np.asarray(self.params["head"].get("center", np.float32(0)))
 
+    def queries(self, rows: WindowRows) -> np.ndarray:
+        """float [N, D]: what the default model expects of each example's next event."""
+        return self._read(_queries(self.model.config), self.placed["transformer"], rows)
+
+    def token_weights(self) -> TokenWeights:
+        """The weights that turn a query into logits."""
+        transformer = self.params["transformer"]
+        return TokenWeights(
+            np.asarray(transformer["embed"]["embedding"]), np.asarray(transformer["next_event"]["bias"])
+        )
+
+    def search(self, layer: OutputLayer) -> Search:
+        """A search on the first device, which is sent the layer once. Every block is padded to one shape."""
+        placed = jax.device_put(layer, (self.devices or jax.local_devices())[0])
+
+        def search(queries: np.ndarray, is_excluded: np.ndarray, top: int) -> Found:
+            padded = (pad(each, layer.block_size, each.dtype.type) for each in (queries, is_excluded))
+            with jax.default_matmul_precision(matmul_precision(self._platform, self.model.dtype)):
+                found = jax.device_get(_search(placed, *padded, top=top))
+            return Found(*(each[: len(queries)] for each in found))
+
+        return search
+
     def singly(self) -> Self:
         """A backend for one row at a time, with the least delay: on one device, and with no padding."""
         return dataclasses.replace(self, devices=(self.devices or jax.local_devices())[:1], is_single=True)
@@ -132,6 +160,19 @@ def _answer(shape: DomainTransformerConfig, name: str) -> Any:
     assert shape.anchoring is not None, "only the default model has objectives that answer"
     model = PretrainingModel(shape, {name: OBJECTIVES[name](shape.anchoring)})
     return lambda params, batch: model.apply({"params": params}, *batch, method="answer")
+
+
+@functools.lru_cache(maxsize=32)
+def _queries(shape: DomainTransformerConfig) -> Any:
+    model = AnchoredTransformer(shape)
+    return lambda params, batch: model.apply({"params": params}, *batch, method="query_at")
+
+
+@functools.partial(jax.jit, static_argnames="top")
+def _search(layer: OutputLayer, queries: jax.Array, is_excluded: jax.Array, top: int) -> tuple[jax.Array, ...]:
+    logits = jnp.where(is_excluded, EXCLUDED, queries @ layer.vectors.T + layer.biases[None])
+    best, values = jax.lax.top_k(logits, top)
+    return values, best, jax.nn.logsumexp(logits, axis=1)
 
 
 @functools.lru_cache(maxsize=32)

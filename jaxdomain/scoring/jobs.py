@@ -67,7 +67,8 @@ class DividedJob:
     def table(self) -> pl.DataFrame:
         """The rows of all examples, in order."""
         parts = [_Part(*each) for each in by_partition(self.workload.log, self.workload.examples)]
-        return in_order(list(self._run(parts)), [part.indices for part in parts])
+        tables, owners = zip(*self._run(parts), strict=True)
+        return in_order(tables, [part.indices[own] for part, own in zip(parts, owners, strict=True)])
 
     def fill(self, folder: epath.Path, done: Collection[str], host: int, num_hosts: int) -> None:
         """Writes this host's share of the files, but for those that are `done`."""
@@ -93,7 +94,7 @@ class DividedJob:
             logger.info("Kept the %s files that are finished already.", f"{len(names):,}")
         return names
 
-    def _run(self, parts: Sequence[_Part]) -> Iterator[pl.DataFrame]:
+    def _run(self, parts: Sequence[_Part]) -> Iterator[tuple[pl.DataFrame, np.ndarray]]:
         empty_log = dataclasses.replace(self.workload.log, partitions=(), sources=(), dimensions=())
         shared = _Shared(self.model, self.key, self.workload.product, empty_log)
         return workers.each("Scoring", _score, map(self._task, parts), shared, total=len(parts))
@@ -103,15 +104,16 @@ class DividedJob:
         return _Task(part.partition, self.workload.examples.take(part.indices), caveats, part.path)
 
 
-def _score(task: _Task, shared: _Shared) -> pl.DataFrame:
-    """The task's rows, or none if they went to its file."""
+def _score(task: _Task, shared: _Shared) -> tuple[pl.DataFrame, np.ndarray]:
+    """The task's rows and the example of each, or none if they went to its file."""
     partition = shared.log.with_shards([task.partition.load()])
     results = shared.product.make(_predictor(shared.model, shared.key), partition, task.examples)
-    table = with_caveats(results.table, task.caveats)
+    owners = results.examples_of_rows(len(task.examples))
+    table = with_caveats(results.table, task.caveats, owners)
     if task.path is None:
-        return table
+        return table, owners
     write_table(table, task.path)
-    return table.clear()
+    return table.clear(), owners[:0]
 
 
 @functools.lru_cache(maxsize=1)

@@ -6,6 +6,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from jaxdomain.batch import Features
+from jaxdomain.catalogue.ranker import TokenWeights
+from jaxdomain.catalogue.search import OutputLayer, Search
 from jaxdomain.config.labels import LabelsConfig
 from jaxdomain.config.tables import Parsing, Spelling
 from jaxdomain.labels import Examples
@@ -28,6 +30,12 @@ class Backend(Protocol):
     def typical_embedding(self) -> np.ndarray: ...
 
     def singly(self) -> "Backend": ...
+
+    def queries(self, rows: WindowRows) -> np.ndarray: ...
+
+    def token_weights(self) -> TokenWeights: ...
+
+    def search(self, layer: OutputLayer) -> Search: ...
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import numbers
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import polars as pl
@@ -24,11 +24,19 @@ class Results(NamedTuple):
     """What was made of some examples, in their order."""
 
     table: pl.DataFrame
-    """Their keys and the product's columns. Every example has the same number of rows."""
+    """Their keys and the product's columns."""
     features: pl.DataFrame | None = None
     """Their raw features, if the product used any."""
     scores: np.ndarray | None = None
     """float [N, O], on the labels' scale, if the product has any."""
+    owners: np.ndarray | None = None
+    """The example of each row of the table, unless every example has the same number of rows."""
+
+    def examples_of_rows(self, num_examples: int) -> np.ndarray:
+        """The example of each row of the table."""
+        if self.owners is not None:
+            return self.owners
+        return np.repeat(np.arange(num_examples), len(self.table) // num_examples)
 
 
 class Product(abc.ABC):
@@ -43,6 +51,10 @@ class Product(abc.ABC):
     def read(self, predictor: Predictor, request: Request) -> tuple[EventLog, Examples]:
         """Reads the log and the examples, and refuses examples of which it cannot be made."""
         return request.read(predictor, {})
+
+    def suited_to(self, predictor: Predictor, log: EventLog) -> Self:
+        """With what it must know of the whole log, such as the type of a column."""
+        return self
 
     @abc.abstractmethod
     def make(self, predictor: Predictor, partition: EventLog, examples: Examples) -> Results:

@@ -14,6 +14,7 @@ from jaxdomain.scoring.one_user import OneUserReader
 from jaxdomain.scoring.predictor import Predictor
 from jaxdomain.scoring.pretrained import Forecasts, Surprises
 from jaxdomain.scoring.products import Embeddings, Product, Scores
+from jaxdomain.scoring.recommending import Recommendations
 from jaxdomain.scoring.request import Cutoff, Request
 from jaxdomain.scoring.workload import Workload, log_warnings
 
@@ -128,6 +129,27 @@ class Scorer(Predictor):
         expected `count` of events and, if there is an amount field, the expected sum of the first as `amount`.
         """
         return self._make(Forecasts(), Request(events, examples, cutoff=cutoff, parsing=parsing, accept=accept)).table
+
+    def recommend(
+        self,
+        events: Any,
+        examples: Any = None,
+        *,
+        field: str,
+        cutoff: Cutoff = None,
+        top: int = 10,
+        new: bool = False,
+        parsing: Parsing | None = None,
+        accept: Collection[str] = (),
+    ) -> pl.DataFrame:
+        """The likeliest values of a category field in each user's next event, from a pre-trained model.
+
+        Up to `top` rows for each example: the user column, `cutoff`, `rank` from 1, the field, and as `score` the
+        chance of that value. With `new`, the values that the user has had are left out. A user without a history gets
+        the most popular ones. The other arguments are `predict`'s.
+        """
+        request = Request(events, examples, cutoff=cutoff, parsing=parsing, accept=accept)
+        return self._make(Recommendations(field, top, new), request).table
 
     def score(
         self,

@@ -44,6 +44,7 @@ class Workload:
     def read(cls, predictor: Predictor, product: Product, request: Request) -> Self:
         product.check_model(predictor.saved)
         log, examples = product.read(predictor, request)
+        product = product.suited_to(predictor, log)
         everyone = request.examples is None
         return cls.check(predictor, product, log, examples, accept=request.accept, everyone=everyone)
 
@@ -77,7 +78,8 @@ class Workload:
         watched = self.inspection.watched
         results = self._make(self.examples, watched)
         drift = self.inspection.report(results.features, None if results.scores is None else results.scores[watched])
-        return Outcome(with_caveats(results.table, self.caveats), results.scores, drift)
+        table = with_caveats(results.table, self.caveats, results.examples_of_rows(len(self.examples)))
+        return Outcome(table, results.scores, drift)
 
     def drift_alone(self) -> Report:
         """The drift report that `run` would give, at the cost of scoring only the examples that it watches."""
@@ -89,28 +91,27 @@ class Workload:
 
     def _make(self, examples: Examples, watched: np.ndarray) -> Results:
         """The results, with the features of the `watched` examples alone, since those of all may not fit in memory."""
-        places, tables, features, scores = [], [], [], []
+        places, owners, tables, features, scores = [], [], [], [], []
         for partition, indices in workers.progress("Scoring partitions", by_partition(self.log, examples)):
             own = self.log.with_shards([partition.load()])
             results = self.product.make(self.predictor, own, examples.take(indices))
             places.append(indices)
+            owners.append(indices[results.examples_of_rows(len(indices))])
             tables.append(results.table)
             if results.features is not None and results.scores is not None:
                 features.append(results.features.filter(np.isin(indices, watched)))
                 scores.append(results.scores)
-        table = in_order(tables, places)
+        table = in_order(tables, owners)
         if not scores:
-            return Results(table)
+            return Results(table, owners=np.sort(np.concatenate(owners)))
         order = np.concatenate(places)
         watched_order = order[np.isin(order, watched)]
         return Results(table, pl.concat(features)[watched_order.argsort()], np.concatenate(scores)[order.argsort()])
 
 
-def in_order(tables: Sequence[pl.DataFrame], places: Sequence[np.ndarray]) -> pl.DataFrame:
-    """The partitions' tables as one, in the order of the examples. `places` holds each table's examples."""
-    table, owners = pl.concat(tables), np.concatenate(places)
-    rows_each = len(table) // len(owners)
-    return table[np.repeat(owners, rows_each).argsort(kind="stable")]
+def in_order(tables: Sequence[pl.DataFrame], owners: Sequence[np.ndarray]) -> pl.DataFrame:
+    """The partitions' tables as one, in the order of the examples. `owners` holds the example of each of their rows."""
+    return pl.concat(tables)[np.concatenate(owners).argsort(kind="stable")]
 
 
 def log_warnings(drift: Report) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxdomain import storage
-from jaxdomain.batch import PAD, SEP, UNSEEN, Part
+from jaxdomain.batch import FIRST_VALUE, PAD, SEP, UNSEEN, Part
 from jaxdomain.config.model import Anchoring
 from jaxdomain.config.tokenizer import Layout, TokenizerConfig
 from jaxdomain.histories import Histories
@@ -125,6 +125,11 @@ class DomainTokenizer:
         """The encoder of each field, with any added values. Of an amount's two, it is that of the magnitude."""
         own = {encoder.field: encoder for encoder in self.encoders if hasattr(encoder, "field")}
         return own | {field: whole for field, (whole, _) in self._categories.items()}
+
+    def value_ids(self, field: str) -> np.ndarray:
+        """The id of each value of a category field, in the order of its entry in `field_encoders`."""
+        _, ids = self._categories[field]
+        return ids[FIRST_VALUE:]
 
     @property
     def stand_ins(self) -> np.ndarray:

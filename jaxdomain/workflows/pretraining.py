@@ -5,12 +5,15 @@ import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
+import numpy as np
 from flax.training.train_state import TrainState
 
 from jaxdomain import training
+from jaxdomain.catalogue.stock import Catalogue, Sample
 from jaxdomain.config.model import describe
 from jaxdomain.config.sizing import Sizing
 from jaxdomain.config.stages import PretrainConfig
+from jaxdomain.config.tokenizer import MIN_USERS
 from jaxdomain.data import Corpus, PackedDataset, Partitions, pack
 from jaxdomain.drift import monitoring
 from jaxdomain.export import check_access
@@ -53,6 +56,7 @@ class Pretraining(Stage):
         held_out: Other users' rows to evaluate on. By default `config.eval_share` of the first partition's users.
         objectives: The caller's own, by their names.
         earlier: The models of a run to continue.
+        min_users: How many users must share an attribute of a value for the catalogue to keep it.
     """
 
     name = "pretrain"
@@ -68,11 +72,13 @@ class Pretraining(Stage):
         held_out: PackedDataset | None = None,
         objectives: Mapping[str, Objective] = {},
         earlier: EarlierRun | None = None,
+        min_users: int = MIN_USERS,
     ) -> None:
         self.data = data
         self.datasets = data.datasets
         self.own_objectives = objectives
         self.earlier = earlier
+        self.min_users = min_users
 
         first = self.datasets.first
         model = configure(model, first.corpus, config, first.block_size)
@@ -86,6 +92,7 @@ class Pretraining(Stage):
         if held_out is None:
             train, held_out = first.split(config.eval_share)
         self.held_out = held_out
+        self._trained_users = train.users
         self._first_rows = self._lesson.rows_of(train)
         # No method, or each worker process would be sent this stage with its weights.
         self._rows_of = functools.partial(_rows_of, self._lesson)
@@ -109,6 +116,7 @@ class Pretraining(Stage):
             spec.sizing,
             objectives=spec.objectives,
             earlier=spec.earlier,
+            min_users=spec.config.tokenizer.min_users,
         )
 
     def make_weights(self) -> Weights:
@@ -158,7 +166,29 @@ class Pretraining(Stage):
             seen = seen.merge(self.earlier.pretrained.seen)
         if self.own_objectives:
             statistics["objectives"] = {name: describe(each) for name, each in self.own_objectives.items()}
-        return SavedModel(config, sample.tokenizer, statistics=statistics, seen=seen, dimensions=log.dimensions)
+        return SavedModel(
+            config,
+            sample.tokenizer,
+            statistics=statistics,
+            seen=seen,
+            dimensions=log.dimensions,
+            catalogue=self._catalogue(),
+        )
+
+    def _catalogue(self) -> Catalogue | None:
+        """What `recommend` needs beside the weights, if those learn what the next event is."""
+        anchoring = self.shape.anchoring
+        if anchoring is None or not self.config.objectives.next_event:
+            return None
+        first = self.datasets.first
+        samples = self.datasets.map(lambda each: _sample(each, each.users), first=_sample(first, self._trained_users))
+        return Catalogue.fit(samples, first.corpus.tokenizer, anchoring, self.min_users)
+
+
+def _sample(dataset: PackedDataset, trained_users: np.ndarray) -> Sample:
+    allowed = np.zeros(dataset.histories.num_users, np.int64)
+    allowed[dataset.users] = dataset.counts
+    return Sample(dataset.histories, allowed, trained=allowed * np.isin(np.arange(len(allowed)), trained_users))
 
 
 def _rows_of(lesson: Lesson, dataset: PackedDataset) -> training.Rows:

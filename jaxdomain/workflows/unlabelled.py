@@ -1,4 +1,4 @@
-"""The last stage of a run without labels: its forecasts for held-out users, against what they then did."""
+"""The last stage of a run without labels: its forecasts and rankings for held-out users, against what they did."""
 
 from typing import Any
 
@@ -9,6 +9,8 @@ from jaxdomain import training
 from jaxdomain.errors import InputError
 from jaxdomain.evaluation import RunDescription
 from jaxdomain.evaluation.forecasts import assess_forecasts, without_forecasts
+from jaxdomain.evaluation.rankings import assess_rankings
+from jaxdomain.evaluation.report import plain
 from jaxdomain.features.plan import duration
 from jaxdomain.judging.reports import facts_of, write_report
 from jaxdomain.labels import Examples
@@ -20,6 +22,7 @@ from jaxdomain.scoring.predictor import Predictor
 from jaxdomain.scoring.pretrained import Forecasts
 from jaxdomain.tables import EventLog
 from jaxdomain.tokenizer.unseen import unseen_shares, unseen_warnings
+from jaxdomain.workflows.next_events import rank_next_events
 from jaxdomain.workflows.prepare import Prepared
 
 _MAX_CUTOFFS = 5000
@@ -36,26 +39,30 @@ def evaluate_forecasts(prepared: Prepared, users: np.ndarray, saved: SavedModel,
         warnings=unseen_warnings(unseen),
         history=training.read_log(folder),
     )
-    metrics = _assess(prepared.corpora.first.log, users, saved, run) | {"fingerprint": fingerprint}
+    if len(users):
+        predictor = Predictor(saved, JaxBackend.of(saved))
+        log = prepared.corpora.first.log.only(users)
+        metrics = _assess(predictor, log, run)
+        if ranks := rank_next_events(predictor, log):
+            metrics["ranking"] = plain(assess_rankings(ranks))
+    else:
+        metrics = without_forecasts("No user was held out to judge the model on. Set pretrain.eval_share above 0.", run)
+    metrics["fingerprint"] = fingerprint
     write_report(metrics, folder)
     return metrics
 
 
-def _assess(log: EventLog, users: np.ndarray, saved: SavedModel, run: RunDescription) -> dict[str, Any]:
+def _assess(predictor: Predictor, log: EventLog, run: RunDescription) -> dict[str, Any]:
+    saved = predictor.saved
     try:
         Forecasts().check_model(saved)
     except InputError as error:
         return without_forecasts(f"There are no forecasts to judge. {error}", run)
-    if not len(users):
-        reason = "No user was held out to judge the forecasts on. Set pretrain.eval_share above 0."
-        return without_forecasts(reason, run)
     ahead = np.array(saved.config.transformer.kind.horizons)
-    log = log.only(users)
     examples = _examples(log, period=int(ahead[(len(ahead) - 1) // 2]))
     if examples is None:
         reason = "The held-out users have too little history to judge the forecasts on. Raise pretrain.eval_share."
         return without_forecasts(reason, run)
-    predictor = Predictor(saved, JaxBackend.of(saved))
     forecasts = Forecasts().make(predictor, log, examples).table.select("^(p_any|count|amount)$")
     return assess_forecasts(_beside_outcomes(forecasts, log, examples, ahead), run)
 

@@ -113,3 +113,13 @@ def test_a_duration_is_a_number_of_seconds(purchases, tmp_path, propose, read_pr
 def test_a_column_of_raw_bytes_is_left_out(purchases, tmp_path, propose):
     purchases.with_columns(digest=b"\xff\x00").write_parquet(tmp_path / "log.parquet")
     assert "not UTF-8 text" in propose(tmp_path / "log.parquet").left_out["digest"]
+
+
+def test_a_catalogues_codes_stay_beside_their_descriptions_unless_there_are_labels(propose):
+    rng = np.random.default_rng(0)
+    items = rng.integers(80, size=2000)
+    days = np.datetime64("2024-01-01") + rng.integers(300, size=2000)
+    log = pl.DataFrame({"user": rng.integers(100, size=2000), "time": days, "item": [f"i{item}" for item in items]})
+    log = log.with_columns(title=pl.Series([f"the song number {item}" for item in items]), liked=items % 3 == 0)
+    assert {"item", "title"} <= propose(log, user="user").fields.keys()
+    assert propose(log, user="user", event_label="liked").left_out["item"] == "says the same as 'title'"

@@ -20,6 +20,7 @@ FUNCTIONS: dict[str, Callable[..., None]] = {
     "embed": scoring.embed,
     "surprise": scoring.surprise,
     "forecast": scoring.forecast,
+    "recommend": scoring.recommend,
     "backtest": judging.backtest,
     "compare": judging.compare,
     "export": converting.export,

@@ -1,4 +1,4 @@
-"""The commands that put a model to work: `predict`, `embed`, `surprise` and `forecast`."""
+"""The commands that put a model to work: `predict`, `embed`, `surprise`, `forecast` and `recommend`."""
 
 from jaxdomain.cli.arguments import Accept, DistributedFlags, Events, Model, ParsingFlags, from_flags
 from jaxdomain.config.tables import Parsing
@@ -115,3 +115,34 @@ def forecast(
 
     request = Request(events, examples, cutoff=cutoff, parsing=from_flags(Parsing, parsing), accept=accept)
     score_files(model, Forecasts(), request, Delivery(output))
+
+
+def recommend(
+    model: Model,
+    /,
+    events: Events,
+    field: str,
+    output: str,
+    parsing: ParsingFlags,
+    accept: Accept,
+    examples: str | None = None,
+    cutoff: str | None = None,
+    top: int = 10,
+    new: bool = False,
+) -> None:
+    """Writes the likeliest values of a field in each user's next event.
+
+    Args:
+        field: The category field to rank, such as the product.
+        output: A .parquet or .csv file, or a folder/ for a file for each partition. The drift report goes beside it.
+        examples: A table with the user column and cutoff. By default, every user after their whole history.
+        cutoff: In place of examples: recommend to every user as of this date or time.
+        top: How many values to list for each.
+        new: Leave out the values that the user has had.
+    """
+    from jaxdomain.scoring.files import Delivery, score_files
+    from jaxdomain.scoring.recommending import Recommendations
+    from jaxdomain.scoring.request import Request
+
+    request = Request(events, examples, cutoff=cutoff, parsing=from_flags(Parsing, parsing), accept=accept)
+    score_files(model, Recommendations(field, top, new), request, Delivery(output))

@@ -126,6 +126,11 @@ class AnchoredEncoder(Encoder):
         before = gather(encoded.hidden, (places - 1).clamp(min=0))
         return self.next_event(before, gather(encoded.when, places), stock.get_input_embeddings().weight, input_ids)
 
+    def query_at(self, stock: PreTrainedModel, events: Events, anchors: Anchors) -> Float[Tensor, "B E D"]:
+        """The query for the event that follows each anchor, whose time is not known."""
+        hidden = gather(self.encode(stock, events).hidden, gather(events.places, anchors.newest))
+        return self.next_event.query(hidden + self.next_event.when(torch.zeros_like(hidden)))
+
     def embed_examples(self, stock: PreTrainedModel, rows: PaddedRows) -> Float[Tensor, "B R"]:
         if rows.idle is None or rows.calendar is None:
             raise InputError(_NEEDS_MORE)

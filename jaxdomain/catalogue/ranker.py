@@ -1,0 +1,132 @@
+"""From the model's queries and the users' pasts to the likeliest values of one field.
+
+A small field has a softmax, which gives the chances. In a large one the user's habits say how likely a repeat is, and
+the model shares the rest among the new values. The chance of a repeat is shared out by the model as far as it expects
+one itself, and beyond that by the habits.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from jaxdomain.batch import PAD, UNSEEN
+from jaxdomain.catalogue.habits import Past
+from jaxdomain.catalogue.search import EXCLUDED, Found, OutputLayer, Search
+from jaxdomain.catalogue.stock import Stock
+from jaxdomain.config.anchoring import Anchoring
+
+
+class TokenWeights(NamedTuple):
+    """The weights that turn a query into the logits of ids."""
+
+    table: Float[np.ndarray, "ids D"]
+    """The embeddings."""
+    small_biases: Float[np.ndarray, " W"]
+    """The bias of each id of the small parts, one part after another."""
+
+
+class Candidates(NamedTuple):
+    """Values with their chances, each for one of some examples."""
+
+    examples: Int[np.ndarray, " C"]
+    values: Int[np.ndarray, " C"]
+    chances: Float[np.ndarray, " C"]
+
+    def take(self, which: np.ndarray) -> "Candidates":
+        return Candidates(*(each[which] for each in self))
+
+    def join(self, *others: "Candidates") -> "Candidates":
+        return Candidates(*map(np.concatenate, zip(self, *others, strict=True)))
+
+    def best(self, top: int) -> "Candidates":
+        """So many of each example's likeliest, in order. Of two equal ones, the value with the lower number leads."""
+        ordered = self.take(np.lexsort((self.values, -self.chances, self.examples)))
+        return ordered.take(ordered.ranks <= top)
+
+    @property
+    def ranks(self) -> Int[np.ndarray, " C"]:
+        """From 1, if they are in order."""
+        return np.arange(1, len(self.examples) + 1) - self.examples.searchsorted(self.examples)
+
+
+def output_layer(weights: TokenWeights, anchoring: Anchoring, part: int, ids: np.ndarray, stock: Stock) -> OutputLayer:
+    """The layer that gives the logits of a field's values, which have these ids."""
+    if stock.events is not None:  # the model has learned how much likelier an event is than it is common
+        vectors = sum(
+            _mean(weights.table, stock.events[:, anchoring.slots([each])]) for each in anchoring.embedded_parts
+        )
+        return OutputLayer(np.asarray(vectors), np.log(stock.popularity).astype(np.float32))
+
+    # The values that a refreshed tokenizer added were all learned as the unseen one, and divide its chance.
+    own = anchoring.parts[part]
+    is_added = ids >= own.stop
+    targets = np.where(is_added, own.start + UNSEEN, ids)
+    first_bias = sum(anchoring.small_sizes[: anchoring.small_parts.index(part)])
+    biases = weights.small_biases[first_bias + targets - own.start]
+    biases[is_added] += np.log(stock.popularity[is_added] / stock.popularity[is_added].sum())
+    return OutputLayer(weights.table[targets], biases)
+
+
+def _mean(table: Float[np.ndarray, "ids D"], ids: Int[np.ndarray, "V slots"]) -> Float[np.ndarray, "V D"]:
+    """The mean embedding of each row's ids without the padding, as the model takes it of a text's pieces."""
+    is_used = ids != PAD
+    total = np.zeros((len(ids), table.shape[1]), np.float32)
+    for slot, used in zip(ids.T, is_used.T, strict=True):
+        total[used] += table[slot[used]]
+    return total / is_used.sum(axis=1, keepdims=True, dtype=np.float32).clip(1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Ranker:
+    """Ranks the V values of a field. In a `Past`, numbers from V on are those of values that have no token."""
+
+    stock: Stock
+    layer: OutputLayer
+    search: Search
+
+    def rank(self, queries: Float[np.ndarray, "B D"], past: Past, top: int, only_new: bool) -> Candidates:
+        """The best values for each query, whose user has this past."""
+        num_values = len(self.layer.biases)
+        has_token = past.values < num_values
+        examples, values = past.histories[has_token], past.values[has_token]
+        is_had = np.zeros((len(queries), num_values), bool)
+        is_had[examples, values] = True
+        found = self.search(queries, is_had, min(top, num_values))
+
+        had_logits = np.einsum("pd,pd->p", queries[examples], self.layer.vectors[values]) + self.layer.biases[values]
+        log_totals = found.log_total.astype(np.float64)
+        np.logaddexp.at(log_totals, examples, had_logits)
+        had_chances = np.zeros(len(has_token))
+        had_chances[has_token] = np.exp(had_logits - log_totals[examples])
+        novelty = np.exp(found.log_total - log_totals)
+        if self.stock.habits is not None:
+            had_chances, novelty = _with_habits(past, past.traces @ self.stock.habits, had_chances, novelty)
+
+        new = _shared_out(novelty, found)
+        if only_new:
+            return new.best(top)
+        return new.join(Candidates(past.histories, past.values, had_chances).take(had_chances > 0)).best(top)
+
+    def popular(self, examples: Int[np.ndarray, " N"], top: int) -> Candidates:
+        """The commonest values, for examples without a history."""
+        values = np.argsort(-self.stock.counts, kind="stable")[:top]
+        all_values = np.tile(values, len(examples))
+        return Candidates(np.repeat(examples, len(values)), all_values, self.stock.popularity[all_values])
+
+
+def _with_habits(
+    past: Past, pulls: Float[np.ndarray, " P"], had_chances: Float[np.ndarray, " P"], novelty: Float[np.ndarray, " B"]
+) -> tuple[Float[np.ndarray, " P"], Float[np.ndarray, " B"]]:
+    """From the model's chances of each value in the past and of any new one, to those with the habits."""
+    all_pulls = np.bincount(past.histories, pulls, len(novelty))
+    own = past.histories
+    return (novelty[own] * pulls + all_pulls[own] * had_chances) / (1 + all_pulls[own]), 1 / (1 + all_pulls)
+
+
+def _shared_out(novelty: Float[np.ndarray, " B"], found: Found) -> Candidates:
+    """The values that were found, each with its share of the chance of any new one."""
+    examples, places = np.nonzero(found.logits > EXCLUDED / 2)
+    shares = np.exp(found.logits[examples, places].astype(np.float64) - found.log_total[examples])
+    return Candidates(examples, found.values[examples, places], novelty[examples] * shares)
