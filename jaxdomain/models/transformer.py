@@ -14,7 +14,7 @@ from jaxdomain.config.presets import NORM_EPSILON, ROPE_THETA
 from jaxdomain.errors import InputError
 from jaxdomain.models.attention import attend, keep_attention
 from jaxdomain.models.lora import Params, adapted_product
-from jaxdomain.models.placement import pin_rows, pin_whole
+from jaxdomain.models.placement import on_each_device, pin_rows, pin_whole, platform
 
 if TYPE_CHECKING:
     from jaxdomain.config.model import DomainTransformerConfig
@@ -59,8 +59,24 @@ class FieldEmbedding(nn.Module):
         is_used = (input_ids != PAD).astype(jnp.float32)
         by_field = jnp.split(is_used, np.cumsum(slots[:-1], dtype=int), axis=-1)
         shares = jnp.concatenate([used / used.sum(axis=-1, keepdims=True).clip(1) for used in by_field], axis=-1)
-        embedded = jnp.asarray(self.embedding)[input_ids]
-        return jnp.sum(embedded * shares[..., None], axis=-2)
+        table = jnp.asarray(self.embedding)
+        if platform() == "cpu":
+            return on_each_device(_add_slot_by_slot, input_ids, shares, shared=(table,))
+        return jnp.sum(table[input_ids] * shares[..., None], axis=-2)
+
+
+def _add_slot_by_slot(
+    input_ids: Int[Array, "B T S"], shares: Float[Array, "B T S"], table: Float[Array, "V D"]
+) -> Float[Array, "B T D"]:
+    """The same sum with no array of [B, T, S, D], which would not fit into a CPU's cache."""
+
+    def add(total: Array, slot: tuple[Array, Array]) -> tuple[Array, None]:
+        ids, share = slot
+        return total + table[ids] * share[..., None], None
+
+    zeros = jnp.zeros_like(shares, shape=(*shares.shape[:-1], table.shape[-1]))
+    by_slot = jnp.moveaxis(input_ids, -1, 0), jnp.moveaxis(shares, -1, 0)
+    return jax.lax.scan(add, zeros, by_slot)[0]
 
 
 class Projection(nn.Module):

@@ -1,7 +1,7 @@
 """Which events an example sees, and the rows that a model reads examples from."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from jaxtyping import Int, Shaped
@@ -110,6 +110,13 @@ class WindowRows:
         examples = self.examples[row]
         cutoffs = np.where(examples >= 0, self.cutoffs[examples], NO_CUTOFF)
         return self.layout.inputs(self.seating.plan.pieces(row), self.seating.newest[row], cutoffs)
+
+    def with_anchors(self, count: int) -> Self:
+        """The same rows with unused anchors added, so that each has `count`."""
+        padding = (0, 0), (0, count - self.examples.shape[1])
+        examples = np.pad(self.examples, padding, constant_values=-1)
+        seating = self.seating._replace(examples=examples, newest=np.pad(self.seating.newest, padding))
+        return dataclasses.replace(self, seating=seating)
 
     def by_example(self, values: Shaped[np.ndarray, "R E *rest"]) -> Shaped[np.ndarray, "N *rest"]:
         """Puts what the model gave at each row's anchors into the order of the examples."""

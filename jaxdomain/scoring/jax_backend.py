@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -117,6 +118,8 @@ class JaxBackend:
         return (self.devices or jax.devices())[0].platform
 
     def _read(self, function: Any, params: Params, rows: WindowRows) -> Any:
+        # The number of anchors follows from the examples. Rounded up, it lets similar sets of them share a program.
+        rows = rows.with_anchors(2 ** math.ceil(math.log2(rows.examples.shape[1])))
         batch_size = rows_per_device(self._platform, rows.layout.length, rows.layout.capacity)
         return jax.tree.map(rows.by_example, self._map(function, params, rows, batch_size))
 

@@ -26,7 +26,7 @@ from jaxdomain.saved import Params, SavedConfig, SavedModel, weights_digest
 from jaxdomain.storage.runs import BASE_FILE
 from jaxdomain.workflows import fingerprints
 from jaxdomain.workflows.earlier import EarlierRun
-from jaxdomain.workflows.shaping import configure, init_transformer
+from jaxdomain.workflows.shaping import configure, draw, init_transformer
 from jaxdomain.workflows.spec import RunSpec
 from jaxdomain.workflows.stage import Stage, join_rows
 from jaxdomain.workflows.validation import Validation
@@ -124,8 +124,7 @@ class Finetuning:
             return self.earlier_head
         embedding = np.zeros((1, self.model.config.embedding_size), np.float32)
         features = self.dataset.features.take(slice(1))
-        variables = jax.jit(head_of(self.model).init)(jax.random.key(self.config.seed), embedding, features)
-        return jax.device_get(variables["params"])
+        return draw(head_of(self.model).init, self.config.seed, embedding, features)["params"]
 
     def _num_informative(self) -> int:
         """Where one class is rare, it is the examples of the others that say how much a head can learn."""

@@ -44,7 +44,7 @@ class HeadStage(FinetuningStage):
             return Weights({"head": head})
         examples, train = dataset.examples, dataset.indices("train")
         sample = examples.sample(train[examples.weights[train] > 0], _MAX_LINEAR_EXAMPLES)
-        embeddings = self._embed_first(sample)
+        embeddings = self._train_embeddings[np.searchsorted(train, sample)]
 
         def fit() -> dict[str, list[float]]:
             start = fit_start(embeddings, dataset.features.numeric[sample], Supervision.of(dataset, sample))
@@ -67,11 +67,12 @@ class HeadStage(FinetuningStage):
     def _valid_embeddings(self) -> np.ndarray:
         return self.embed(self.tuning.validation.windows)
 
-    def _embed_first(self, examples: np.ndarray) -> np.ndarray:
-        return self.embed(self.tuning.dataset.rows(examples, self.tuning.model.config.anchoring).windows)
+    @functools.cached_property
+    def _train_embeddings(self) -> np.ndarray:
+        return self.embed(self.tuning.first_rows.windows)
 
     def _first_rows(self) -> training.Arrays:
-        return _rows_of(self.tuning.dataset, self.embed(self.tuning.first_rows.windows))
+        return _rows_of(self.tuning.dataset, self._train_embeddings)
 
     def _later_rows(self, dataset: FinetuneDataset) -> training.Rows:
         """Hosts need a later partition at different steps, so they cannot share the work on it."""

@@ -1,5 +1,6 @@
 """Fits a model's shape to its data, and draws its first weights."""
 
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
@@ -42,11 +43,21 @@ def init_params(model: Any, seed: int, *row: Any) -> Params:
     plain = model.clone(config=model.config.replace(attention="xla"))
     blank = np.ones((model.config.context, sum(model.config.field_slots)), np.int32)
     inputs = jax.tree.map(lambda x: x[None], row or (blank,))
-    return jax.device_get(jax.jit(plain.init)(jax.random.key(seed), *inputs)["params"])
+    return draw(plain.init, seed, *inputs)["params"]
 
 
 def init_transformer(shape: DomainTransformerConfig, seed: int, row: Any, anchors: Any) -> Params:
     """The Transformer's weights where nothing is pre-trained. The row and its anchors have no batch axis."""
     transformer = network_of(shape).transformer(shape.replace(attention="xla"))
     inputs = jax.tree.map(lambda x: x[None], (row, anchors))
+    # Not by `draw`, which rounds differently: checkpoints hold a digest of these weights.
     return jax.device_get(jax.jit(transformer.initial_weights)(jax.random.key(seed), *inputs))
+
+
+def draw(init: Callable[..., Params], seed: int, *inputs: Any) -> Params:
+    """Runs a module's `init`. It runs once, and optimizing it would take a CPU far longer than running it."""
+    key = jax.random.key(seed)
+    if isinstance(key, jax.core.Tracer):  # only the shapes are wanted
+        return init(key, *inputs)
+    program = jax.jit(init, compiler_options={"xla_backend_optimization_level": 0})
+    return jax.device_get(program(key, *inputs))
