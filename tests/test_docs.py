@@ -103,6 +103,9 @@ def test_a_command_that_the_docs_show_parses(line, parses):
 @pytest.mark.parametrize("flag", [flag for flag in shown(r"`(--[a-z][^`]*)`") if flag != "--worker all"])  # gcloud's
 def test_a_flag_that_the_docs_show_parses(flag, parses):
     lines = ("predict m --events e --output o", "run c", "init e", "export m --output o", "tokenize c")
+    lines += ("import d --output o", "plan c --topology t")
     lines += ("backtest m --events e --output o", "recommend m --events e --field f --output o")
-    spellings = [shlex.split(flag)] if " " in flag else [[flag], [flag, "x"]]  # it may be named without its value
+    spellings = (
+        [shlex.split(flag)] if " " in flag else [[flag], [flag, "x"], [flag, "binary"]]
+    )  # it may be named without its value
     assert any(parses(*line.split(), *spelling) for line in lines for spelling in spellings)
