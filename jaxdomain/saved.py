@@ -48,7 +48,7 @@ Params = dict[str, Any]
 
 
 class SavedConfig(Record):
-    """The content of model.json. The last three keys are those of a fine-tuned model."""
+    """The content of model.json. The keys from `head` on are those of a fine-tuned model."""
 
     transformer: DomainTransformerConfig
     windowing: Windowing
@@ -61,14 +61,16 @@ class SavedConfig(Record):
     target: Task | None = None
     votes: dict[str, float] | None = None
     """Of the kinds of members in a head over anchors. Without them all kinds count alike."""
+    level: float = 1.0
+    """The factor on the members' mean that makes the scores of a total add up."""
 
     @property
     def member_shares(self) -> np.ndarray:
-        """Each member's share of the prediction."""
+        """Each member's share of the prediction. The shares add up to the `level`."""
         assert self.head is not None
         sizes = self.head.sizes(self.transformer.kind)
         votes = np.ones(len(sizes)) if self.votes is None else np.array([self.votes[name] for name in EXPERTS])
-        return np.repeat(votes / votes.sum() / sizes, sizes)
+        return self.level * np.repeat(votes / votes.sum() / sizes, sizes)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -117,10 +119,11 @@ class SavedModel:
         """With these weights, and the evaluation of the step that they are from, by default the last."""
         record = next(record for record in reversed(history) if step in (None, record["step"]))
         metrics = {name: value for name, value in record.items() if name == "step" or name.startswith("eval_")}
-        # A checkpoint may lie between evaluations, and then has the votes of the last one.
+        # A checkpoint may lie between evaluations, and then has the votes and the level of the last one.
         earlier = [each for each in history if each["step"] <= record["step"]]
         votes = {name: each[f"vote/{name}"] for each in earlier for name in EXPERTS if f"vote/{name}" in each}
-        config = self.config.replace(votes=votes or None)
+        level = next((each["level"] for each in reversed(earlier) if "level" in each), 1.0)
+        config = self.config.replace(votes=votes or None, level=level)
         return dataclasses.replace(
             self, config=config, params=params, statistics=self.statistics | {"metrics": metrics}
         )

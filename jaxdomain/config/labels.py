@@ -25,7 +25,7 @@ def _list_or_all(value: Any) -> Any:
     return value
 
 
-TaskName = Literal["binary", "multiclass", "regression"]
+TaskName = Literal["binary", "multiclass", "regression", "total"]
 Text = Annotated[str, BeforeValidator(_as_text)]
 Share = Annotated[float, pydantic.Field(ge=0, lt=1)]
 

@@ -119,6 +119,8 @@ class Recipe(Record):
     """The share of the usual steps that a run takes if it continues an earlier one."""
     newest: bool = True
     """Whether the summaries describe the newest events too."""
+    infers_totals: bool = True
+    """Whether labels that look like counts or spend get the task `total`, and not `regression`, if none is set."""
 
     def scarcity(self, num_examples: int) -> float:
         """Returns 1 up to `many_examples`, and less beyond."""

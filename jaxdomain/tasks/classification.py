@@ -26,7 +26,7 @@ class Classification(Task):
         if len(absent):
             raise InputError(
                 f"No train example has the label {listed(absent)}, so it cannot be learned. Move such examples to "
-                "train or merge rare classes; if the labels are quantities, set labels.task to regression."
+                "train or merge rare classes; if the labels are quantities, set labels.task to regression or total."
             )
         return self.replace(classes=tuple(classes))
 

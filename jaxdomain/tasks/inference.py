@@ -1,5 +1,6 @@
 """Which task a column of labels poses: the one place where that is decided."""
 
+import itertools
 import logging
 
 import numpy as np
@@ -14,15 +15,20 @@ from jaxdomain.tasks.values import plain_labels
 logger = logging.getLogger(__name__)
 
 MAX_INFERRED_CLASSES = 20
+MIN_ZEROS = 0.25
+"""The share of the train labels that must be zero for quantities to be inferred as totals."""
 
 
-def fit_task(labels: pl.Series, is_train: np.ndarray, config: LabelsConfig) -> Task:
-    """The task that the config names or the labels show, fitted on the train examples. An error names their table."""
+def fit_task(labels: pl.Series, is_train: np.ndarray, config: LabelsConfig, infers_totals: bool = True) -> Task:
+    """The task that the config names or the labels show, fitted on the train examples. An error names their table.
+
+    `infers_totals` is that of the run's recipe.
+    """
     try:
         labels = plain_labels(labels)
         train = labels.filter(is_train)
         _check_train(train)
-        task = Task.named(_choose_task(labels, config)).fit(labels, train)
+        task = Task.named(_choose_task(labels, train, config, infers_totals)).fit(labels, train)
         if config.positive is not None:
             task = task.scoring(config.positive)
     except InputError as error:
@@ -34,6 +40,7 @@ def fit_task(labels: pl.Series, is_train: np.ndarray, config: LabelsConfig) -> T
 def infer_task(labels: pl.Series, column: str = "label") -> TaskName:
     """Two values are binary. Text, or up to 20 whole numbers that repeat, is multiclass. The rest is regression.
 
+    `fit_task` goes on to ask the train labels whether they are totals.
     Whole numbers are refused if they, or the name of their `column`, give a sign that they are ids.
     """
     labels = plain_labels(labels)
@@ -54,12 +61,29 @@ def infer_task(labels: pl.Series, column: str = "label") -> TaskName:
     return "regression"
 
 
-def _choose_task(labels: pl.Series, config: LabelsConfig) -> TaskName:
+def _choose_task(labels: pl.Series, train: pl.Series, config: LabelsConfig, infers_totals: bool) -> TaskName:
     if config.task is not None:
         return config.task
-    if config.rule is not None and config.rule.target in ("count", "sum"):
-        return "regression"
-    return infer_task(labels, config.label_column)
+    is_added_up = config.rule is not None and config.rule.target in ("count", "sum")
+    name = "regression" if is_added_up else infer_task(labels, config.label_column)
+    are_quantities = name == "regression" or _are_small_counts(train)
+    return "total" if infers_totals and are_quantities and _are_totals(labels, train) else name
+
+
+def _are_small_counts(train: pl.Series) -> bool:
+    """Whether whole numbers are ever rarer from 0 to 4, and trail off in one that is too rare to learn as a class."""
+    if not train.dtype.is_integer():
+        return False
+    frequencies = [(train == count).sum() for count in range(5)]
+    is_falling = all(more > fewer > 0 for more, fewer in itertools.pairwise(frequencies))
+    return is_falling and (train == train.max()).sum() <= 3
+
+
+def _are_totals(labels: pl.Series, train: pl.Series) -> bool:
+    """Whether no quantity is negative, and those of train are often zero and vary by more than their mean."""
+    values = train.cast(pl.Float64).to_numpy()
+    has_long_tail = values.std() > values.mean()
+    return bool((labels >= 0).all() and np.mean(values == 0) >= MIN_ZEROS and has_long_tail)
 
 
 def _check_train(train: pl.Series) -> None:

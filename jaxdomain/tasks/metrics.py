@@ -9,6 +9,7 @@ import dataclasses
 from collections.abc import Callable
 
 import numpy as np
+import scipy.special
 
 ALERT_RATE = 0.01
 
@@ -107,6 +108,17 @@ def rmse(labels: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> np.ndar
 @metric("MAE", lower_is_better=True)
 def mae(labels: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> np.ndarray:
     return _mean(np.abs(scores[:, 0] - labels), weights)
+
+
+@metric("error of the total", lower_is_better=True)
+def total_error(labels: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """How far the sum of the scores is from that of the labels, as a share of it."""
+    return _divide(np.abs(weights @ (scores[:, 0] - labels)), weights @ labels)
+
+
+@metric("Poisson deviance", lower_is_better=True)
+def deviance(labels: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    return _mean(2 * scipy.special.kl_div(labels, scores[:, 0]), weights)
 
 
 @metric("R²")

@@ -1,7 +1,7 @@
 """The interface of a task, from a column of labels to the loss, the scores and their metrics.
 
 Three kinds of numbers pass through it. *Logits* are what a member of the head gives. The link makes them *outputs*:
-probabilities or standardised values. *Scores* are outputs in the labels' own unit. All have `num_outputs` columns, O.
+probabilities or scaled values. *Scores* are outputs in the labels' own unit. All have `num_outputs` columns, O.
 
 JAX, PyTorch and scikit-learn are imported only by the methods that need them, so that an export scores without JAX.
 """
@@ -51,6 +51,8 @@ class Task(Record):
 
     needs_numbers: ClassVar[bool] = True
     """Whether the labels must be numbers. If not, they may be any names."""
+    adds_up: ClassVar[bool] = False
+    """Whether the scores are scaled on valid, so that their sum is that of the labels."""
     metrics: ClassVar[Mapping[str, Metric]]
     """Those of the report, by their names. The first is the main one."""
     valid_metrics: ClassVar[Mapping[str, Metric]]
@@ -90,7 +92,7 @@ class Task(Record):
         raise InputError(f"labels.positive chooses one of two classes, but the task is {self.task}. Remove the key.")
 
     def encode(self, labels: pl.Series) -> np.ndarray:
-        """The labels as the loss takes them: class numbers in int32, or standardised values in float32."""
+        """The labels as the loss takes them: class numbers in int32, or scaled values in float32."""
         raise NotImplementedError
 
     def truths(self, labels: pl.Series) -> np.ndarray:

@@ -213,6 +213,7 @@ def _by_place(value: Any, defaults: Defaults) -> Any:
 
 def _as_recipe(stored: Mapping[str, Any]) -> dict[str, Any]:
     recipe = {"newest": False, "refresh_share": 0.2} | {key: stored[key] for key in stored if key != "in_python"}
+    recipe["infers_totals"] = False
     recipe["many_examples"] = stored.get("many_examples") or sys.maxsize
     for stage in ("pretrain", "finetune"):
         recipe[stage] = {preset: _as_stage_recipe(row) for preset, row in stored[stage].items()}

@@ -50,7 +50,7 @@ def prepare_finetune_dataset(
         tokenizer: A fitted one.
         features: A table keyed by user and cutoff, or an array with a row for each example.
         max_length: Positions in a window. A longer history loses its oldest events.
-        task: `binary`, `multiclass` or `regression`. By default it is inferred from the labels.
+        task: `binary`, `multiclass`, `regression` or `total`. By default it is inferred from the labels.
         summaries: Whether to derive features from each example's whole history.
         share_rows: Whether examples of one user share rows in training, for which they may lose half their context.
             By default a `FinetuneConfig` decides, and otherwise they do not.

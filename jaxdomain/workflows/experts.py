@@ -1,4 +1,4 @@
-"""What a head over anchors fits without gradient steps: its linear member first, and the members' votes last."""
+"""What a head fits without gradient steps: its linear member first, and the members' votes and their level last."""
 
 from typing import NamedTuple, Self
 
@@ -12,6 +12,7 @@ from jaxdomain.tasks import Task
 
 _RIDGE = 3.0
 _FEW_LABELS = 500
+_LEVEL_DEVIATION = 0.1  # by which share a trained head's total may be off
 
 
 class Supervision(NamedTuple):
@@ -75,6 +76,18 @@ def fit_votes(outputs: np.ndarray, valid: Supervision, train_size: float) -> dic
 
     best = scipy.optimize.minimize(cost, prior, method="L-BFGS-B").x
     return dict(zip(EXPERTS, scipy.special.softmax(best).round(3).tolist(), strict=True))
+
+
+def fit_level(outputs: np.ndarray, valid: Supervision) -> float:
+    """The factor that makes the outputs, [N, 1], add up to the valid labels, as far as those can be trusted.
+
+    Dropout and clipped gradients both leave a network's forecasts of a long tail too low. The factor stays near 1 where
+    the gap could be luck, as when the valid users are few or one of them makes the gap.
+    """
+    forecast = valid.weights @ outputs[:, 0]
+    gaps_of_users = np.bincount(valid.users, valid.weights * (valid.labels - outputs[:, 0])) / forecast
+    trust = _LEVEL_DEVIATION**2 / (_LEVEL_DEVIATION**2 + np.sum(gaps_of_users**2))
+    return round(float(1 + trust * gaps_of_users.sum()), 3)
 
 
 def _relevance(x: np.ndarray, train: Supervision) -> np.ndarray:

@@ -123,7 +123,8 @@ class RunSpec:
             remedy = f"Remove {key} to train anew, hold out the users that it held out, or add later cutoffs."
             examples = self.seen.leave_out(log, examples, f"the model of {key}", remedy)
         assert examples.labels is not None
-        return Labelled(examples, fit_task(examples.labels, examples.splits == "train", labels), holdout)
+        task = fit_task(examples.labels, examples.splits == "train", labels, self.recipe.infers_totals)
+        return Labelled(examples, task, holdout)
 
     def fit_tokenizer(self, log: EventLog, holdout: Holdout) -> DomainTokenizer:
         """Fits a new tokenizer, takes that of `finetune.pretrained`, or extends that of `init_from`."""

@@ -20,6 +20,7 @@ from jaxdomain.saved import SavedModel, load_pretrained
 from jaxdomain.scoring.jax_backend import JaxBackend
 from jaxdomain.scoring.scorer import Scorer
 from jaxdomain.storage.runs import MODEL, PRETRAINED
+from jaxdomain.tasks import fit_task
 from jaxdomain.tokenizer import DomainTokenizer
 from jaxdomain.training.hosts import on_first_host
 from jaxdomain.workflows.finetuning import Finetuning
@@ -138,6 +139,8 @@ def finetune_domain_model(
         changes |= config.model_dump(include={"summaries", "share_rows"}, exclude_unset=True)
     base = _base_model(config.pretrained if pretrained is None else pretrained)
     dataset = _without_seen(dataset, base).replace(**changes)
+    if not sizing.recipe.infers_totals:
+        dataset = _without_inferred_total(dataset)
     datasets = Partitions.whole(dataset, len(dataset.indices("train")))
 
     run, saved = finetune(Finetuning(model, datasets, config, sizing, base=base))
@@ -174,6 +177,16 @@ def _without_seen(dataset: FinetuneDataset, base: SavedModel | None) -> Finetune
     if base is not None:
         examples = base.seen.leave_out(log, examples, "the pre-trained model", remedy)
     return dataset.with_examples(dataset.corpus.tokenizer.seen.leave_out(log, examples, "the tokenizer", remedy))
+
+
+def _without_inferred_total(dataset: FinetuneDataset) -> FinetuneDataset:
+    """The dataset was made before its run was known, and so may have a task that the run's recipe does not infer."""
+    examples = dataset.examples
+    assert examples.labels is not None
+    task = fit_task(examples.labels, examples.splits == "train", dataset.config.labels, infers_totals=False)
+    if task.task == dataset.target.task:
+        return dataset
+    return FinetuneDataset(dataset.corpus, examples, task, dataset.config, (dataset.featurizer, dataset.raw_features))
 
 
 def _base_model(pretrained: ModelRun | storage.PathLike | None) -> SavedModel | None:

@@ -12,7 +12,7 @@ from jaxdomain.rows.windows import WindowRows
 from jaxdomain.saved import SavedModel
 from jaxdomain.scoring.jax_backend import JaxBackend
 from jaxdomain.scoring.predictor import average_members
-from jaxdomain.workflows.experts import Supervision, fit_votes
+from jaxdomain.workflows.experts import Supervision, fit_level, fit_votes
 
 
 class Validation:
@@ -37,16 +37,20 @@ class Validation:
         return self.dataset.rows(self.examples, self.config.transformer.anchoring).windows
 
     def metrics(self, backend: JaxBackend, embeddings: np.ndarray) -> dict[str, float]:
-        """The metrics of the backend's head on these embeddings of the examples, and the votes that give them."""
+        """The metrics of the backend's head on these embeddings of the examples, and what was fitted to give them."""
         target = self.dataset.target
         labels = self.dataset.labels[self.examples]
         weights = self.dataset.examples.weights[self.examples]
         members = backend.head(embeddings, self.features)
         votes = self._votes(members)
         outputs = average_members(members, self.config.replace(votes=votes or None))
+        fitted = {f"vote/{name}": vote for name, vote in votes.items()}
+        if target.adds_up:
+            fitted["level"] = fit_level(outputs, Supervision.of(self.dataset, self.examples))
+            outputs = outputs * fitted["level"]
         truths, scores = target.rescale(labels.astype(float)), target.rescale(outputs)
         metrics = {f"eval_{name}": float(each(truths, scores, weights)) for name, each in target.valid_metrics.items()}
-        return metrics | {f"vote/{name}": vote for name, vote in votes.items()}
+        return metrics | fitted
 
     def with_profile(self, saved: SavedModel) -> SavedModel:
         """The model with a record of what the train and valid examples look like, and of the valid ones' scores."""

@@ -65,8 +65,9 @@ def test_whole_numbers_that_may_be_ids_need_the_task_named(kind):
 
 
 @pytest.mark.parametrize("kind", QUANTITIES)
-def test_counts_and_amounts_are_a_regression(kind):
-    assert fit(QUANTITIES[kind](np.random.default_rng(0))).task == "regression"
+def test_counts_and_amounts_are_quantities(kind):
+    expected = "total" if kind == "counts with many zeros" else "regression"
+    assert fit(QUANTITIES[kind](np.random.default_rng(0))).task == expected
 
 
 def test_a_column_that_is_named_like_ids_needs_the_task_named():

@@ -3,11 +3,11 @@ import pytest
 import scipy.special
 
 from jaxdomain.tasks import Task
-from jaxdomain.workflows.experts import Supervision, fit_start, fit_votes
+from jaxdomain.workflows.experts import Supervision, fit_level, fit_start, fit_votes
 
 
 def supervision(task, labels, users=None):
-    classes = {"binary": range(2), "multiclass": range(4), "regression": ()}[task]
+    classes = {"binary": range(2), "multiclass": range(4), "regression": (), "total": ()}[task]
     users = np.arange(len(labels)) if users is None else users
     return Supervision(Task.named(task).replace(classes=tuple(classes)), labels, np.ones(len(labels)), users)
 
@@ -39,6 +39,16 @@ def test_the_votes_go_to_whoever_is_right_and_with_no_evidence_to_the_linear_mem
     alike = np.repeat(outputs[:, :1], 3, axis=1)
     assert fit_votes(alike, supervision("binary", labels), 200)["linear"] > 0.8
     assert fit_votes(alike, supervision("binary", labels), 10**6)["linear"] == pytest.approx(1 / 3, abs=0.01)
+
+
+def test_the_level_mends_forecasts_that_are_too_low_unless_one_user_makes_the_gap():
+    rng = np.random.default_rng(0)
+    rates = rng.gamma(0.5, 2, (20_000, 1))
+    labels = rng.poisson(rates[:, 0]).astype(float)
+    assert fit_level(0.8 * rates, supervision("total", labels)) == pytest.approx(1.25, abs=0.02)
+    labels[:100] += 400
+    users = np.arange(len(labels)).clip(min=100)
+    assert fit_level(rates, supervision("total", labels, users)) == pytest.approx(1, abs=0.02)
 
 
 def test_a_class_that_the_sample_lacks_is_unlikely_and_one_user_is_many_examples():
