@@ -1,5 +1,6 @@
-"""Test AUC from `init` and `run` with no edits, beside the report's trees: python benchmarks/quality.py DATA_DIR
+"""Accuracy from `init` and `run` with no edits, beside the report's trees: python benchmarks/quality.py DATA_DIR
 
+The metric is the AUC, or for a quantity the RMSE.
 A case is LOG or LOG:VARIANT,VARIANT. Finished runs under --output are reused. Cases that pre-train alike share that
 stage, and each is charged its time. With `few`, a seed also draws other labels.
 Run it under `taskset -c 0` for the CPU minutes of one core.
@@ -19,6 +20,7 @@ import jaxdomain as jd
 from jaxdomain import storage
 from jaxdomain.drafting import Hints, propose_config
 from jaxdomain.evaluation import paired_interval
+from jaxdomain.saved import SavedModel
 
 CARDS, GROCERIES, ICU, SWAPPED = "birmingham_cards", "complete_journey", "physionet2012", "groceries_swapped"
 FEW = {"train": 200, "valid": 100}
@@ -37,6 +39,7 @@ PARTS = {
     "table": [
         *(log + variant for log in (CARDS, GROCERIES, ICU) for variant in ("", ":no-summaries")),
         *(f"{CARDS}:few", f"{GROCERIES}:few", "physionet2019", "stackoverflow_badges", SWAPPED),
+        *("rel_f1", "cdnow"),
     ],
     "ablations": [
         start + variant for start in (f"{CARDS}:", f"{CARDS}:few,shared,", f"{SWAPPED}:") for variant in ABLATIONS
@@ -118,19 +121,25 @@ def test_rows(folder: pathlib.Path) -> pl.DataFrame:
 
 def measure(log: Log, variants: list[str]) -> dict[str, object]:
     folder = log.run(variants)
+    saved = SavedModel.load(folder / "model")
+    task = saved.config.target
+    assert task is not None
+    metric = task.main_metric.name
     if is_ablation(variants):
         ours, default = test_rows(folder), test_rows(log.run(variants[:-1]))
         scores = (each.select("score").to_numpy() for each in (ours, default))
         users = ours[:, 0].rank("dense") - 1
-        paired = paired_interval("binary", ours["label"].to_numpy(), *scores, users.to_numpy(), np.ones(len(ours)))
-        valid = jd.load(folder / "model").saved.statistics["metrics"]["eval_auc"]
+        paired = paired_interval(task.task, ours["label"].to_numpy(), *scores, users.to_numpy(), np.ones(len(ours)))
+        valid = saved.statistics["metrics"][f"eval_{metric}"]
         return {"valid": valid, "test": paired["ours"], **{key: paired[key] for key in ("difference", "interval")}}
     metrics = json.loads((folder / "metrics.json").read_bytes())
     cost = Cost(*json.loads(folder.with_suffix(".cost.json").read_text()))
     test = metrics["test"]
-    result = {"valid": metrics["valid"]["auc"], "test": test["auc"], "trees": test["baseline"]["auc"]}
+    result = {"valid": metrics["valid"][metric], "test": test[metric], "trees": test["baseline"][metric]}
+    if "total_error" in test:
+        result["error of the total"] = test["total_error"]
     result["without the Transformer"] = {
-        key: test["without_transformer"][key] for key in ("auc", "difference", "interval")
+        key: test["without_transformer"][key] for key in (metric, "difference", "interval")
     }
     return result | {"CPU minutes": cost.cpu_seconds / 60, "GB": cost.gigabytes}
 
