@@ -6,7 +6,7 @@ Both answer the questions of `ModelKind`, so code that asks `config.kind` need n
 from collections.abc import Iterable
 from typing import Literal, NamedTuple, Protocol
 
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from jaxdomain.batch import FIRST_VALUE, Part
 from jaxdomain.config.durations import DURATIONS
@@ -139,6 +139,10 @@ class Anchoring(Record):
     """The parts of the category fields."""
     vector_size: NonNegativeInt = 0
     """How many numbers the vector fields have together."""
+    item_part: NonNegativeInt | None = None
+    """The part of a large catalogue whose items users seldom repeat, if the model was shaped for such a log."""
+    input_scale: PositiveFloat = 1.0
+    """The factor of an event's embeddings as an input. A larger one keeps more of them in the layers' output."""
 
     @property
     def readout(self) -> Literal["anchor"]:

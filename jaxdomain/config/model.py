@@ -26,7 +26,12 @@ from jaxdomain.record import Record
 
 Rate = Annotated[float, pydantic.Field(ge=0, lt=1)]
 
-MAY_DIFFER = {"context", "dropout", "attention"}  # from the pre-trained model that a run starts from
+MAY_DIFFER = {
+    "context",
+    "dropout",
+    "embedding_dropout",
+    "attention",
+}  # from the pre-trained model that a run starts from
 
 
 class DomainTransformerConfig(Record):
@@ -47,6 +52,8 @@ class DomainTransformerConfig(Record):
     """How many slots of a position each field takes: the tokenizer's `field_slots`."""
     positions: Positions = "rope"
     dropout: Rate = 0.0
+    embedding_dropout: Rate | None = None
+    """On the default model's input embeddings. By default it is `dropout`."""
     attention: Attention = "auto"
     anchoring: Anchoring | None = None
     """With it, the model has event vectors, visits and the read-out. Without, it is a plain language model."""
@@ -187,6 +194,8 @@ class ModelConfig(Record):
     """The width inside a layer's MLP."""
     dropout: Rate = 0.0
     """On what each layer adds to the residual stream."""
+    embedding_dropout: Rate | None = None
+    """On the embeddings of each event, by default `dropout`. A plain language model has none."""
     attention: Attention = "auto"
     """The kernel. `auto` is `blocks` on a CPU, `splash` on a TPU and `cudnn` on a GPU, with `xla` to fall back on."""
 

@@ -45,11 +45,11 @@ class StageRecipe(Record):
             return config
         steps_per_epoch = math.ceil(num_rows / config.rows_per_device)
         config = config.with_defaults(step_bounds=self.length.step_bounds(steps_per_epoch, row_cost))
-        if self.length.evaluations is None:
-            return config
-        if "eval_steps" not in given.model_fields_set:
+        if self.length.evaluations is not None and "eval_steps" not in given.model_fields_set:
             steps = config.steps_for(num_rows, config.rows_per_device * num_devices)
             config = config.replace(eval_steps=min(math.ceil(steps / self.length.evaluations), given.eval_steps))
+        if self.length.patience is None:
+            return config
         return config.with_defaults(early_stopping_patience=self.length.patience)
 
 
@@ -73,7 +73,7 @@ _PRETRAIN: dict[Preset, StageRecipe] = {
             eval_steps=200,
             num_epochs=30,
         ),
-        length=Length(max_steps=2000),
+        length=Length(max_steps=2000, patience=3),
     ),
     "small": StageRecipe(
         values=dict(gradient_accumulation_steps=1, learning_rate=1e-3),
@@ -95,12 +95,31 @@ _FINETUNE: dict[Preset, StageRecipe] = {
 }
 
 
+class Discovery(Record):
+    """How `tiny` is pre-trained without labels, where users keep taking new items from a large catalogue."""
+
+    max_repeats: float = 0.1
+    """A log is of that kind if at most this share of its events repeat an item of their user."""
+    input_scale: float = 8.0
+    dropout: float = 0.2
+    embedding_dropout: float = 0.5
+    num_others: int = 512
+    later_weights: tuple[float, ...] = (0.5, 0.3, 0.18)
+    hidden_time: float = 0.5
+    """This and the two before it are attributes of the objective `next_event`."""
+    stage: StageRecipe = StageRecipe(
+        values=_PRETRAIN["tiny"].values | dict(num_epochs=20, weight_decay=0.1, objectives={"forecast": 0.25}),
+        length=Length(max_steps=8000, min_steps=300, evaluations=8, patience=3),
+    )
+
+
 class Recipe(Record):
     """Every number that training takes from a preset or by rule, and not from a key of the config."""
 
     shapes: dict[Preset, dict[str, Any]] = SHAPES
     pretrain: dict[Preset, StageRecipe] = _PRETRAIN
     finetune: dict[Preset, StageRecipe] = _FINETUNE
+    discovery: Discovery | None = Discovery()
     batch_size: int = 128
     """Examples in a step of fine-tuning: over all devices for the head alone, and on each in the joint steps."""
     joint_rows: tuple[int, int] = (4, 32)

@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxdomain.config.model import HeadConfig
 from jaxdomain.config.presets import Preset
-from jaxdomain.config.recipe import DEFAULT_RECIPE, Config, Recipe
+from jaxdomain.config.recipe import DEFAULT_RECIPE, Config, Discovery, Recipe
 from jaxdomain.config.stages import SIDE_EFFECTS, FinetuneConfig, PretrainConfig
 
 
@@ -23,6 +23,16 @@ class Sizing:
     recipe: Recipe = DEFAULT_RECIPE
     preset: Preset | None = None
     share: float = 1
+
+    @property
+    def discovery(self) -> Discovery | None:
+        """The numbers for a catalogue whose items users seldom repeat, if the preset has any."""
+        return self.recipe.discovery if self.preset == "tiny" else None
+
+    def for_discovery(self) -> "Sizing":
+        """Returns a copy that pre-trains by those numbers."""
+        assert self.discovery is not None
+        return dataclasses.replace(self, recipe=self.recipe.replace(pretrain={self.preset: self.discovery.stage}))
 
     def pretraining(self, config: PretrainConfig, num_rows: int, row_cost: float = 1) -> PretrainConfig:
         """Returns the settings of pre-training."""

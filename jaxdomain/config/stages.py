@@ -49,6 +49,8 @@ class PretrainConfig(TrainConfig):
     """What is learned without labels."""
     eval_share: Rate = 0.05
     """The share of users whose events are kept for evaluation, up to 256 rows of them."""
+    keep_best: bool = True
+    """Keep the weights that had the lowest held-out loss, and not those of the last step."""
     hub_model_id: str | None = None
     """Export the pre-trained model and upload it to this repository on the Hugging Face Hub."""
     hub_private: bool = True

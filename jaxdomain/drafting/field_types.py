@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from jaxdomain.config.presets import MAX_SOFTMAX
 from jaxdomain.drafting import words
-from jaxdomain.drafting.measures import roughness, scale_share
+from jaxdomain.drafting.measures import determines, roughness, scale_share
 from jaxdomain.drafting.sample import Column
 from jaxdomain.ingest.names import counted, fold
 from jaxdomain.schema import Field
@@ -43,6 +44,18 @@ def with_scales(typed: Mapping[Column, Typed]) -> dict[Column, Typed]:
             if shares[per] > 0.6:
                 scaled[column] = Typed(Field(type="number", per=per), f"its scale depends on '{per}'")
     return scaled
+
+
+def with_descriptions(typed: Mapping[Column, Typed]) -> dict[Column, Typed]:
+    """Makes text of each long description of a catalogue's items, so that a rare item shares words with others."""
+    large = [each for each in typed if typed[each].field.type == "category" and len(each.distinct) > MAX_SOFTMAX]
+    described = dict(typed)
+    for column in large:
+        if column.is_wordy and column.share(r"\S\s+\S+\s+\S") > 0.5:  # three words or more
+            codes = (each for each in large if each.is_code and determines(each.codes, column.codes) > 0.95)
+            if code := next(codes, None):
+                described[column] = Typed(Field(type="text"), f"describes '{code.name}', such as {column.examples}")
+    return described
 
 
 def _is_open_ended(column: Column) -> bool:

@@ -8,7 +8,7 @@ import polars as pl
 
 from jaxdomain.config.durations import DAY
 from jaxdomain.config.tables import Join, Parsing
-from jaxdomain.drafting.field_types import Typed, choose_type, with_scales
+from jaxdomain.drafting.field_types import Typed, choose_type, with_descriptions, with_scales
 from jaxdomain.drafting.hints import Hints
 from jaxdomain.drafting.left_out import calendar_of, why_redundant, why_useless
 from jaxdomain.drafting.sample import Column, column_named, other_causes, readable_columns, sample_columns
@@ -211,7 +211,8 @@ def _best_fields(typed: Mapping[Column, Typed], left_out: dict[str, str], hints:
     left_out |= why_redundant(typed, keeps_catalogues=not hints.has_labels)
     distinct = [column for column in typed if column.name not in left_out]
     left_out |= {column.name: f"over the limit of {MAX_FIELDS} fields" for column in distinct[MAX_FIELDS:]}
-    return with_scales({column: typed[column] for column in distinct[:MAX_FIELDS]})
+    best = with_scales({column: typed[column] for column in distinct[:MAX_FIELDS]})
+    return best if hints.has_labels else with_descriptions(best)
 
 
 def _settled_parsing(table: Table, joins: list[Join]) -> Parsing:

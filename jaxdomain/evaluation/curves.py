@@ -10,6 +10,7 @@ from jaxdomain.tasks import Metric
 
 MAX_CURVE_POINTS = 400
 FIELD_LOSS = "eval_loss/"
+BASE_LOSS = "eval_base_loss/"
 OBJECTIVE_LOSSES = ("objective/", "eval_objective/")
 
 
@@ -37,12 +38,18 @@ def _curves(history: Sequence[Mapping[str, Any]], metrics: Sequence[Metric]) -> 
 
 
 def _field_loss(history: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """Each field's held-out loss at the first and the last evaluation of pre-training."""
+    """Each field's held-out loss in pre-training: first, last and at the best step, and that of its base rates."""
     keys = dict.fromkeys(key for record in history for key in record if key.startswith(FIELD_LOSS))
     curves = {key.removeprefix(FIELD_LOSS): _points(history, "pretrain", key) for key in keys}
-    return [
-        {"name": name, "first": points[0].value, "last": points[-1].value} for name, points in curves.items() if points
-    ]
+    best = min(_points(history, "pretrain", "eval_loss"), key=lambda point: point.value, default=None)
+    rows = []
+    for name, points in curves.items():
+        if points:
+            base = _points(history, "pretrain", BASE_LOSS + name)
+            at_best = dict(points).get(best.step if best else -1, points[-1].value)
+            losses = {"first": points[0].value, "last": points[-1].value, "best": at_best}
+            rows.append({"name": name, **losses, "base": min((point.value for point in base), default=None)})
+    return rows
 
 
 def _points(history: Sequence[Mapping[str, Any]], stage: str, name: str) -> list[Point]:

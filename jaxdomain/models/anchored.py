@@ -38,6 +38,8 @@ class AnchoredTransformer(Transformer):
     def setup(self) -> None:
         super().setup()
         self.event = EventVector(self.anchoring, self.dtype)
+        rate = self.config.embedding_dropout
+        self.embedding_dropout = nn.Dropout(self.config.dropout if rate is None else rate)
         self.visit = nn.Dense(self.config.hidden_size, use_bias=False, kernel_init=nn.initializers.normal(0.02))
         self.next_event = NextEvent(self.anchoring, self.dtype)
         self.readout = Readout()
@@ -46,7 +48,8 @@ class AnchoredTransformer(Transformer):
         content = self.embed_parts(events.input_ids, self.anchoring.embedded_parts)
         when = self.embed_parts(events.input_ids, self.anchoring.time_parts)
         measures = measure(self.anchoring, events)
-        vectors = self.event(content + when, events, measures)
+        fields = self.embedding_dropout(content + when, deterministic=not train)
+        vectors = self.event(self.anchoring.input_scale * fields, events, measures)
 
         x, held = vectors, _one_event_each(events, when, measures)
         if self.anchoring.visit:

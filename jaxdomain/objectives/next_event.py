@@ -14,11 +14,12 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxdomain.batch import Anchors
 from jaxdomain.config.anchoring import GAP_PART
-from jaxdomain.config.presets import NUM_OTHERS, SELF_NORMALISING
+from jaxdomain.config.presets import NUM_OTHERS
 from jaxdomain.models.anchored import AnchoredTransformer
 from jaxdomain.models.events import Encoded, constant, gather
 from jaxdomain.models.expectation import Expectation, field_losses, log_softmax_by_part
 from jaxdomain.objectives.objective import Logged, Losses, Objective, Observed
+from jaxdomain.objectives.ranking import already_had, ranking_losses
 from jaxdomain.rows.anchors import Row
 
 _POPULARITY_SPEED = 10
@@ -39,7 +40,16 @@ class NextEventObjective(Objective):
 
     That term tells the true event from events drawn from the log (as in SASRec: Kang and McAuley, 2018). Nothing
     follows the last event that was observed, so no history is taught to end.
+
+    Attributes:
+        num_others: How many events are drawn for each row.
+        later_weights: In training, the events after the next one count as true too, with these weights.
+        hidden_time: In training, the share of positions that are not told when the next event came.
     """
+
+    num_others: int = NUM_OTHERS
+    later_weights: tuple[float, ...] = ()
+    hidden_time: float = 0.0
 
     def setup(self) -> None:
         self.popularity = self.param("popularity", nn.initializers.zeros, (sum(self.anchoring.small_sizes),))
@@ -47,7 +57,7 @@ class NextEventObjective(Objective):
     @nn.nowrap
     def targets(self, observed: Observed, row: Row, rng: np.random.Generator) -> Int[np.ndarray, "K S"]:
         """Draws events from the log, to set the true ones against."""
-        drawn = observed.draw(rng, NUM_OTHERS if self.anchoring.has_large_parts else 0)
+        drawn = observed.draw(rng, self.num_others if self.anchoring.has_large_parts else 0)
         return observed.timeline.histories.tokens[drawn.entries].astype(np.int32)
 
     def __call__(
@@ -55,14 +65,20 @@ class NextEventObjective(Objective):
     ) -> Losses:
         events = encoded.events
         hidden_before = jnp.roll(encoded.hidden, 1, axis=1)
-        expected = model.expect(hidden_before, encoded.when)
+        when = encoded.when
+        if train and self.hidden_time:
+            when *= jax.random.bernoulli(self.make_rng("dropout"), 1 - self.hidden_time, (*when.shape[:2], 1))
+        expected = model.expect(hidden_before, when)
         has_past = events.is_event & (gather(events.positions, events.places) > 0)
 
         losses, logged = self.small_part_losses(encoded, expected, has_past)
         if self.anchoring.has_large_parts:
             others = model.embed_parts(targets, self.anchoring.embedded_parts)
-            ranking_losses, ranking_logged = _ranking_losses(encoded, expected, others, has_past)
-            losses += ranking_losses
+            # Pushing down an item that the user has had would push down all that are like it.
+            is_had = None if self.anchoring.item_part is None else already_had(self.anchoring, events, targets)
+            later_weights = self.later_weights if train else ()
+            ranking, ranking_logged = ranking_losses(encoded, expected.query, others, has_past, is_had, later_weights)
+            losses += ranking
             logged |= ranking_logged
         return losses, logged
 
@@ -79,17 +95,18 @@ class NextEventObjective(Objective):
         losses = jnp.mean(sums / counts.clip(1), axis=-1)
 
         # `answer` needs to know how common each value is. That is learned on the side: it adds a gradient but no loss.
-        common = jnp.mean(self.common_losses(events.input_ids) * counted, axis=(1, 2))
+        base_losses = self.common_losses(events.input_ids) * counted
+        common = jnp.mean(base_losses, axis=(1, 2))
         losses += _POPULARITY_WEIGHT * (common - jax.lax.stop_gradient(common))
-        return losses, self.by_field(sums, counts)
+        return losses, self.by_field("loss", sums, counts) | self.by_field("base_loss", base_losses.sum(axis=1), counts)
 
-    def by_field(self, sums: Float[Array, "B P"], counts: Int[Array, "B P"]) -> Logged:
+    def by_field(self, name: str, sums: Float[Array, "B P"], counts: Int[Array, "B P"]) -> Logged:
         """Each field's loss, to log. An amount's sign and magnitude add up to one."""
         columns = collections.defaultdict(list)
         for column, part in enumerate(self.anchoring.small_parts):
             columns[self.anchoring.parts[part].field].append(column)
         return {
-            f"loss/{field}": (sums[:, np.array(own)].sum(), counts[:, own[0]].sum()) for field, own in columns.items()
+            f"{name}/{field}": (sums[:, np.array(own)].sum(), counts[:, own[0]].sum()) for field, own in columns.items()
         }
 
     def common_losses(self, input_ids: Int[Array, "B N S"]) -> Float[Array, "B N P"]:
@@ -122,18 +139,3 @@ class NextEventObjective(Objective):
                 if part not in anchoring.small_parts:
                     by_part = by_part.at[..., part].set(term)
         return Surprise(whole, by_part)
-
-
-def _ranking_losses(
-    encoded: Encoded, expected: Expectation, others: Float[Array, "B K D"], has_past: Bool[Array, "B N"]
-) -> Losses:
-    """Each row's mean cross-entropy of picking the true event from among itself and the others."""
-    places = encoded.events.places
-    true_scores = jnp.sum(gather(expected.query, places) * encoded.content, axis=-1)
-    others_scores = gather(jax.nn.logsumexp(expected.query @ others.mT, axis=-1), places)
-    ranking = jnp.where(has_past, nn.softplus(others_scores - true_scores), 0).sum(axis=1)
-
-    # A ranking leaves each position's scores free to shift. Held to a mean ratio of 1, they can be compared.
-    shift = jnp.where(has_past, (others_scores - np.log(NUM_OTHERS)) ** 2, 0).sum(axis=1)
-    losses = (ranking + SELF_NORMALISING * shift) / has_past.sum(axis=1).clip(1)
-    return losses, {"loss/@event": (ranking.sum(), has_past.sum())}

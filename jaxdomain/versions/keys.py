@@ -36,7 +36,10 @@ ADDED: dict[str, dict[str, Any]] = {
     ),
     "LabelRule": dict(table=None, max_examples=None, active_in=(), max_silence=None),
     "TokenizerConfig": dict(values=False),
-    "ModelConfig": dict(visit=None, readout="last"),
+    "ModelConfig": dict(visit=None, readout="last", embedding_dropout=0.0),
+    "DomainTransformerConfig": dict(embedding_dropout=0.0),
+    "PretrainConfig": dict(keep_best=False),
+    "Recipe": dict(discovery=None),
     "TrainConfig": dict(step_bounds=None),
     "ObjectivesConfig": dict(next_event=1.0, forecast=1.0, contrastive=0.0),
 }

@@ -112,7 +112,7 @@ def of_finetuning(stage: "FinetuningStage", transformer: Params, trained_head: P
 def of_pretrained(prepared: "Prepared") -> Fingerprint:
     """For a run's `pretrained`."""
     config = prepared.spec.config.pretrain
-    ignored = set() if config.early_stopping_patience else {"eval_steps"}
+    ignored = set() if config.keep_best or config.early_stopping_patience else {"eval_steps"}
     return _of_saved_model(prepared, config, ignored, start=None)
 
 

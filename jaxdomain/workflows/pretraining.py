@@ -25,6 +25,7 @@ from jaxdomain.saved import Params, SavedConfig, SavedModel
 from jaxdomain.seen import Seen
 from jaxdomain.tables import EventLog
 from jaxdomain.workflows import fingerprints
+from jaxdomain.workflows.discovery import shaped_for_discovery
 from jaxdomain.workflows.earlier import EarlierRun
 from jaxdomain.workflows.kinds import Lesson, lesson_for
 from jaxdomain.workflows.shaping import configure, init_params
@@ -84,7 +85,12 @@ class Pretraining(Stage):
         model = configure(model, first.corpus, config, first.block_size)
         self.shape = model.config
         self.flops_per_row = self.shape.flops_per_position * self.shape.context
-        self._lesson = lesson_for(model, first.corpus.tokenizer, config, objectives)
+        next_event = {}
+        if sizing.discovery and self.shape.anchoring and self.shape.anchoring.item_part is not None:
+            next_event = sizing.discovery.model_dump(include={"num_others", "later_weights", "hidden_time"})
+            sizing = sizing.for_discovery()
+        with_values = sizing.pretraining(config, num_rows=1)  # the rows decide only the length
+        self._lesson = lesson_for(model, first.corpus.tokenizer, with_values, objectives, next_event)
         self.module = self._lesson.module
         self.loss_fn = self._lesson.loss_fn
 
@@ -101,12 +107,16 @@ class Pretraining(Stage):
         sizes = [first_size * train.num_events // first.num_events, *later_sizes]
         self.rows = join_rows(dataclasses.replace(partitions, sizes=sizes))
         self.config = sizing.pretraining(config, len(self.rows), self.shape.row_cost)
+        if not held_out.num_events:
+            self.config = self.config.replace(early_stopping_patience=config.early_stopping_patience)
 
     @classmethod
     def of_run(cls, spec: RunSpec, log: EventLog, holdout: Holdout, corpora: Partitions[Corpus]) -> Self:
         """The stage that a run's config describes, on this log."""
         tokenizer = corpora.first.tokenizer
         shape = spec.transformer(tokenizer.vocab_size, tokenizer.field_slots)
+        if spec.config.labels is None and spec.origin is None and spec.sizing.discovery is not None:
+            shape = shaped_for_discovery(shape, corpora.first, spec.sizing.discovery)
         packed = functools.partial(PackedDataset, block_size=shape.context)
         datasets = corpora.map(packed, first=pack(corpora.first, shape.context))
         return cls(
@@ -137,7 +147,7 @@ class Pretraining(Stage):
             training.hosts.on_first_host(
                 functools.partial(check_access, config.hub_model_id, private=config.hub_private)
             )
-        keep_best = config.early_stopping_patience is not None
+        keep_best = config.keep_best or config.early_stopping_patience is not None
         fill = f"{self._first_rows.plan.fill:.1%}"
         job = training.Job(
             fingerprint=fingerprints.of_pretraining(self),

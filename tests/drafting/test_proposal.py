@@ -123,3 +123,14 @@ def test_a_catalogues_codes_stay_beside_their_descriptions_unless_there_are_labe
     log = log.with_columns(title=pl.Series([f"the song number {item}" for item in items]), liked=items % 3 == 0)
     assert {"item", "title"} <= propose(log, user="user").fields.keys()
     assert propose(log, user="user", event_label="liked").left_out["item"] == "says the same as 'title'"
+
+
+def test_the_long_description_of_a_large_catalogue_is_text(propose):
+    rng = np.random.default_rng(0)
+    items = rng.permutation(np.repeat(np.arange(1100), 4))
+    days = np.datetime64("2024-01-01") + rng.integers(300, size=len(items))
+    log = pl.DataFrame({"user": rng.integers(100, size=len(items)), "time": days})
+    log = log.with_columns(title=pl.Series([f"the song number {item}" for item in items]))
+    assert propose(log, user="user").fields["title"].type == "category"
+    fields = propose(log.with_columns(item=pl.Series([f"i{item}" for item in items])), user="user").fields
+    assert (fields["item"].type, fields["title"].type) == ("category", "text")

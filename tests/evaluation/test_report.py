@@ -74,6 +74,7 @@ def make(task, size=900, *, sees=("signal", "hidden"), extra=None):
     }
     history = [{"stage": "pretrain", "step": step, "loss": 9 / step} for step in (1, 2, 3)]
     history += [{"stage": "pretrain", "step": step, "eval_loss": 3, f"eval_loss/{ODD}": 6 / step} for step in (2, 3)]
+    history += [{"stage": "pretrain", "step": 3, f"eval_base_loss/{ODD}": 4}]
     history += [{"stage": "pretrain", "step": 3, "objective/forecast": 2, "eval_objective/forecast": 2.5}]
     history += [{"stage": "finetune", "step": 1, "loss": float("nan"), f"eval_{METRIC[task]}": 0.7}]
     classes = {"binary": ["no", ODD], "multiclass": ["low", ODD, "high"], "regression": []}[task]
@@ -130,7 +131,7 @@ def test_a_model_that_knows_more_wins(task):
     assert metrics["warnings"] == [ODD]
     assert [metrics["importance"][kind][0]["name"] for kind in ("fields", "features")] == ["hidden", "signal"]
     assert metrics["importance"]["fields"][1]["harm"] == 0
-    assert metrics["field_loss"] == [{"name": ODD, "first": 3, "last": 2}]
+    assert metrics["field_loss"] == [{"name": ODD, "first": 3, "last": 2, "best": 3, "base": 4}]
     assert metrics["curves"]["pretrain"]["eval_objective/forecast"] == [[3, 2.5]]
 
 

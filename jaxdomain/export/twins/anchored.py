@@ -36,6 +36,7 @@ class AnchoredEncoder(Encoder):
     def __init__(self, anchoring: Anchoring, size: int) -> None:
         super().__init__()
         self.has_large_parts = anchoring.has_large_parts
+        self.input_scale = anchoring.input_scale
         self.gap_slot = anchoring.slot(GAP_PART)
         self.content = PartsEmbedding(anchoring, anchoring.embedded_parts)
         self.time = PartsEmbedding(anchoring, list(anchoring.time_parts))
@@ -65,7 +66,7 @@ class AnchoredEncoder(Encoder):
         content = self.content(table, events.input_ids)
         when = self.time(table, events.input_ids)
         measures = self.measure(events)
-        vectors = self.event(content + when, events, measures)
+        vectors = self.event(self.input_scale * (content + when), events, measures)
 
         x, held = vectors, _one_event_each(events, when, measures)
         if self.visit is not None:
