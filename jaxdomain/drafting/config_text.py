@@ -18,7 +18,7 @@ from jaxdomain.tables.sources import Source
 from jaxdomain.tasks import fit_task
 
 NO_LABELS = [
-    "# Without labels, `run` pre-trains a model for `forecast`, `surprise` and `embed`. The log can give labels:",
+    "# Without labels, `run` pre-trains for `recommend`, `forecast`, `surprise` and `embed`. The log can give labels:",
     "# labels:",
     "#   rule: {target: no_event, every: 1mo, active_within: 90d}",
     "#   horizon: 28d",
