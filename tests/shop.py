@@ -63,16 +63,18 @@ PEOPLE = pl.DataFrame(
 )
 
 
-def read(sales, calls, people, cutoff, **options):
-    log = jd.read_events({"sales": sales, "calls": calls}, CONFIG.to_schema(), CONFIG.to_parsing(), **options)
+def read(sales, calls, people, cutoff, skip_unreadable=False, **options):
+    config = EventsConfig(user="user", tables=TABLES, skip_unreadable=True) if skip_unreadable else CONFIG
+    log = jd.read_events({"sales": sales, "calls": calls}, config.to_schema(), config.to_parsing(), **options)
     kinds = {"income": "numeric", "plan": "categorical"}
     return log, read_unlabelled(people.with_columns(cutoff=cutoff), log, feature_kinds=kinds)
 
 
 @functools.cache
-def saved_model():
-    """As if it was fine-tuned on April's cutoff."""
-    log, examples = read(SALES.filter(TIME < TRAINED), CALLS.filter(TIME < TRAINED), PEOPLE, TRAINED)
+def saved_model(lag_days=0):
+    """As if it was fine-tuned on April's cutoff, with a log that ends so many days before that."""
+    is_known = TRAINED - datetime.timedelta(lag_days) > TIME
+    log, examples = read(SALES.filter(is_known), CALLS.filter(is_known), PEOPLE, TRAINED)
     examples = dataclasses.replace(examples, splits=np.full(USERS, "train"))
     tokenizer, holdout = jd.DomainTokenizer.fit(log, log.schema), Holdout.of(log, None)
     featurizer, features = Featurizer.fit(log, examples, holdout)

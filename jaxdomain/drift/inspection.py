@@ -15,7 +15,7 @@ from jaxdomain.drift.faults.fault import TIME_ZONE, Fault
 from jaxdomain.drift.faults.features import feature_faults
 from jaxdomain.drift.faults.fields import field_faults
 from jaxdomain.drift.faults.freshness import LogEnd, stale_faults
-from jaxdomain.drift.faults.rows import row_faults
+from jaxdomain.drift.faults.rows import row_faults, skipping_faults
 from jaxdomain.drift.profile import Inputs, Profile
 from jaxdomain.errors import InputError
 from jaxdomain.labels import Examples
@@ -77,6 +77,8 @@ class Inspection:
             (shard,) = own_log.shards()
             faults += stale_faults(profile, end)
             faults += row_faults(profile, inputs)
+            if any(table.skip_unreadable for table in (saved.config.parsing, *saved.config.parsing.tables.values())):
+                faults += skipping_faults(profile, log)
             faults += field_faults(profile, saved.tokenizer, monitoring.recent_events(shard, own), end.latest)
             faults += feature_faults(profile, own.features, own.groups)
 

@@ -45,7 +45,7 @@ def profile_log(log: EventLog, holdout: Holdout, tokenizer: DomainTokenizer) -> 
     """The profile of a pre-trained model: every user's history, as far as it may be fitted on."""
     examples = examples_at(log)
     examples = dataclasses.replace(examples, limits=holdout.limits[examples.users])
-    return _with_log_times(Profile.of(observe(log, examples, tokenizer)), log, holdout)
+    return _with_log_facts(Profile.of(observe(log, examples, tokenizer)), log, holdout)
 
 
 def profile_examples(
@@ -61,7 +61,8 @@ def profile_examples(
         skip=[name for name, source in sources.items() if source == log.schema.time],
         count_fields=lambda rows: _count_fields(recent, examples.take(rows), saved.tokenizer),
     )
-    return _with_log_times(profile, log, holdout)
+    lag = max(float(np.median(examples.limits)) - log.end, 0) / SECOND if profile.recency else 0.0
+    return _with_log_facts(profile.replace(lag=lag), log, holdout)
 
 
 def active_users(log: EventLog, examples: Examples, profile: Profile) -> np.ndarray:
@@ -169,8 +170,8 @@ def _is_recent(shard: Shard, examples: Examples) -> np.ndarray:
     return np.cumsum(edges)[:-1] > 0
 
 
-def _with_log_times(profile: Profile, log: EventLog, holdout: Holdout) -> Profile:
-    """The profile, with when the log starts, and how long it and its tables are quiet as a matter of course."""
+def _with_log_facts(profile: Profile, log: EventLog, holdout: Holdout) -> Profile:
+    """The profile, with when the log starts, how long it and its tables are usually quiet, and what was skipped."""
     found: dict[str | None, list[np.ndarray]] = {table: [] for table in (None, *log.parsing.tables)}
     for shard in map(holdout.apply, log.shards()):
         for table, minutes in found.items():  # minutes are few enough that those of any log fit in memory
@@ -182,7 +183,10 @@ def _with_log_times(profile: Profile, log: EventLog, holdout: Holdout) -> Profil
         if usual and seconds(times[None].max() - times[table].max()) <= max(2 * usual, DAY / SECOND):
             live[table] = usual
     return profile.replace(
-        typical_silence=typical_silence(times[None]), table_silences=live, log_start=without_strays(log).start
+        typical_silence=typical_silence(times[None]),
+        table_silences=live,
+        log_start=without_strays(log).start,
+        skipped_share=log.skipped_share,
     )
 
 

@@ -210,6 +210,15 @@ class Profile(Record):
     """The most seconds from any example's last event to its cutoff."""
     table_silences: dict[str, float] = {}  # noqa: RUF012 (pydantic copies it)
     """The `typical_silence` of each of several tables, but for those that had ceased before the log's end."""
+    lag: float | None = None
+    """Seconds by which the log ended before the median example's cutoff, or 0 if it reached that."""
+    skipped_share: float | None = None
+    """The share of the log's rows that were left out as unreadable."""
+
+    @property
+    def usual_lag(self) -> float:
+        """The `lag` or, where that was not kept, the most that it can have been."""
+        return min(self.recency, default=0.0) if self.lag is None else self.lag
 
     @property
     def idle_limit(self) -> float:

@@ -26,10 +26,10 @@ def is_missing(values: pl.Series) -> pl.Series:
 
 
 def has_plus(values: pl.Series) -> pl.Series:
-    """Which numbers are written with a plus sign. That of an exponent does not count."""
+    """Which numbers are written with a plus sign, or with CR for a credit. An exponent's sign does not count."""
     if values.dtype != pl.String:
         return pl.repeat(False, len(values), eager=True)
-    return values.str.contains(r"^[^0-9]*\+|\+[^0-9]*$").fill_null(False)
+    return values.str.contains(r"^[^0-9]*\+|\+[^0-9]*$|C[Rr]\s*$").fill_null(False)
 
 
 def parse_numbers(values: pl.Series, decimal: str | None) -> pl.Series:
@@ -62,6 +62,7 @@ def _parse(values: pl.Series, decimal: str) -> pl.Series:
     sign = pl.when(text.str.contains(r"^[-(]|-$")).then(-1.0).otherwise(1.0)
     readable = text.str.contains(rf"^(?:[+-]?\s*{body}\s*%?|{body}\s*[+-]|\(\s*{body}\s*\))$")
     bare = values.str.replace_all("[\u2212\u2013]", "-").str.strip_chars()
+    bare = bare.str.replace(r"([0-9\s])C[Rr]$", "${1}+").str.replace(r"([0-9\s])D[Rr]$", "${1}-")  # credit and debit
     bare = bare.str.replace(rf"^([-+(]?)\s*(?:{_CURRENCY})\s*|\s*(?:{_CURRENCY})\s*([-+)]?)$", "${1}${2}")
     bare = bare.str.replace("(?i)^true$", "1").str.replace("(?i)^false$", "0")
     return bare.to_frame("text").select(pl.when(readable).then(sign * digits.cast(pl.Float64, strict=False)))[:, 0]

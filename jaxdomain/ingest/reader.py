@@ -45,6 +45,8 @@ class Table:
         """The columns that may hold lists."""
         self.impossible_days: Collection[int] = ()
         """The days, counted from 1970, whose rows are unreadable."""
+        self.placeholder_ids: Collection[str] = ()
+        """The numbers that stand for no user."""
         self._vector_sizes: dict[str, Any] = {}
         self._made: dict[str, list[str]] = {}
         self._skipped: collections.Counter[str] = collections.Counter()
@@ -147,6 +149,10 @@ class Table:
             raise InputError(f"{message} {remedy}, or set {self.section}.skip_unreadable: true to leave such rows out.")
         self._skipped[kind] += count
         self._first_skipped.setdefault(kind, message)
+
+    @property
+    def num_skipped(self) -> int:
+        return self._skipped.total()
 
     def report_skipped(self) -> list[str]:
         notes = [

@@ -37,7 +37,7 @@ def match_users(table: ExampleTable, log: EventLog, delay: Delay = None) -> Exam
     """Finds a table's users in the log. Some may have no events, but not because their ids are spelled otherwise."""
     check_keys(log, log.schema.user)
     ids = as_text(table.ids)
-    users = match_ids(ids, log.users, table.name, log.name)
+    users = match_ids(ids, log.users, table.name, log.name, is_exact=log.parsing.id_spelling == "exact")
     limits = limits_of(table.cutoffs, log, delay) if table.has_cutoffs else table.cutoffs
     _check_something_is_seen(table, log, users, limits)
 

@@ -96,6 +96,7 @@ def scatter_events(
     if everyone is None:  # where each list is a user, there is no doubt
         refuse_twins(sources, name, users["user"])
     time_types = {each.time_type for each in found if each.num_rows}
+    num_skipped = sum(each.table.num_skipped for each in sources)
     log = EventLog(
         schema=schema,
         parsing=settled(sources, parsing),
@@ -110,6 +111,7 @@ def scatter_events(
         sources=sources,
         dimensions=[dimension for each in sources for dimension in each.dimensions],
         time_type=time_types.pop() if len(time_types) == 1 else None,
+        skipped_share=num_skipped / (num_skipped + int(users["count"].sum())),
     )
     return _with_final_times(log)
 

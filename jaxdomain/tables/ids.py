@@ -50,10 +50,13 @@ def shuffled_order(ids: Iterable[str]) -> np.ndarray:
     return np.argsort(hash_ids(ids).byteswap(), kind="stable")
 
 
-def match_ids(ids: pl.Series, known: pl.Series, name: str, known_name: str) -> np.ndarray:
-    """As `index_in`, but an id that is not known matches the only one that differs from it just in spelling."""
+def match_ids(ids: pl.Series, known: pl.Series, name: str, known_name: str, is_exact: bool = False) -> np.ndarray:
+    """As `index_in`, but an id that is not known matches the only one that differs from it just in spelling.
+
+    If `is_exact`, that is another id, unless one side is of integers, which have lost their leading zeros.
+    """
     places = _match_numbers(ids, known, name, known_name)
-    if (lost := places < 0).any():
+    if not is_exact and (lost := places < 0).any():
         loose = loosely(known)
         alone = loose.is_unique()
         places[lost] = np.append(np.flatnonzero(alone), -1)[index_in(loosely(ids.filter(lost)), loose.filter(alone))]

@@ -133,6 +133,8 @@ class EventLog:
     """The joined tables, in the order of `parsing.joins`."""
     time_type: pl.DataType | None = None
     """That of the source's times, if outputs can keep it."""
+    skipped_share: float | None = None
+    """The share of the source's rows that were left out as unreadable."""
 
     def __repr__(self) -> str:
         return f"EventLog({self.name}: {self.num_events:,} events of {len(self.users):,} users)"

@@ -20,6 +20,7 @@ from jaxdomain.tables import copies
 from jaxdomain.tables.event_ids import comparable_ids, refuse_repeated_ids
 from jaxdomain.tables.ids import as_given
 from jaxdomain.tables.partitioning import Spool
+from jaxdomain.tables.placeholders import placeholder_ids
 from jaxdomain.tables.signs import Sign, find_signs, refuse_unclear_signs
 from jaxdomain.tables.sources import UNTIMED, Source
 
@@ -67,8 +68,9 @@ def parse_source(source: Source, whole: Schema, scratch: Scratch, shard_events: 
     must_spill = len(table.divide(workers.width())) > 1
     reading = _Reading(whole, columns, scratch, shard_events, must_spill, has_ids, copies.sample_size(table))
     found = _parse_in_tasks(source, reading)
-    if days := impossible_days([days for each in found for days in each.days]):
-        table.impossible_days = days  # only now can their rows be named, or skipped
+    table.impossible_days = impossible_days([days for each in found for days in each.days])
+    table.placeholder_ids = placeholder_ids([users for each in found for users in each.spool.users], table.parsing)
+    if table.impossible_days or table.placeholder_ids:  # only now can their rows be named, or skipped
         found = _parse_in_tasks(source, reading)
     for each in found:
         table.absorb(each.table)

@@ -95,8 +95,8 @@ class Source:
             stems = (pathlib.PurePath(each.name.removesuffix(".gz")).stem for each in chunk.parts)
             chunk.raw[column] = pl.Series([table.parsing.constant_user or stem for stem in stems]).gather(chunk.owners)
         users = table.ids(chunk, column)
-        if table.has(column) and not chunk.raw[column].dtype.is_numeric():
-            is_nobody = users.is_in(list(NO_ID.difference(table.parsing.literal_ids)))
+        if table.has(column) and (table.placeholder_ids or not chunk.raw[column].dtype.is_numeric()):
+            is_nobody = users.is_in(list(NO_ID.union(table.placeholder_ids).difference(table.parsing.literal_ids)))
             remedy = f"Fill it in, list it in {table.section}.literal_ids if it is one user's id"
             table.reject(chunk, column, is_nobody, "names no user", remedy)
         is_loose = table.parsing.id_spelling == "loose"

@@ -30,7 +30,7 @@ def write_log(log: EventLog, folder: epath.Path, prefix: str = "") -> dict[str, 
     write_frame(users.with_columns(time=pl.lit(None, log.time_type or pl.Null)), folder / f"{prefix}users.parquet")
     for number, dimension in enumerate(() if prefix else log.dimensions):
         write_frame(dimension.frame, folder / joined_file(number))
-    return {key: getattr(log, key) for key in ("name", "start", "end", "clock", "shuffled")} | {
+    return {key: getattr(log, key) for key in ("name", "start", "end", "clock", "shuffled", "skipped_share")} | {
         "parsing": log.parsing.to_json(),
         "firsts": [each.first_user for each in log.partitions],
         "digest": storage.digest([log.schema.model_dump(), checksum(log.users), digests]) if log.shuffled else None,
@@ -50,6 +50,7 @@ def open_log(facts: dict[str, Any], schema: Schema, read: Read, prefix: str = ""
         users=users["user"],
         ids=users["id"].alias(schema.user),
         partitions=partitions,
+        skipped_share=facts.get("skipped_share"),
         time_type=None if users["time"].dtype == pl.Null else users["time"].dtype,
         **{key: facts[key] for key in ("name", "start", "end", "clock", "shuffled", "digest")},
     )

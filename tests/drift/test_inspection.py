@@ -62,6 +62,7 @@ BROKEN = {
     "text in capitals": ({"calls": CALLS.with_columns(pl.col("note").str.to_uppercase())}, "calls.note", "case"),
     "renamed": (sales(SHOP.replace("fuel", "petrol")), "sales.shop", "'fuel'.* is gone.*'petrol'"),
     "stale": (both(lambda log: log.filter(days_ago(9) > TIME)), "stale-log", "9 days before"),
+    "stale by four days": (both(lambda log: log.filter(days_ago(4) > TIME)), "stale-log", "4 days before"),
     "stale but for a row": (both(lambda log: log.filter((days_ago(9) > TIME) | (TIME.max() == TIME))), "stale-log", ""),
     "one table stale": ({"calls": CALLS.filter(days_ago(20) > TIME)}, "stale-log", "table calls"),
     "one table empty": ({"calls": CALLS.clear()}, "stale-log", "calls has no events"),
@@ -93,7 +94,7 @@ ORDINARY = {
     "prices doubled": sales(AMOUNT * 2),
     "a tenth of the users new": people(user=pl.col("user") + 30),
     "a holiday's dip": both(lambda log: log.filter((days_ago(10) > TIME) | (ROW % 5 == 0))),
-    "a quiet long weekend": both(lambda log: log.filter(days_ago(4) > TIME)),
+    "closed for two days": both(lambda log: log.filter(days_ago(2) > TIME)),
     "summer time": both(lambda log: log.with_columns(TIME + pl.duration(hours=1))),
     "a new shop": sales(shop=pl.when(ROW % 5 == 0).then(pl.lit("toys")).otherwise(SHOP)),
     "one shop's sales": {"sales": SALES.filter(shop="grocer")},
@@ -122,6 +123,26 @@ def test_the_log_gives_a_fault_away_to_a_single_example_and_in_partitions(saved,
     changes, name, _ = BROKEN[case]
     with pytest.raises(RefusedInputError, match=f"--accept={name} "):
         inspect(saved, changes | {"people": PEOPLE[:1]}, shard_events=3000)
+
+
+def test_a_log_may_end_as_long_before_the_cutoff_as_in_training():
+    saved = saved_model(lag_days=10)
+    assert inspect(saved, both(lambda log: log.filter(days_ago(10) > TIME))).faults == []
+    with pytest.raises(RefusedInputError, match="--accept=stale-log"):
+        inspect(saved, both(lambda log: log.filter(days_ago(15) > TIME)))
+
+
+def test_a_model_that_skips_unreadable_rows_does_not_skip_far_more_than_in_training(saved):
+    def faults(saved, every):
+        amounts = pl.when(ROW % every == 0).then(pl.lit("see note")).otherwise(AMOUNT.cast(pl.String))
+        tables = {"sales": SALES.with_columns(amount=amounts), "calls": CALLS, "people": PEOPLE}
+        inspection = Inspection.of(saved, *read(**tables, cutoff=NOW, skip_unreadable=True), ["skipped-rows"])
+        return [fault.name for fault in inspection.faults]
+
+    skipping = saved.config.replace(parsing=saved.config.parsing.replace(skip_unreadable=True))
+    assert faults(dataclasses.replace(saved, config=skipping), every=3) == ["skipped-rows"]
+    assert faults(dataclasses.replace(saved, config=skipping), every=100) == []
+    assert faults(saved, every=3) == []  # whoever runs the job has asked to skip them
 
 
 def test_times_must_have_a_zone_if_and_only_if_those_of_training_had(saved):

@@ -82,6 +82,27 @@ def test_a_word_for_no_id_is_no_user(word, read_text):
     assert word in read_text(content, literal_ids=[word]).users
 
 
+@pytest.mark.parametrize(("guest", "first", "is_nobody"), [(0, 100, True), (-1, 0, True), (0, 1, False)])
+def test_a_number_for_no_id_is_no_user_unless_the_others_follow_it(guest, first, is_nobody, read_text):
+    content = HEADER + "".join(f"{user},2024-01-02,1,x\n" for user in [*range(first, first + 12), *[guest] * 5])
+    assert len(read_text(content, skip_unreadable=True).users) == 13 - is_nobody
+    assert len(read_text(content, literal_ids=[str(guest)]).users) == 13
+    if is_nobody:
+        with pytest.raises(InputError, match=r"row 14, column 'user'.*names no user.*events\.literal_ids"):
+            read_text(content)
+
+
+def test_a_credit_has_a_plus_sign_and_a_debit_a_minus(read_text, rows_of):
+    def amounts(*cells, **keys):
+        log = read_text(HEADER + "".join(f'a,2024-01-02,"{cell}",x\n' for cell in cells), **keys)
+        return [amount for _, _, amount, _ in rows_of(log)]
+
+    assert amounts("1,200.50 CR", "$4.10DR", "3.00 Dr", "7 IDR") == [1200.5, -4.1, -3, 7]
+    assert amounts("20.00 CR", "4.10", plus_sign="negative") == [-20, 4.1]
+    with pytest.raises(InputError, match=r"events\.plus_sign"):
+        amounts("20.00 CR", "4.10")
+
+
 def test_two_spellings_of_an_id_in_one_file_are_asked_about(read_text):
     content = HEADER + "0042,2024-01-02,1,x\n42,2024-01-03,1,x\n"
     with pytest.raises(InputError, match=r"'0042' and '42'.*events\.id_spelling"):

@@ -15,6 +15,8 @@ from jaxdomain.labels import NO_CUTOFF
 from jaxdomain.tables import EventLog, Shard
 from jaxdomain.tables.log import in_table
 
+_HOLIDAY = 3 * DAY
+"""The silence to allow a log that is open every day. One that rests at weekends is allowed twice as long as those."""
 _LONG_WEEKEND = 5 * DAY
 _LATEST_SHARE, _MIN_LATEST, _MAX_LATEST = 0.01, 200, 10_000
 _MAX_STRAGGLERS = 10
@@ -48,7 +50,8 @@ def stale_faults(profile: Profile, end: LogEnd) -> Iterator[Fault]:
     if not len(end.latest.times):
         return
     age = np.inf if profile.log_start is None else end.limit - profile.log_start
-    allowed = max(min(_LONG_WEEKEND, age / 2), 2 * profile.typical_silence * SECOND)  # some logs last only hours
+    allowed = max(min(_HOLIDAY, age / 2), 2 * profile.typical_silence * SECOND)  # some logs last only hours
+    allowed += profile.usual_lag * SECOND
     if end.limit != NO_CUTOFF and (last := _stops(end.latest, end.limit, allowed)):
         yield Fault(
             STALE_LOG,

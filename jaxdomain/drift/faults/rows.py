@@ -14,12 +14,14 @@ from jaxdomain.drift.faults.fault import (
     REPEATED_ROWS,
     RISK,
     SHORT_HISTORIES,
+    SKIPPED_ROWS,
     TIME_ZONE,
     Fault,
 )
 from jaxdomain.drift.profile import Inputs, Profile, seconds
 from jaxdomain.drift.shares import Judge, against, effective_users, span
 from jaxdomain.ingest.times import show
+from jaxdomain.tables import EventLog
 
 _DOUBLED_MOVE = 1.0
 """In Cohen's h: from 0% to 23%, or from 10% to 53%."""
@@ -36,6 +38,19 @@ def row_faults(profile: Profile, inputs: Inputs) -> Iterator[Fault]:
         TIME_ZONE: _shifted_hours(profile, inputs, judge),
     }
     return (Fault(name, text) for name, text in texts.items() if text is not None)
+
+
+def skipping_faults(profile: Profile, log: EventLog) -> Iterator[Fault]:
+    """For a model that skips unreadable rows: far more are unreadable than in training, where that is known."""
+    before, after = profile.skipped_share, log.skipped_share
+    if before is None or after is None or after < before or len(log.users) < MANY_USERS:
+        return
+    if Judge(profile.num_users, len(log.users), RISK).moved(before, after, LARGE_MOVE):
+        yield Fault(
+            SKIPPED_ROWS,
+            f"The share of rows that are skipped as unreadable is {against(before, after)}. Their times or numbers "
+            "may be spelled in a new way. Export them as for training.",
+        )
 
 
 def _no_history(profile: Profile, inputs: Inputs) -> str | None:
