@@ -14,7 +14,7 @@ from jaxdomain.drafting.proposal import Proposal
 from jaxdomain.drafting.several_tables import open_tables, propose_tables
 from jaxdomain.ingest.opening import open_table
 from jaxdomain.ingest.reader import Table
-from jaxdomain.labels import Examples, read_examples
+from jaxdomain.labels import NO_CUTOFF, Examples, read_examples
 from jaxdomain.labels.feature_columns import other_columns
 from jaxdomain.labels.subjects import subject_of
 from jaxdomain.tables import EventLog, read_events
@@ -79,10 +79,13 @@ def _draft_labels(config: LabelsConfig, table: Table | None, log: EventLog, hint
     own: list[str] = []
     if table is not None:
         config, own = propose_columns(table, config, log, has_cutoffs=hints.label_keys.get("cutoff") != "")
-    candidates = dict.fromkeys([*own, *_columns_of_features(config, log)])
-    examples = read_examples(None, log, config.replace(use_features=list(candidates)))
+    reserved = subject_of(config).reserved_columns(log)
+    extra = None if config.features is None else open_table(config.features, config.to_parsing(), "labels", reserved)
+    candidates = list(dict.fromkeys([*own, *other_columns(extra, reserved)]))
+    examples = read_examples(None, log, config.replace(use_features=candidates))
 
-    outcomes = why_outcomes(own, examples, config, log)
+    is_of_today = extra is not None and _is_undated(extra, examples, config, log)
+    outcomes = why_outcomes(examples, candidates if is_of_today else own, config, log)
     features = [name for name in examples.features.columns if name not in outcomes]
     # A candidate item is one of the log's categories, however much it looks like a number.
     items = [name for name, field in log.schema.fields.items() if not field.is_numeric]
@@ -91,9 +94,7 @@ def _draft_labels(config: LabelsConfig, table: Table | None, log: EventLog, hint
     return examples, list(config_text.labels_section(config, examples, features, outcomes))
 
 
-def _columns_of_features(config: LabelsConfig, log: EventLog) -> list[str]:
-    """Those of the table of features, but for its keys."""
-    if config.features is None:
-        return []
-    reserved = subject_of(config).reserved_columns(log)
-    return other_columns(open_table(config.features, config.to_parsing(), "labels", reserved), reserved)
+def _is_undated(features: Table, examples: Examples, config: LabelsConfig, log: EventLog) -> bool:
+    """Whether a table of features has one row for each user, as of its export, although the examples have cutoffs."""
+    keys = [config.cutoff, "cutoff", log.parsing.id]
+    return examples.cutoffs[0] != NO_CUTOFF and not any(features.has(key) for key in keys if key)

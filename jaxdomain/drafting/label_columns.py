@@ -1,22 +1,20 @@
 """Which columns of a label table are the label, the cutoff and the split, and which may be features."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from jaxdomain.config.labels import LabelsConfig
 from jaxdomain.drafting import words
-from jaxdomain.drafting.measures import share_told
 from jaxdomain.drafting.sample import Column, readable_columns, sample_columns
 from jaxdomain.errors import InputError
 from jaxdomain.ingest.header import UNNAMED
 from jaxdomain.ingest.names import fold, listing
 from jaxdomain.ingest.reader import Table
 from jaxdomain.labels import Examples
+from jaxdomain.labels.outcomes import Told
 from jaxdomain.labels.splits import SPELLINGS
 from jaxdomain.tables.log import EventLog
 
 _MEDS_LABELS = ("boolean_value", "integer_value", "float_value", "categorical_value")
-_TELLS_TOO_MUCH = 0.1
-"""The `share_told` of a column that alone has an AUC of about 0.7."""
 
 
 def propose_columns(
@@ -53,19 +51,23 @@ def propose_columns(
     return config, [column.name for column in rest if column.name != config.label]
 
 
-def why_outcomes(names: Sequence[str], examples: Examples, config: LabelsConfig, log: EventLog) -> dict[str, str]:
-    """Those of a label table's columns that may be outcomes too, each with its reason.
+def why_outcomes(examples: Examples, doubtful: Collection[str], config: LabelsConfig, log: EventLog) -> dict[str, str]:
+    """Those of the examples' features that may be outcomes too, each with its reason.
 
-    One that is a category of the log names a candidate item, and may well tell much of the label.
+    A `doubtful` one may be from after the cutoff, so it is also left out for its name, or if it tells much. But one
+    that is a category of the log names a candidate item, which may well do so.
     """
     assert examples.labels is not None
     reasons = {}
-    for name in names:
-        column = Column(name, examples.features[name])
+    for feature in examples.features:
+        name = feature.name
+        column = Column(name, feature)
+        told = Told.of(feature, examples.labels)
+        is_named_so = column.is_called(words.OUTCOME) or column.is_named_after(config.label_column)
         is_candidate = name in log.schema.fields and not log.schema.fields[name].is_numeric
-        if column.is_called(words.OUTCOME) or column.is_named_after(config.label_column):
+        if name in doubtful and is_named_so:
             reasons[name] = "named like an outcome"
-        elif not is_candidate and share_told(column.raw, examples.labels) > _TELLS_TOO_MUCH:
+        elif told.is_nearly_all or (name in doubtful and told.is_much and not is_candidate):
             reasons[name] = "alone it tells much of the label, as another outcome would"
     return reasons
 

@@ -6,7 +6,6 @@ import polars as pl
 from jaxdomain.drafting.sample import Column
 
 _ENOUGH_TRIALS = 20
-_BINS = 10
 
 
 def determines(keys: np.ndarray, values: np.ndarray, units: np.ndarray | None = None) -> float:
@@ -94,30 +93,3 @@ def scale_share(numbers: pl.Series, category: Column) -> float:
         views.append(rows.filter(kept).with_columns(pl.col("rank").rank()))
     explained = pl.col("rank").mean().over("key").var() / pl.col("rank").var()
     return max(view.select(explained.fill_nan(0)).item() for view in views)
-
-
-def share_told(feature: pl.Series, labels: pl.Series) -> float:
-    """The share of the labels' entropy, or of one bit if that is less, that a feature removes beyond chance."""
-    joint = np.zeros((_BINS + 2, _BINS + 2))
-    np.add.at(joint, (_binned(feature), _binned(labels)), 1 / len(labels))
-    of_feature = joint.sum(1)
-    of_labels = joint.sum(0)
-    information = _entropy(of_feature) + _entropy(of_labels) - _entropy(joint)
-    freedom = (np.count_nonzero(of_feature) - 1) * (np.count_nonzero(of_labels) - 1)
-    by_chance = (freedom + 3 * np.sqrt(2 * freedom)) / (2 * len(labels))  # three deviations over a chi-square's mean
-    return float(max(information - by_chance, 0) / np.clip(_entropy(of_labels), 1e-9, np.log(2)))
-
-
-def _binned(values: pl.Series) -> np.ndarray:
-    """0 for a missing value. Then a number's decile, or one of the commonest values, or any other."""
-    if values.dtype.is_numeric() and values.n_unique() > _BINS:
-        bins = values.rank() * _BINS // values.count() + 1
-    else:
-        common = values.alias("value").drop_nulls().value_counts().sort("count", "value").tail(_BINS)["value"]
-        bins = values.replace_strict(common, range(1, len(common) + 1), default=_BINS + 1, return_dtype=pl.Int64)
-    return np.where(values.is_null(), 0, bins.fill_null(0)).astype(int)
-
-
-def _entropy(shares: np.ndarray) -> float:
-    shares = shares[shares > 0]
-    return float(-(shares * np.log(shares)).sum())

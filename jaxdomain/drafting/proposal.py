@@ -86,7 +86,7 @@ def propose_table(own: Table, hints: Hints, label_columns: Sequence[str], is_mai
         left_out |= dict.fromkeys(time.parts, "a part of the time")
 
     rest = [column for column in columns if column is not user and table.has(column.name) and not time.uses(column)]
-    undated = why_undated(columns, user, time.column, lent, hints.unchanging, is_main)
+    undated = why_undated(columns, user, time.stamps, lent, hints.unchanging, is_main)
     left_out |= _why_no_fields(rest, user, time, hints.event_label)
     typed = {column: choose_type(column) for column in rest if column.name not in left_out}
     withheld = {column.name: typed.pop(column).field for column in list(typed) if column.name in undated}

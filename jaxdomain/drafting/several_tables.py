@@ -10,7 +10,7 @@ from jaxdomain.config.tables import Join, Spelling, name_of
 from jaxdomain.drafting.hints import Hints
 from jaxdomain.drafting.proposal import Proposal, propose_table
 from jaxdomain.drafting.sample import Column, column_named, readable_columns, sample_columns
-from jaxdomain.drafting.user_column import choose_user
+from jaxdomain.drafting.user_column import choose_user, telling_columns
 from jaxdomain.errors import InputError
 from jaxdomain.ingest.joins import Dimension
 from jaxdomain.ingest.names import find_column
@@ -66,7 +66,8 @@ def propose_tables(tables: Sequence[Table], hints: Hints, label_columns: Sequenc
     sampled = list(map(_Sampled.of, tables))
     main = max(sampled, key=lambda each: (each.has_times, len(each.columns[0].text)))
     timed_columns = [name for each in sampled if each is not main and each.has_times for name in each.table.columns]
-    user = hints.user or choose_user(main.columns, label_columns or timed_columns, main.table)[0].name
+    shared_columns = label_columns or telling_columns(main.columns, timed_columns)
+    user = hints.user or choose_user(main.columns, shared_columns, main.table)[0].name
     pairs = [(one, other) for one in sampled for other in sampled if other not in (one, main)]
     keys = {pair: key for pair in pairs if (key := _join_key(*pair, user))}
     joined = {other for _, other in keys}

@@ -34,6 +34,15 @@ def choose_user(columns: Sequence[Column], label_columns: Sequence[str], table: 
     return _choose_unnamed(usable, columns, table)
 
 
+def telling_columns(columns: Sequence[Column], elsewhere: Sequence[str]) -> list[str]:
+    """Those of the columns that other dated tables have too, where that speaks for the user.
+
+    It does not beside a column that is named like one, since a table of returns shares only the order's number.
+    """
+    named = list(filter(_is_named, columns))
+    return [column.name for column in named or columns if find_column(column.name, elsewhere)]
+
+
 def _may_hold_ids(column: Column) -> bool:
     is_text_id = column.raw.dtype == pl.String and column.is_called("id")
     return column.text.count() > 0 and (column.numbers is None or column.is_whole or is_text_id)

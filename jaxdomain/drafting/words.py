@@ -48,6 +48,11 @@ KIND = (
 )
 KIND_OR_COUNT = "app device os browser platform carrier publisher advertiser campaign site ip port city genre model"
 """In the singular, and alone, these name a thing. In the plural they count them."""
+AS_OF_TODAY = (
+    "status active inactive closed churn churned cancelled canceled returned refunded current last lifetime ltv"
+)
+"""A column of such a name changes with time. If it has no time of its own, it tells of the day of the export."""
+PLANNED_TIME = "due end ends until valid expiry expires expiration deadline"
 
 # Label tables
 LABEL = "label target outcome y"

@@ -23,6 +23,7 @@ from jaxdomain.labels.feature_columns import (
     other_columns,
     require_features,
 )
+from jaxdomain.labels.outcomes import refuse_giveaways
 from jaxdomain.labels.splits import assign_splits, with_given_splits
 from jaxdomain.labels.subjects import Found, Subject, subject_of
 from jaxdomain.labels.table import FeatureKind, Roles, WantedFeatures, read_table
@@ -69,6 +70,9 @@ def read_examples(
         if tables.examples is not None:
             subject.check_columns(tables.examples, found, log)
             examples = tables.noting_unused_columns(examples)
+        is_array = tables.features is not None and not tables.features_are_keyed
+        if not isinstance(config.use_features, tuple) and not is_array:
+            refuse_giveaways(examples, found.name)
     else:
         examples, found = tables.read_for_model(subject.labelled, feature_kinds)
     return _announced(subject.split(examples, found, log))

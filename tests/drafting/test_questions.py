@@ -28,14 +28,15 @@ ORDERS = LOG.with_columns(TIME.first().over(ROW // 4), Name=pl.format("#{}", ROW
 def draft(tmp_path):
     """The config that `init` prints for these tables, as a dict that also has its `text`."""
 
-    def draft(events, *, others=None, labels=None, **hints):
+    def draft(events, *, others=None, labels=None, features=None, **hints):
         paths = []
         for name, frame in {"events": events, **(others or {})}.items():
             paths.append(str(tmp_path / f"{name}.csv"))
             frame.write_csv(paths[-1])
-        if labels is not None:
-            hints["labels"] = str(tmp_path / "labels.csv")
-            labels.write_csv(hints["labels"])
+        for name, frame in {"labels": labels, "features": features}.items():
+            if frame is not None:
+                hints[name] = str(tmp_path / f"{name}.csv")
+                frame.write_csv(hints[name])
         text = propose_config(paths, Hints(**hints))
         return yaml.safe_load(text) | {"text": text}
 
@@ -118,14 +119,48 @@ def test_columns_that_are_filled_on_the_same_rows_are_not_the_same(blank, propos
 )
 def test_a_table_of_users_lends_only_what_never_changes(key, count, is_withheld, draft):
     events = LOG.with_columns(TIME.first().over(ROW // 2), wallet=ROW // 10, item=ROW % 7, order=ROW // 2)
-    table = pl.select(pl.int_range(count).alias(key)).with_columns(status=pl.format("s{}", ROW % 5), born=ROW % 3)
+    table = pl.select(pl.int_range(count).alias(key)).with_columns(tier=pl.format("s{}", ROW % 5), born=ROW % 3)
     given = {"events": events.select("time", "amount", *{"user", key}), "others": {"extra": table}, "user": "user"}
     config = draft(**given)
-    assert ("status" in config["events"]["fields"]) == ("join" in config["events"]) == (not is_withheld)
+    assert ("tier" in config["events"]["fields"]) == ("join" in config["events"]) == (not is_withheld)
     if is_withheld:
-        assert "# status: category" in config["text"] and "# join: [" in config["text"]
+        assert "# tier: category" in config["text"] and "# join: [" in config["text"]
         vouched = draft(**given, unchanging=["born"])["events"]
-        assert "born" in vouched["fields"] and "status" not in vouched["fields"] and vouched["join"][0]["key"] == key
+        assert "born" in vouched["fields"] and "tier" not in vouched["fields"] and vouched["join"][0]["key"] == key
+
+
+def test_a_status_that_the_export_has_put_on_every_event_is_withheld(propose):
+    word = pl.format("s{}", pl.col("user") % 3)
+    events = LOG.with_columns(
+        account_status=word, region=pl.format("r{}", pl.col("user") % 4), status=pl.format("p{}", ROW % 7)
+    )
+    proposal = propose(events)
+    assert (list(proposal.fields), list(proposal.withheld)) == (["amount", "region", "status"], ["account_status"])
+    assert "account_status" in propose(events, unchanging=["account_status"]).fields
+
+
+@pytest.mark.parametrize(
+    ("time", "days", "fields"),
+    [("returned_on", 9, ["amount"]), ("packed_on", -9, ["amount", "reason"]), ("due_on", 9, ["amount", "reason"])],
+)
+def test_a_joined_table_lends_nothing_that_was_known_only_after_the_event(time, days, fields, draft):
+    events = LOG.with_columns(TIME.first().over(ROW // 2), order=ROW // 2)
+    orders = events[::2].select("order", (TIME + timedelta(days)).alias(time))
+    orders = orders.with_columns(reason=pl.format("r{}", ROW % 7), status=pl.format("s{}", ROW % 11))
+    drafted = draft(events, others={"orders": orders})["events"]
+    assert drafted["user"] == "user"
+    assert [name for name in drafted["fields"] if name != "order"] == fields
+
+
+@pytest.mark.parametrize(("is_dated", "used"), [(True, ["age", "gone"]), (False, ["age"])])
+def test_a_table_of_features_may_tell_much_only_if_it_has_cutoffs_and_never_all(is_dated, used, draft):
+    rng = np.random.default_rng(3)
+    left = rng.random(600) < 0.3
+    labels = pl.DataFrame({"user": range(600), "cutoff": date(2024, 2, 1), "label": left})
+    features = labels.select("user", *["cutoff"] * is_dated).with_columns(
+        age=rng.integers(18, 80, 600), gone=left | (rng.random(600) < 0.4), fee=left * rng.random(600)
+    )
+    assert draft(LOG, labels=labels, features=features)["labels"]["use_features"] == used
 
 
 def test_a_status_is_not_dated_by_the_day_of_signing_up(draft):

@@ -201,6 +201,28 @@ def test_ids_in_another_spelling_are_not_scored_as_new_users(schema, ids, messag
     assert read_unlabelled(pl.DataFrame({"user": ["C17", "18"]}), exact).users.tolist() == [0, -1]
 
 
+def test_exact_ids_match_no_other_spelling(schema):
+    events = pl.DataFrame({"user": ["AB", "CD"], "time": date(2024, 1, 1), "amount": 1.0, "shop": "a"})
+    asked = pl.DataFrame({"user": ["ab", "CD"]})
+    for spelling, users in ((None, [0, 1]), ("exact", [-1, 1])):
+        assert (
+            read_unlabelled(asked, read_events(events, schema, Parsing(id_spelling=spelling))).users.tolist() == users
+        )
+
+
+@pytest.mark.parametrize("kind", ["common", "rare", "classes", "amount"])
+def test_a_feature_that_gives_the_label_away_must_be_named(log, kind):
+    rng = np.random.default_rng(0)
+    risk = rng.normal(size=4000)
+    label = {"common": risk > 0, "rare": risk > 2.3, "classes": (risk.clip(-1.5, 1.5) + 2).astype(int), "amount": risk}
+    labels = pl.DataFrame({"user": range(4000), "label": label[kind]})
+    features = labels.select("user", strong=risk + rng.normal(size=4000), outcome=np.exp(risk))
+    with pytest.raises(InputError, match=r"would: outcome\. List .*labels.use_features"):
+        read_examples(labels, log, features=features)
+    for keys, used in (({"ignore_features": ["outcome"]}, ["strong"]), ({"use_features": ["outcome"]}, ["outcome"])):
+        assert read_examples(labels, log, LabelsConfig(**keys), features=features).features.columns == used
+
+
 def test_held_out_users_are_hidden_from_their_first_cutoff(labels, log):
     (shard,) = log.shards()
     assert np.diff(Holdout.of(log, labels).apply(shard).offsets).tolist() == [30, 9, 4] + [30] * 17
