@@ -42,7 +42,8 @@ class Record(pydantic.BaseModel):
         return cls.model_validate_json(text, context=versions.STORED)
 
     def _validated(self, changes: Mapping[str, Any]) -> dict[str, Any]:
-        return vars(type(self)(**dict(self) | dict(changes)))
+        keys = {key: getattr(self, key) for key in type(self).model_fields}  # `dict(self)` has cached properties too
+        return vars(type(self)(**keys | dict(changes)))
 
     @pydantic.model_validator(mode="before")
     @classmethod

@@ -4,11 +4,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-import safetensors.numpy
-
-_NEVER = int(np.iinfo(np.int64).min)
-_ALWAYS = int(np.iinfo(np.int64).max) - 1
+_NEVER = -(2**63)
+_ALWAYS = 2**63 - 2
 
 
 def upgrade_seen(files: Mapping[str, bytes], has_head: bool) -> Mapping[str, bytes]:
@@ -18,6 +15,8 @@ def upgrade_seen(files: Mapping[str, bytes], has_head: bool) -> Mapping[str, byt
     """
     if "seen.json" in files:
         return files
+    import safetensors.numpy  # every config imports this package, and `--help` should not wait for NumPy
+
     came_from_torch = json.loads(files.get("statistics.json", "{}")).get("imported", False)
     has_times = "seen.safetensors" in files and not came_from_torch
     latest = _ALWAYS

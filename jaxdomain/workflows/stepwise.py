@@ -72,13 +72,13 @@ def pretrain_domain_model(
             "`model` must be a DomainTransformerForCausalLM. Give a sequence model of your own to its config, as in "
             "`DomainTransformerConfig.from_preset(..., backbone=module)`, or train any model with `train_step`."
         )
-    if dataset.corpus.tokenizer.fingerprint() != tokenizer.fingerprint():
-        raise InputError("The dataset was made by another tokenizer. Make it again with this one.")
     config = config or PretrainConfig()
     takes_preset = isinstance(config, PretrainConfig)
     if not isinstance(config, PretrainConfig):
         config = PretrainConfig(**_keys_for(PretrainConfig, config), eval_share=0)
     check_upload(config, model.config.backbone)
+    if dataset.corpus.tokenizer.fingerprint() != tokenizer.fingerprint():
+        raise InputError("The dataset was made by another tokenizer. Make it again with this one.")
     settings = keep_settings(config.output_dir, {"pretrain": config, "transformer": model.config})
     config = settings.resolve(config, "pretrain")
     model = model.clone(config=settings.resolve(model.config, "transformer"))

@@ -100,7 +100,8 @@ def test_predict_gives_a_row_for_each_event_as_the_run_and_the_export_do(folder,
     scorer = jd.load(folder / "export")
     np.testing.assert_allclose(scorer.predict(LOG)["score"], scores["score"], atol=1e-4)
     scorer.saved.statistics["columns"] = {"split": "fold", "weight": "w"}
-    log = LOG.with_columns(fold=pl.when(pl.col("card") < 3).then(pl.lit("train")).otherwise(pl.lit("valid")), w=2)
+    log = LOG.join(held.select("tx", fold="split"), "tx", how="left", maintain_order="left")
+    log = log.with_columns(pl.col("fold").fill_null("train"), w=2)
     weights = [float(row["weights"]) for row in scorer.dataset(log, split="train")]
     assert weights == [2] * log.filter(fold="train")["fraud"].count()
 
