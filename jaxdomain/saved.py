@@ -110,10 +110,10 @@ class SavedModel:
         statistics = {name: value for name, value in self.statistics.items() if name != "metrics"}
         return dataclasses.replace(self, statistics=statistics)
 
-    def trained_in_torch(self, seen: Seen) -> Self:
-        """For weights that PyTorch has moved. It cannot train the head of `forecast`, which no longer fits them."""
+    def without_forecast(self) -> Self:
+        """For weights that were trained without the objective `forecast`, whose head no longer fits them."""
         params = {name: part for name, part in self.params.items() if name != "objectives_forecast"}
-        return dataclasses.replace(self.without_metrics(), params=params, seen=seen)
+        return dataclasses.replace(self, params=params)
 
     def trained(self, params: Params, history: Sequence[Mapping[str, Any]], step: int | None = None) -> Self:
         """With these weights, and the evaluation of the step that they are from, by default the last."""

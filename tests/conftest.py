@@ -17,6 +17,8 @@ if jax.__version_info__ < (0, 11):  # XLA's older code generator takes half the 
     _flags.append("--xla_cpu_use_fusion_emitters=false")
 os.environ["XLA_FLAGS"] = " ".join([*_flags, *os.environ.get("XLA_FLAGS", "").split()])
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime would report to its maker
+
 gc.set_threshold(50_000)  # tracing makes so many objects that collecting at Python's pace takes a tenth of the time
 
 # Many tests compile the same small programs. The cache lasts for one test run, and its workers inherit it.

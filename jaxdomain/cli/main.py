@@ -25,7 +25,7 @@ COMMANDS = {
     "recommend": "List the likeliest next values of a field for each user, with a pre-trained model.",
     "backtest": "Judge a saved or exported model on new labels, with a report.",
     "compare": "Print one table of several runs, on the same test examples.",
-    "export": "Convert a saved model or a checkpoint to PyTorch.",
+    "export": "Convert a saved model or a checkpoint to PyTorch and ONNX.",
     "import": "Convert an export, perhaps trained further, back to a saved model.",
     "plan": "Compile for a TPU slice, without one, and say whether the run fits.",
     "selftest": "Check this machine's kernels, a save and a resume, and print its MFU.",

@@ -24,6 +24,12 @@ NUM_OTHERS = 128
 """Events that `next_event` ranks the true one against."""
 SELF_NORMALISING = 0.1
 """The weight of the penalty that keeps the ranking's scores near log-probabilities."""
+POPULARITY_SPEED = 10
+"""The factor of the weights that say how common each value is, so that they learn faster than others."""
+POPULARITY_WEIGHT = 0.01
+"""The weight of the loss that they learn from."""
+RAREST = 0.1
+"""No value counts as rarer than this times its field's mean, so that one which nobody has is odd too."""
 # The read-out's time scales before training, as shares of a long history.
 MEAN_SCALES = (0.02, 0.1, 1.0)
 DURATION_SCALES = (1e-4, 1e-2)

@@ -10,11 +10,13 @@ from etils import epath
 
 from jaxdomain import storage
 from jaxdomain.config.durations import SECOND
-from jaxdomain.converting.agreement import check_agreement, describe_differences
+from jaxdomain.config.questions import QuestionList, question_folder
+from jaxdomain.converting.agreement import ONNX, check_agreement, describe_differences
 from jaxdomain.converting.finding import find_model, read_model
 from jaxdomain.errors import InputError
 from jaxdomain.export import KIND as EXPORT_KIND
 from jaxdomain.export import (
+    Differences,
     check_model_id,
     from_torch,
     is_stock_whole,
@@ -22,14 +24,18 @@ from jaxdomain.export import (
     rewritten_weights,
     to_torch,
     torch_problem,
+    tracing_problem,
     upload,
     write_export,
 )
 from jaxdomain.ingest.names import listing
 from jaxdomain.ingest.overwrites import check_overwrites
 from jaxdomain.seen import ALWAYS
+from jaxdomain.storage.runs import MODEL
 
 logger = logging.getLogger(__name__)
+
+_RUN_KIND = "export of a run with questions"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,17 +53,24 @@ class Conversion:
 
     def __str__(self) -> str:
         lines = [f"{self.verb} {self.source} to {self.path}."]
-        if self.differences:
-            largest = max(self.differences.values())
-            each = describe_differences(self.differences)
-            lines.append(f"The largest difference between JAX and PyTorch is {largest:.1e} ({each}).")
-        else:
+        in_onnx = {name.removeprefix(ONNX): x for name, x in self.differences.items() if name.startswith(ONNX)}
+        in_torch = {name: x for name, x in self.differences.items() if not name.startswith(ONNX)}
+        for runtime, differences in {"PyTorch": in_torch, "ONNX": in_onnx}.items():
+            if differences:
+                largest, each = max(differences.values()), describe_differences(differences)
+                lines.append(f"The largest difference between JAX and {runtime} is {largest:.1e} ({each}).")
+        if not self.differences:
             lines.append(f"Nothing was compared with JAX, because {self.torch_problem}")
         return "\n".join([*lines, f"Uploaded it to {self.url}."] if self.url else lines)
 
 
 def export_to_torch(
-    model: storage.PathLike, output: storage.PathLike, *, hub_model_id: str | None = None, hub_private: bool = True
+    model: storage.PathLike,
+    output: storage.PathLike,
+    *,
+    onnx: bool = False,
+    hub_model_id: str | None = None,
+    hub_private: bool = True,
 ) -> Conversion:
     """Writes a folder that stock transformers loads, and with which `load` scores in PyTorch.
 
@@ -66,24 +79,63 @@ def export_to_torch(
 
     Args:
         model: A saved model or a checkpoint; a run's folder for its model; or `checkpoints/STAGE` for the newest step.
+            Of a run with questions, every question's model is exported, and `load` opens them together.
         output: A new or empty folder, or an earlier export, which is moved aside.
+        onnx: Also write ONNX graphs, which are checked in the same way. `load` then needs neither JAX nor PyTorch.
         hub_model_id: Also upload it to this repository on the Hugging Face Hub.
         hub_private: A vocabulary holds values from the data, so the repository is private unless this is false.
     """
     if hub_model_id is not None:
         check_model_id(hub_model_id)
-    storage.check_destination(output, EXPORT_KIND)
-    source = find_model(storage.as_path(model))
+    if onnx and (problem := tracing_problem()):
+        raise InputError(f"ONNX graphs cannot be written, because {problem}")
+    if listed := QuestionList.read(source := storage.as_path(model)):
+        if hub_model_id is not None:
+            one = question_folder(source, listed.names[0]) / MODEL
+            raise InputError(f"A repository of the Hub holds one model, and {source} has several. Name one: {one}.")
+        differences = _export_questions(source, listed, output, onnx)
+    else:
+        storage.check_destination(output, EXPORT_KIND)
+        source = find_model(source)
+        differences = _export_model(source, output, onnx)
+    url = None if hub_model_id is None else upload(output, hub_model_id, private=hub_private)
+    return Conversion(source, storage.as_path(output), differences, torch_problem(), url)
+
+
+def _export_questions(run: epath.Path, listed: QuestionList, output: storage.PathLike, onnx: bool) -> Differences:
+    """Writes an export for each answered question, where the run has its model. They appear together or not at all."""
+    models = listed.models(run)
+    if not models:
+        raise InputError(f"No question of {run} has a model yet. Run its config to the end.")
+    if lacking := [name for name in listed.names if name not in models]:
+        logger.warning("These questions have no model, and are left out: %s.", listing(lacking))
+    check_overwrites([output], list(models.values()))
+    largest: Differences = {}
+    with storage.write_folder(output, _RUN_KIND) as draft:
+        folder = storage.as_path(draft)
+        for name, model in models.items():
+            found = _export_model(model, question_folder(folder, name) / MODEL, onnx)
+            largest |= {each: max(difference, largest.get(each, 0)) for each, difference in found.items()}
+        QuestionList(names=tuple(models)).write(folder)
+    return largest
+
+
+def _export_model(source: epath.Path, output: storage.PathLike, onnx: bool) -> Differences:
     check_overwrites([output], [source])
     saved = read_model(source)
     if (backbone := saved.config.transformer.backbone) is not None:
         raise InputError(
             f"{source} has the backbone {backbone}, which PyTorch does not know. Only ours can be exported."
         )
-    problem = torch_problem()
-    compare = None if problem else functools.partial(check_agreement, saved)
     tensors = to_torch(saved.params)
-    differences = write_export(output, saved, tensors, compare)
+    graphs = {}
+    if onnx:
+        from jaxdomain.export.tracing import trace
+
+        logger.info("Tracing the ONNX graphs of %s, which takes a minute or more.", source)
+        graphs = trace(saved, tensors)
+    compare = None if torch_problem() else functools.partial(check_agreement, saved, graphs)
+    differences = write_export(output, saved, tensors, compare, graphs)
     for dimension in saved.stored_dimensions():
         if dimension.frame.is_empty():
             logger.info("The export lacks the personal table %s, so scoring will ask for it.", dimension.title)
@@ -93,8 +145,7 @@ def export_to_torch(
         logger.info(
             "Stock transformers loads only this model's layers, whose own logits predict nothing. See the model card."
         )
-    url = None if hub_model_id is None else upload(output, hub_model_id, private=hub_private)
-    return Conversion(source, storage.as_path(output), differences, problem, url)
+    return differences
 
 
 def import_from_torch(
@@ -121,7 +172,7 @@ def import_from_torch(
         raise InputError(f"`import` checks the model in both frameworks, but {problem}")
     from jaxdomain.export.modules import JointFusionModel
 
-    saved, tensors = read_export(source, is_trained=True)
+    saved, tensors, _ = read_export(source, is_trained=True)
     has_head = saved.config.head is not None
     rewritten, unchanged = rewritten_weights(source)
     if rewritten and unchanged and not layers_only:
@@ -132,14 +183,16 @@ def import_from_torch(
         )
     may_have_been_trained = saved.seen.events.assumed == ALWAYS and "metrics" not in saved.statistics
     if rewritten or may_have_been_trained:
-        saved = saved.trained_in_torch(saved.seen.assuming(ALWAYS, has_head))
+        saved = dataclasses.replace(saved, seen=saved.seen.assuming(ALWAYS, has_head))
     if seen_until is not None:
         saved = dataclasses.replace(saved, seen=saved.seen.assuming(_microseconds(seen_until) - 1, has_head))
 
     tensors = JointFusionModel.of(saved, tensors).tensors()
     saved = dataclasses.replace(saved, params=saved.params | from_torch(tensors)).without_metrics()
+    if rewritten:
+        saved = saved.without_forecast()
     with tempfile.TemporaryDirectory() as scratch:
-        differences = write_export(f"{scratch}/export", saved, tensors, functools.partial(check_agreement, saved))
+        differences = write_export(f"{scratch}/export", saved, tensors, functools.partial(check_agreement, saved, {}))
     saved.save(folder)
     return Conversion(source, folder, differences, verb="Imported")
 

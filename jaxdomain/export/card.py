@@ -1,7 +1,7 @@
 """The model card. Whatever comes from the user's data stays within JSON in a code block, where it is only text."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from jaxdomain.export.names import Tensors, is_stock_whole
@@ -37,6 +37,11 @@ model, tokenizer = AutoModelForCausalLM.from_pretrained("DIR"), AutoTokenizer.fr
 
 """
 
+_ONNX = """`jd.load` scores with these graphs wherever `onnxruntime` is installed, and then needs no PyTorch.
+docs/serving.md in jaxdomain describes their inputs.
+
+"""
+
 _JOINED = """The model looks values up in these. One with no rows is personal: give your own beside the events.
 
 """
@@ -55,7 +60,9 @@ _LAYOUTS = {
 }
 
 
-def model_card(saved: SavedModel, tensors: Tensors, differences: Mapping[str, float]) -> str:
+def model_card(
+    saved: SavedModel, tensors: Tensors, differences: Mapping[str, float], graphs: Collection[str] = ()
+) -> str:
     """The text of the export's README.md."""
     config = saved.config
     tokenizer = saved.tokenizer
@@ -68,6 +75,8 @@ def model_card(saved: SavedModel, tensors: Tensors, differences: Mapping[str, fl
         "Schema": _block(tokenizer.schema.model_dump(exclude_none=True)),
         "Sizes": _block(sizes),
     }
+    if graphs:
+        sections["ONNX"] = _ONNX + _block([f"{name}.onnx" for name in graphs])
     if saved.dimensions:
         tables = {
             each.title: {"columns": each.frame.columns, "rows": each.frame.height} for each in saved.stored_dimensions()

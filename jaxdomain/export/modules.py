@@ -1,7 +1,8 @@
 """The whole scorer as one `torch.nn.Module`: a stock transformers model between a field embedding and the head."""
 
 import functools
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple, Self
 
 import torch
@@ -12,12 +13,16 @@ from torch import Tensor, nn
 from jaxdomain.batch import Anchors, Events, Part, Tokens
 from jaxdomain.config.model import HeadConfig
 from jaxdomain.errors import DamagedError, InputError
+from jaxdomain.export.graphs import EMBED, HEAD, QUERY, Arrays
 from jaxdomain.export.names import Tensors
 from jaxdomain.export.stock import stock_config
 from jaxdomain.export.twins.anchored import AnchoredEncoder
 from jaxdomain.export.twins.heads import ExpertsHead, FusionHead, Head, HeadShape
+from jaxdomain.export.twins.objectives import Objectives
 from jaxdomain.export.twins.transformer import Encoder, PaddedRows, PlainEncoder, add_up
 from jaxdomain.saved import SavedModel
+
+_MODES = threading.Lock()  # or one thread would turn dropout back on under another
 
 
 class Network(NamedTuple):
@@ -68,6 +73,7 @@ class JointFusionModel(nn.Module):
         model: A `LlamaModel` or `SmolLM3Model`, whose input embeddings are a `FieldEmbedding`.
         anchored: The event vectors, visits and read-out around it. A plain language model's has no weights.
         head: The ensemble over the embedding and the features, or None if the model is only pre-trained.
+        objectives: The heads of a pre-trained model's `next_event` and `forecast`.
     """
 
     def __init__(self, saved: SavedModel) -> None:
@@ -77,6 +83,7 @@ class JointFusionModel(nn.Module):
         self.model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(**stock_config(shape)))
         self.model.set_input_embeddings(FieldEmbedding(self.model.get_input_embeddings().weight, shape.field_slots))
         self.anchored = network.encoder
+        self.objectives = Objectives(saved)
         self.target = saved.config.target
         self.head = None
         if saved.config.head and saved.featurizer and self.target:
@@ -132,16 +139,22 @@ class JointFusionModel(nn.Module):
         if self.head is None or self.target is None:
             return {"embeddings": embeddings}
 
-        logits = self.head(embeddings, numeric, categorical).float()
-        shares = logits.new_tensor(self.member_shares)[:, None]
-        scores = self.target.rescale((self.target.torch_link(logits) * shares).sum(dim=1))
-        outputs = {"scores": scores, "logits": logits, "embeddings": embeddings}
+        outputs = self.score(embeddings, numeric, categorical) | {"embeddings": embeddings}
         if labels is None:
             return outputs
 
+        logits = outputs["logits"]
         losses = self.target.torch_loss(logits, labels[:, None].expand(logits.shape[:2])).mean(dim=1)
         weights = torch.ones_like(losses) if weights is None else weights
         return {"loss": (losses * weights).sum() / weights.sum().clamp(min=1e-30)} | outputs
+
+    def score(self, embeddings: Tensor, numeric: Tensor | None, categorical: Tensor | None) -> dict[str, Tensor]:
+        """The `scores` and the `logits` that the head makes of embeddings and features."""
+        assert self.head is not None and self.target is not None
+        logits = self.head(embeddings, numeric, categorical).float()
+        shares = logits.new_tensor(self.member_shares)[:, None]
+        scores = self.target.rescale((self.target.torch_link(logits) * shares).sum(dim=1))
+        return {"scores": scores, "logits": logits}
 
     def check_inputs(self, input_ids: Tensor, attention_mask: Tensor, **unused: Tensor) -> None:
         """Refuses a batch that the model would misread. `forward` does so itself, unless it is exported or compiled."""
@@ -151,20 +164,47 @@ class JointFusionModel(nn.Module):
         """The embedding at each anchor of packed rows, in which a history begins wherever `positions` restart."""
         return self.anchored(self.model, tokens, readout)
 
-    def pretraining_loss(
-        self,
-        input_ids: Tensor,
-        attention_mask: Tensor,
-        values: Tensor | None = None,
-        places: Tensor | None = None,
-        elapsed: Tensor | None = None,
-        others: Tensor | None = None,
-        **unused: Tensor,
-    ) -> Tensor:
-        """The loss of the `next_event` objective on the batches that `forward` takes. It needs no labels.
+    def compute(self, graphs: Collection[str], inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The outputs of some of the `export.graphs`: the head alone, or any of those that read rows."""
+        if HEAD in graphs:
+            return self.score(**inputs)
+        if not isinstance(self.anchored, AnchoredEncoder):
+            return {"embeddings": self.embed(Tokens(*(inputs[name] for name in Tokens._fields)), inputs["newest"])}
 
-        A field that is too large for a softmax is ranked against `others`, [K, S]: by default events of the batch.
+        encoded = self.anchored.encode(self.model, Events(*(inputs[name] for name in Events._fields)))
+        anchors = Anchors(*(inputs[name] for name in Anchors._fields))
+        outputs = {"embeddings": self.anchored.read(self.model, encoded, anchors)} if EMBED in graphs else {}
+        if QUERY in graphs:
+            outputs["queries"] = self.anchored.query_at(encoded, anchors)
+        for name, objective in self.objectives.items():
+            if name in graphs:
+                outputs |= objective.answer(self.anchored, self.model, encoded, anchors)
+        return outputs
+
+    def run(self, graph: str, inputs: Arrays) -> Arrays:
+        """Computes a graph from NumPy to NumPy, without dropout or gradients even in the middle of training."""
+        dtypes = {"f": self.model.dtype, "i": torch.int64}
+        device = self.model.device
+        tensors = {name: torch.tensor(x, dtype=dtypes[x.dtype.kind], device=device) for name, x in inputs.items()}
+        with _MODES, torch.no_grad():
+            training = [each for each in self.modules() if each.training]
+            try:
+                for each in training:
+                    each.training = False
+                return {name: x.float().cpu().numpy() for name, x in self.compute([graph], tensors).items()}
+            finally:
+                for each in training:  # `train()` would undo a frozen part's `eval()`
+                    each.training = True
+
+    def pretraining_loss(self, input_ids: Tensor, attention_mask: Tensor | None = None, **more: Tensor) -> Tensor:
+        """The loss of the default objectives on a batch of `scorer.pretraining_dataset`. It needs no labels.
+
+        On the batches that `forward` takes it is the loss of `next_event` alone. A field that is too large for a
+        softmax is then ranked against `others`, [K, S]: by default events of the batch.
         """
+        if attention_mask is None:
+            assert isinstance(self.anchored, AnchoredEncoder), "a plain language model needs an attention_mask"
+            return self.objectives.loss(self.anchored, self.model, more | {"input_ids": input_ids})
         self.check_inputs(input_ids, attention_mask)
-        rows = PaddedRows(input_ids, attention_mask, values, places, elapsed)
-        return self.anchored.pretraining_loss(self.model, rows, others)
+        rows = PaddedRows(input_ids, attention_mask, more.get("values"), more.get("places"), more.get("elapsed"))
+        return self.anchored.pretraining_loss(self.model, rows, more.get("others"))

@@ -12,6 +12,7 @@ Tensors = dict[str, np.ndarray]
 
 _DENSE = "kernel", "bias"
 _RESIDUAL = "norm/scale", "up/kernel", "up/bias", "down/kernel", "down/bias"
+_TWINNED = "objectives_next_event/", "objectives_forecast/"
 
 # {} is a layer's number. Where it is on the right alone, Flax stacks the layers along the first axis.
 NAMES = {
@@ -57,6 +58,12 @@ NAMES = {
     "head/tabular/bias": "head.tabular.bias",
     "head/output/kernel": "head.output.kernel",
     "head/output/bias": "head.output.bias",
+    "objectives_next_event/popularity": "objectives.next_event.popularity",
+    **{
+        f"objectives_forecast/{dense}/{name}": f"objectives.forecast.{dense}.{name.replace('kernel', 'weight')}"
+        for dense in ("totals", "count", "volume", "categories", "values", "present")
+        for name in _DENSE
+    },
 }
 
 
@@ -69,7 +76,7 @@ def to_torch(params: Params) -> Tensors:
     """Weights, or their gradients, as the `state_dict` of `modules.JointFusionModel` has them."""
     tensors: Tensors = {}
     for path, value in flatten(params).items():
-        if path.startswith("objectives_"):  # their heads serve pre-training alone
+        if path.startswith("objectives_") and not path.startswith(_TWINNED):  # only JAX has use for that head
             continue
         name = NAMES.get(re.sub(r"\d+", "{}", path))
         if name is None:

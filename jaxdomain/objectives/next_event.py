@@ -14,17 +14,13 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxdomain.batch import Anchors
 from jaxdomain.config.anchoring import GAP_PART
-from jaxdomain.config.presets import NUM_OTHERS
+from jaxdomain.config.presets import NUM_OTHERS, POPULARITY_SPEED, POPULARITY_WEIGHT, RAREST
 from jaxdomain.models.anchored import AnchoredTransformer
 from jaxdomain.models.events import Encoded, constant, gather
 from jaxdomain.models.expectation import Expectation, field_losses, log_softmax_by_part
 from jaxdomain.objectives.objective import Logged, Losses, Objective, Observed
 from jaxdomain.objectives.ranking import already_had, ranking_losses
 from jaxdomain.rows.anchors import Row
-
-_POPULARITY_SPEED = 10
-_POPULARITY_WEIGHT = 0.01
-_RAREST = 0.1  # no value counts as rarer than this times its field's mean, so one that nobody has is odd too
 
 
 class Surprise(NamedTuple):
@@ -97,7 +93,7 @@ class NextEventObjective(Objective):
         # `answer` needs to know how common each value is. That is learned on the side: it adds a gradient but no loss.
         base_losses = self.common_losses(events.input_ids) * counted
         common = jnp.mean(base_losses, axis=(1, 2))
-        losses += _POPULARITY_WEIGHT * (common - jax.lax.stop_gradient(common))
+        losses += POPULARITY_WEIGHT * (common - jax.lax.stop_gradient(common))
         return losses, self.by_field("loss", sums, counts) | self.by_field("base_loss", base_losses.sum(axis=1), counts)
 
     def by_field(self, name: str, sums: Float[Array, "B P"], counts: Int[Array, "B P"]) -> Logged:
@@ -111,7 +107,7 @@ class NextEventObjective(Objective):
 
     def common_losses(self, input_ids: Int[Array, "B N S"]) -> Float[Array, "B N P"]:
         """The `field_losses` of a guess that knows nothing of the user."""
-        logits = jnp.tile(_POPULARITY_SPEED * self.popularity, (len(input_ids), 1, 1))
+        logits = jnp.tile(POPULARITY_SPEED * self.popularity, (len(input_ids), 1, 1))
         log_probabilities = log_softmax_by_part(self.anchoring, logits)
         return field_losses(self.anchoring, log_probabilities, input_ids, places=jnp.zeros(input_ids.shape[:2], int))
 
@@ -125,7 +121,7 @@ class NextEventObjective(Objective):
         ids = gather(encoded.events.input_ids, anchors.newest)
         expected = model.expect_at(encoded, gather(encoded.events.places, anchors.newest))
 
-        rarest = np.log(constant(anchoring.small_sizes) / _RAREST)
+        rarest = np.log(constant(anchoring.small_sizes) / RAREST)
         common = jnp.minimum(self.common_losses(ids), rarest)
         ratios = field_losses(anchoring, expected.log_probabilities, ids) - common
         by_part = jnp.zeros((*ids.shape[:2], len(anchoring.parts)))

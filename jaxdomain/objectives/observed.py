@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from jaxtyping import Int
 
+from jaxdomain.histories import Pieces
 from jaxdomain.labels import Holdout
 from jaxdomain.rows.anchors import Timeline
 
@@ -45,6 +46,13 @@ class Observed:
         latest_plausible = np.quantile(last_times, 0.99, method="lower") + timeline.anchoring.span
         end = last_times[last_times <= latest_plausible].max()
         return cls(timeline, counts * np.isin(everyone, users), np.minimum(holdout.limits, end))
+
+    def pieces(self) -> Pieces:
+        """The observed histories, cut into pieces that each fit a row."""
+        users = np.flatnonzero(self.counts)
+        bos_entries = self.timeline.histories.starts[users]
+        starts, stops = self.timeline.tiles(bos_entries, bos_entries + 1 + self.counts[users])
+        return Pieces(starts, stops - starts)
 
     def draw(self, rng: np.random.Generator, count: int) -> Drawn:
         """Draws so many of the observed events, all equally likely."""

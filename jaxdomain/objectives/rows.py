@@ -25,12 +25,8 @@ class ObjectiveRows:
     def pack(cls, observed: Observed, objectives: Mapping[str, Objective], seed: int) -> Self:
         """Cuts the observed histories into pieces that fit a row, and fills rows with them."""
         timeline = observed.timeline
-        users = np.flatnonzero(observed.counts)
-        bos_entries = timeline.histories.starts[users]
-        starts, stops = timeline.tiles(bos_entries, bos_entries + 1 + observed.counts[users])
-
-        lengths = stops - starts
-        sizes = {"entries": lengths, "positions": timeline.positions_in(starts, stops)}
+        starts, lengths = observed.pieces()
+        sizes = {"entries": lengths, "positions": timeline.positions_in(starts, starts + lengths)}
         rows = pack_pieces(sizes, room={"entries": timeline.capacity, "positions": timeline.length})
         plan = Plan.of([[(starts[piece], lengths[piece]) for piece in row] for row in rows], timeline.capacity)
         return cls(observed, objectives, plan, seed)

@@ -69,7 +69,7 @@ def seat_together(layout: Layout, windows: Windows, sharing: Sharing) -> Seating
     groups = [part for group in groups for part in _split(group, capacity)]
     longest = [int(group[-1]) for group in groups]
     sizes = zip(lengths[longest].tolist(), num_positions[longest].tolist(), map(len, groups), strict=True)
-    rows = _first_fit(sizes, (layout.capacity, layout.length, capacity))
+    rows = first_fit(sizes, (layout.capacity, layout.length, capacity))
 
     examples = np.full((len(rows), capacity), -1)
     newest = np.zeros((len(rows), capacity), np.int32)
@@ -98,7 +98,7 @@ def _groups(layout: Layout, windows: Windows, pooled: bool) -> list[Group]:
     return np.split(order, np.flatnonzero(opens_group) + 1) if len(order) else []
 
 
-def _first_fit(sizes: Iterable[Sequence[int]], room: Sequence[int]) -> list[list[int]]:
+def first_fit(sizes: Iterable[Sequence[int]], room: Sequence[int]) -> list[list[int]]:
     """Each row's pieces, by number. A piece goes into the first open row that has room for each of its sizes.
 
     When too many rows are open, the oldest is closed. This is not Grain's packer, because an export scores without it.

@@ -4,13 +4,14 @@ from typing import Any
 
 from jaxdomain import export, storage
 from jaxdomain.errors import InputError
+from jaxdomain.export.backend import ExportBackend
 from jaxdomain.saved import KIND, SavedModel
 from jaxdomain.scoring.scorer import Scorer
 from jaxdomain.scoring.torch_scorer import TorchScorer
 
 
 def load(path: storage.PathLike, *, backbone: Any = None) -> Scorer:
-    """Opens a saved model, or a PyTorch export, which then runs without JAX. No code is run from the folder.
+    """Opens a saved model, or an export, which then runs without JAX. No code is run from the folder.
 
     So a model that was trained with a `backbone` of your own needs that module again.
     """
@@ -19,10 +20,18 @@ def load(path: storage.PathLike, *, backbone: Any = None) -> Scorer:
 
         saved = SavedModel.load(path).with_backbone(backbone, path)
         return Scorer(saved, JaxBackend.of(saved))
-    saved, tensors = export.read_export(path)
-    if problem := export.torch_problem():
-        raise InputError(f"{path} is a PyTorch export, but {problem}")
-    from jaxdomain.export.backend import TorchBackend
-    from jaxdomain.export.modules import JointFusionModel
+    return _load_export(path)
 
-    return TorchScorer(saved, TorchBackend(JointFusionModel.of(saved, tensors)))
+
+def _load_export(path: storage.PathLike) -> TorchScorer:
+    saved, tensors, graphs = export.read_export(path)
+    onnx_problem = export.runtime_problem() if graphs else None
+    if graphs and not onnx_problem:
+        from jaxdomain.export.onnx_runtime import OnnxRuntime
+
+        return TorchScorer(saved, ExportBackend(saved, tensors, OnnxRuntime(graphs)))
+    if problem := export.torch_problem():
+        if onnx_problem:
+            raise InputError(f"{path} is an export with ONNX graphs, but {onnx_problem}")
+        raise InputError(f"{path} is a PyTorch export without ONNX graphs (see --onnx), and {problem}")
+    return TorchScorer(saved, ExportBackend(saved, tensors))

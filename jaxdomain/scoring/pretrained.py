@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, ClassVar, cast
+from typing import Any, ClassVar
 
 import numpy as np
 import polars as pl
@@ -19,9 +19,6 @@ from jaxdomain.scoring.request import Request
 from jaxdomain.tables import EventLog
 from jaxdomain.tokenizer.scales import Scale
 
-if TYPE_CHECKING:
-    from jaxdomain.scoring.jax_backend import JaxBackend
-
 
 class _FromObjective(Product):
     """A product that one of pre-training's objectives has learned."""
@@ -33,22 +30,19 @@ class _FromObjective(Product):
         command = f"`{self.command}`"
         if saved.config.head is not None:
             raise InputError(f"{command} needs a pre-trained model, not a fine-tuned one. Give the run's `pretrained`.")
-        if "transformer" not in saved.params:
-            raise InputError(f"{command} does not run from a PyTorch export. Give the run's `pretrained`.")
         if f"objectives_{self.objective}" not in saved.params:
             raise InputError(
                 f"This model was pre-trained without the objective that {command} needs. "
                 f"Pre-train a new run with pretrain.objectives.{self.objective}: 1, and not as a plain language model "
-                "(`model.layout: flat` or `model.readout: last`)."
+                "(`model.layout: flat` or `model.readout: last`). Training in PyTorch without it loses it too."
             )
 
     def _answers(
         self, predictor: Predictor, partition: EventLog, examples: Examples, pooled: bool
     ) -> Iterator[tuple[np.ndarray, Any]]:
         """Blocks of examples, each with the objective's answer."""
-        backend = cast("JaxBackend", predictor.backend)
         for block, rows in rows_of(predictor.saved, partition, examples, pooled=pooled):
-            yield block, backend.answer(self.objective, rows)
+            yield block, predictor.backend.answer(self.objective, rows)
 
 
 @dataclasses.dataclass(frozen=True)

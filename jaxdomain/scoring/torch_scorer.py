@@ -1,4 +1,4 @@
-"""The scorer of a PyTorch export, which can also be trained further and saved again."""
+"""The scorer of an export, which can also be trained further and saved again."""
 
 import dataclasses
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -8,24 +8,27 @@ import numpy as np
 from jaxdomain import storage
 from jaxdomain.config.labels import LabelsConfig
 from jaxdomain.errors import InputError
-from jaxdomain.export import ExampleDataset, write_export
+from jaxdomain.export import ExampleDataset, tracing_problem, write_export
+from jaxdomain.export.backend import ExportBackend
 from jaxdomain.ingest.opening import is_table
-from jaxdomain.labels import Examples, read_examples, subject_of
+from jaxdomain.labels import Examples, Holdout, read_examples, subject_of
 from jaxdomain.labels.reading import open_labels
 from jaxdomain.saved import weights_digest
 from jaxdomain.scoring.blocks import rows_of
-from jaxdomain.scoring.products import Embeddings, Scores
+from jaxdomain.scoring.pretrained import Forecasts
+from jaxdomain.scoring.products import Embeddings, Product, Scores
 from jaxdomain.scoring.request import Request
-from jaxdomain.scoring.scorer import Scorer
+from jaxdomain.scoring.scorer import Scored, Scorer
 from jaxdomain.seen import ALWAYS, Seen
 from jaxdomain.tables import EventLog
 
 if TYPE_CHECKING:
-    from jaxdomain.export.backend import TorchBackend
     from jaxdomain.export.modules import JointFusionModel
+    from jaxdomain.export.pretraining import PretrainingDataset
 
 Split = Literal["train", "valid", "test"]
 
+_FORECAST = "objectives.forecast."
 _KEYS_OF_SPLITTING = {"split", "split_by", "valid_share", "test_share", "valid_from", "test_from"}
 
 
@@ -39,14 +42,19 @@ class _Lesson(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class TorchScorer(Scorer):
-    """A `Scorer` whose weights are those of its `module`: train or move that, and `predict` and `save` follow."""
+    """A `Scorer` whose weights are those of its `module`: train or move that, and `predict` and `save` follow.
 
-    backend: "TorchBackend"
+    An export with ONNX graphs scores with those, and imports no PyTorch, until its `module` is asked for.
+    """
+
+    backend: ExportBackend
     _loaded_weights: str = dataclasses.field(init=False)
+    _loaded_forecast: str = dataclasses.field(init=False)
     _lessons: list[_Lesson] = dataclasses.field(init=False, default_factory=list, compare=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "_loaded_weights", self._weights())
+        object.__setattr__(self, "_loaded_forecast", self._weights(_FORECAST))
 
     @property
     def seen(self) -> Seen:
@@ -104,13 +112,60 @@ class TorchScorer(Scorer):
             columns |= featurizer.features(log, examples)._asdict()
         return ExampleDataset(list(rows_of(self.saved, log, examples, shared=False)), columns)
 
-    def save(self, path: storage.PathLike) -> None:
-        """Writes an export with the module's present weights. If they have moved, it has no metrics or forecasts."""
-        has_moved = self._weights() != self._loaded_weights
-        write_export(path, self.saved.trained_in_torch(self.seen) if has_moved else self.saved, self.module.tensors())
+    def pretraining_dataset(self, events: Any, holdout: Any = None) -> "PretrainingDataset":
+        """The whole log in packed rows, with the targets of the default objectives, for `module.pretraining_loss`.
 
-    def _weights(self) -> str:
-        return weights_digest(self.module.tensors())
+        Args:
+            events: The log, with the columns of training.
+            holdout: A label table. Nothing is learned from events that its valid and test examples may not see.
+        """
+        if not self.module.objectives:
+            raise InputError(
+                "Only the default model, pre-trained and not fine-tuned, has these objectives. Export the run's "
+                "`pretrained`, or train on `next_event` alone with the rows of `scorer.dataset`."
+            )
+        from jaxdomain.export.pretraining import PretrainingDataset
+
+        log = self.read_log(events, None, with_ids=False)
+        hidden = Holdout.of(log, holdout)
+        self._lessons.append(_Lesson(Seen.of_events(log, hidden), self._weights()))
+        return PretrainingDataset(self.saved, log, hidden)
+
+    def save(self, path: storage.PathLike, *, onnx: bool = False) -> None:
+        """Writes an export with the module's present weights, and with `onnx` their graphs. JAX checks neither.
+
+        If the weights have moved it has no metrics, and it forecasts only if it was trained to.
+        """
+        saved, tensors, graphs = self.saved, self.backend.tensors(), {}
+        if self._has_outgrown_forecast():
+            saved = saved.without_forecast()
+            tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith(_FORECAST)}
+        if self._weights() != self._loaded_weights:
+            saved = dataclasses.replace(saved.without_metrics(), seen=self.seen)
+        if onnx:
+            if problem := tracing_problem():
+                raise InputError(f"ONNX graphs cannot be written, because {problem}")
+            from jaxdomain.export.tracing import trace
+
+            graphs = trace(saved, tensors)
+        write_export(path, saved, tensors, graphs=graphs)
+
+    def _make(self, product: Product, request: Request) -> Scored:
+        if isinstance(product, Forecasts) and self._has_outgrown_forecast():
+            raise InputError(
+                "The module was trained without `forecast`, whose head no longer fits it. Train it on the rows of "
+                "`scorer.pretraining_dataset`, or load the export again."
+            )
+        return super()._make(product, request)
+
+    def _has_outgrown_forecast(self) -> bool:
+        """Whether the weights have moved, and left those of the head of `forecast` behind."""
+        is_unchanged = "objectives_forecast" in self.saved.params and self._weights(_FORECAST) == self._loaded_forecast
+        return is_unchanged and self._weights() != self._loaded_weights
+
+    def _weights(self, prefix: str = "") -> str:
+        """The digest of the weights whose names start so."""
+        return weights_digest({name: x for name, x in self.backend.tensors().items() if name.startswith(prefix)})
 
     def _read_split(self, log: EventLog, source: Any, features: Any, split: Split, given: LabelsConfig) -> Examples:
         assert self.saved.featurizer is not None

@@ -3,6 +3,7 @@
 import dataclasses
 import datetime
 import functools
+import logging
 import sys
 import types
 
@@ -12,8 +13,13 @@ import pytest
 from huggingface_hub import constants
 
 import jaxdomain as jd
+from jaxdomain.catalogue.stock import Catalogue, Sample
 from jaxdomain.config.durations import DAY
 from jaxdomain.converting import export_to_torch
+from jaxdomain.objectives.observed import Observed
+from jaxdomain.objectives.pretraining import PretrainingModel, make_objectives
+from jaxdomain.objectives.rows import ObjectiveRows
+from jaxdomain.rows.anchors import Timeline
 from jaxdomain.saved import SavedConfig, SavedModel
 from jaxdomain.scoring.jax_backend import JaxBackend
 from jaxdomain.seen import Seen
@@ -113,9 +119,30 @@ def untrained(events, labels):
 
 
 @pytest.fixture(scope="session")
+def pretrained(untrained):
+    """The model of visits under the default objectives: as it is saved, as it is trained, and some of its rows."""
+    tuned, dataset = untrained("visits")
+    shape, corpus = tuned.config.transformer, dataset.corpus
+    objectives = make_objectives(shape.anchoring, jd.PretrainConfig().objectives)
+    timeline = Timeline(corpus.histories, shape.anchoring, shape.context)
+    rows = ObjectiveRows.pack(
+        Observed.of(timeline, corpus.holdout, np.arange(corpus.histories.num_users)), objectives, 0
+    )
+    model = PretrainingModel(shape, objectives)
+    params = random_weights(model.init, stack([rows[0]]))
+    counts = rows.observed.counts
+    catalogue = Catalogue.fit([Sample(corpus.histories, counts, counts)], tuned.tokenizer, shape.anchoring, 1)
+    config = SavedConfig(transformer=shape, windowing=dataset.windowing)
+    saved = SavedModel(config, tuned.tokenizer, params, catalogue=catalogue)
+    return types.SimpleNamespace(saved=saved, model=model, rows=rows)
+
+
+@pytest.fixture(scope="session")
 def torch():
     torch = pytest.importorskip("torch")
     torch.set_num_threads(1)  # on tensors this small, more threads only wait for each other
+    # pytest would give a logger that does not propagate a handler, for which torch records every step of a trace.
+    logging.getLogger("torch.__trace").propagate = True
     pytest.importorskip("transformers")
     return torch
 
@@ -140,6 +167,20 @@ def exports(torch, tmp_path_factory, untrained):
         saved.save(folder / "model")
         path = export_to_torch(folder / "model", folder / "export").path
         return types.SimpleNamespace(saved=saved, dataset=dataset, path=path)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def in_jax(untrained):
+    """By task, the scorer that an export must agree with. It has the plain attention kernel, which compiles fastest."""
+
+    @functools.cache
+    def make(task):
+        saved, _ = untrained(task)
+        return jd.Scorer(
+            saved, JaxBackend(JaxBackend.of(saved).model.clone(config=saved.config.transformer), saved.params)
+        )
 
     return make
 

@@ -10,6 +10,7 @@ import pytest
 import jaxdomain as jd
 from jaxdomain import storage
 from jaxdomain.cli import main
+from jaxdomain.config.questions import QuestionList
 from jaxdomain.converting import export_to_torch
 from jaxdomain.errors import DamagedError
 from jaxdomain.export import names, read_export, to_torch
@@ -68,8 +69,30 @@ def test_writing_needs_no_torch_but_scoring_does(without_torch, model, tmp_path,
     assert "Nothing was compared with JAX, because torch is not installed" in capsys.readouterr().out
     np.testing.assert_equal(read_export(tmp_path / "export")[1], to_torch(SavedModel.load(model).params))
     assert "not compared" in (tmp_path / "export" / "README.md").read_text()
-    with pytest.raises(jd.InputError, match=r"torch is not installed.*jaxdomain\[torch\]"):
+    with pytest.raises(jd.InputError, match=r"--onnx.*torch is not installed.*jaxdomain\[torch\]"):
         jd.load(tmp_path / "export")
+
+
+def test_graphs_are_refused_where_they_cannot_be_traced(without_torch, model, tmp_path):
+    with pytest.raises(jd.InputError, match=r"is not installed.*jaxdomain\[onnx\]"):
+        export_to_torch(model, tmp_path / "export", onnx=True)
+    assert not (tmp_path / "export").exists()
+
+
+def test_every_answered_question_of_a_run_is_exported(without_torch, untrained, tmp_path, caplog):
+    run = storage.as_path(tmp_path / "run")
+    for name in ("regression", "multiclass"):
+        untrained(name)[0].save(run / "questions" / name / "model")
+    QuestionList(names=("regression", "late", "multiclass"), failures={"late": "It has no labels."}).write(run)
+    for _ in range(2):
+        folder = export_to_torch(run, tmp_path / "export").path
+    assert "left out: late" in caplog.text
+    models = QuestionList.read(folder).models(folder)
+    assert list(models) == ["regression", "multiclass"]
+    for name, model in models.items():
+        np.testing.assert_equal(read_export(model).tensors, to_torch(untrained(name)[0].params))
+    with pytest.raises(jd.InputError, match="holds one model"):
+        export_to_torch(run, tmp_path / "other", hub_model_id="team/cards")
 
 
 def test_only_an_earlier_export_is_replaced(without_torch, model, tmp_path):

@@ -31,9 +31,9 @@ def whole_batch(torch, dataset):
 
 
 @every_task
-def test_scores_and_embeddings_agree_with_jax(torch, exports, events, labels, task):
+def test_scores_and_embeddings_agree_with_jax(torch, exports, in_jax, events, labels, task):
     case, examples = exports(task), labels[task]
-    ours, theirs = jd.Scorer(case.saved, JaxBackend(jax_model(case.saved), case.saved.params)), jd.load(case.path)
+    ours, theirs = in_jax(task), jd.load(case.path)
     assert {0, 1} < set(case.dataset.counts) and case.dataset.windows.is_cut.any()
     scores = ours.predict(events, examples)
     assert scores["score"].std() > 1e-3

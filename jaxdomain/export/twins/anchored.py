@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 from torch.nn import functional
 from transformers import PreTrainedModel
@@ -16,7 +16,7 @@ from jaxdomain.errors import InputError
 from jaxdomain.export.twins.events import Encoded, EventVector, Measures, Measuring, PartsEmbedding, Totals
 from jaxdomain.export.twins.expectation import Judged, NextEvent
 from jaxdomain.export.twins.readout import Readout
-from jaxdomain.export.twins.transformer import Encoder, PaddedRows, gather, run_layers
+from jaxdomain.export.twins.transformer import Encoder, PaddedRows, gather, run_layers, spread_over
 
 _NEEDS_MORE = "This model also needs values, places, elapsed, idle and calendar. See `scorer.dataset`."
 
@@ -48,8 +48,11 @@ class AnchoredEncoder(Encoder):
         self.readout = Readout(anchoring, size)
 
     def forward(self, stock: PreTrainedModel, events: Events, anchors: Anchors) -> Float[Tensor, "B E R"]:
-        encoded = self.encode(stock, events)
-        last = gather(events.places, anchors.newest)
+        return self.read(stock, self.encode(stock, events), anchors)
+
+    def read(self, stock: PreTrainedModel, encoded: Encoded, anchors: Anchors) -> Float[Tensor, "B E R"]:
+        """The embedding at each anchor."""
+        last = gather(encoded.events.places, anchors.newest)
         state = self.readout(encoded, anchors)
         newest_event = gather(encoded.vectors, anchors.newest)
         parts = [
@@ -80,12 +83,11 @@ class AnchoredEncoder(Encoder):
         assert self.visit is not None
         num_rows, num_positions = events.positions.shape
         num_entries = events.places.shape[1]
-        row_starts = num_positions * torch.arange(num_rows, device=x.device)
-        places = (row_starts[:, None] + events.places).flatten()
 
         def add_up(values: Float[Tensor, "B N *rest"]) -> Float[Tensor, "B T *rest"]:
-            sums = values.new_zeros(num_rows * num_positions, *values.shape[2:])
-            return sums.index_add(0, places, values.flatten(0, 1)).unflatten(0, (num_rows, num_positions))
+            # `index_add` would become ONNX's ScatterND, whose threads race where events share a place.
+            sums = values.new_zeros(num_rows, num_positions, *values.shape[2:])
+            return sums.scatter_add(1, spread_over(values, events.places), values)
 
         sizes = add_up(events.is_entry.long())
         mean = add_up(x * events.is_entry[..., None]) / sizes.clamp(min=1)[..., None]
@@ -127,9 +129,9 @@ class AnchoredEncoder(Encoder):
         before = gather(encoded.hidden, (places - 1).clamp(min=0))
         return self.next_event(before, gather(encoded.when, places), stock.get_input_embeddings().weight, input_ids)
 
-    def query_at(self, stock: PreTrainedModel, events: Events, anchors: Anchors) -> Float[Tensor, "B E D"]:
+    def query_at(self, encoded: Encoded, anchors: Anchors) -> Float[Tensor, "B E D"]:
         """The query for the event that follows each anchor, whose time is not known."""
-        hidden = gather(self.encode(stock, events).hidden, gather(events.places, anchors.newest))
+        hidden = gather(encoded.hidden, gather(encoded.events.places, anchors.newest))
         return self.next_event.query(hidden + self.next_event.when(torch.zeros_like(hidden)))
 
     def embed_examples(self, stock: PreTrainedModel, rows: PaddedRows) -> Float[Tensor, "B R"]:
@@ -141,29 +143,42 @@ class AnchoredEncoder(Encoder):
     def pretraining_loss(self, stock: PreTrainedModel, rows: PaddedRows, others: Tensor | None) -> Float[Tensor, ""]:
         """The loss of `objectives.next_event`. By default the `others` to rank against are events of the batch."""
         events = _events(rows)
-        encoded = self.encode(stock, events)
-        by_event, query = self.judge(stock, encoded, events.input_ids, events.places)
+        others = _draw_events(events) if others is None and self.has_large_parts else others
+        return self.next_event_losses(stock, self.encode(stock, events), others).mean()
 
-        has_past = events.is_event & (gather(events.positions, events.places) > 0)
-        entries = torch.arange(has_past.shape[1], device=has_past.device)
-        opens_visit = gather(encoded.firsts, events.places) == entries
-        num_fields = by_event.shape[-1] - 1
-        counted = torch.stack([has_past & opens_visit] + [has_past] * num_fields, dim=-1)  # the gap comes first
+    def next_event_losses(self, stock: PreTrainedModel, encoded: Encoded, others: Tensor | None) -> Float[Tensor, " B"]:
+        """Each row's loss. The `others` are [K, S], or [B, K, S] if each row has its own."""
+        events = encoded.events
+        by_event, query = self.judge(stock, encoded, events.input_ids, events.places)
+        counted = self.counted(encoded)
         losses = ((by_event * counted).sum(dim=1) / counted.sum(dim=1).clamp(min=1)).mean(dim=-1)
 
         if self.has_large_parts:
-            others = _draw_events(events) if others is None else others
+            assert others is not None
+            has_past = _has_past(events)
             others_content = self.content(stock.get_input_embeddings().weight, others)
             others_scores = (query @ others_content.mT).logsumexp(dim=-1)
             ranking = functional.softplus(others_scores - (query * encoded.content).sum(dim=-1))
             shift = (others_scores - math.log(others.shape[-2])) ** 2
             by_event = (ranking + SELF_NORMALISING * shift) * has_past
             losses = losses + by_event.sum(dim=1) / has_past.sum(dim=1).clamp(min=1)
-        return losses.mean()
+        return losses
+
+    def counted(self, encoded: Encoded) -> Bool[Tensor, "B N P"]:
+        """Which small parts of which events are predicted. The gap comes first, and a visit has only one."""
+        has_past = _has_past(encoded.events)
+        entries = torch.arange(has_past.shape[1], device=has_past.device)
+        opens_visit = gather(encoded.firsts, encoded.events.places) == entries
+        num_fields = len(self.next_event.parts) - 1
+        return torch.stack([has_past & opens_visit] + [has_past] * num_fields, dim=-1)
 
     def check(self, rows: PaddedRows) -> None:
         if not rows.attention_mask[:, 0].all():
             raise InputError("This model takes rows that are padded on the right, as those of `scorer.dataset` are.")
+
+
+def _has_past(events: Events) -> Bool[Tensor, "B N"]:
+    return events.is_event & (gather(events.positions, events.places) > 0)
 
 
 def _one_event_each(events: Events, when: Float[Tensor, "B N D"], measures: Measures) -> Held:

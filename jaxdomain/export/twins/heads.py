@@ -95,12 +95,12 @@ class ExpertsHead(Head):
         user = ((embedding - self.center) / self.spread).clamp(-MAX_DEVIATION, MAX_DEVIATION)
         vectors, scalars = user.split(self.sizes, dim=-1)
 
-        crossed = self.cross_features(torch.hstack([numeric, scalars]), categorical)
+        crossed = self.cross_features(torch.cat([numeric, scalars], dim=-1), categorical)
         vectors = vectors * USER_SCALE * torch.exp(GATE_SPEED * self.user_gate)
         vectors = functional.dropout(vectors, self.feature_dropout, self.training)
 
         features_members = self.output(self.activate(self.tabular(crossed)))
         joint_members = self.joint_output(self.activate(self.user(vectors) + self.joined(crossed)))
-        linear_inputs = torch.hstack([user, numeric.nan_to_num(), torch.ones_like(user[:, :1])])
+        linear_inputs = torch.cat([user, numeric.nan_to_num(), torch.ones_like(user[:, :1])], dim=-1)
         linear_member = linear_inputs @ self.linear.view(linear_inputs.shape[-1], -1)
         return torch.cat([features_members, joint_members, linear_member[:, None]], dim=1)

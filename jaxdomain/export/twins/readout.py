@@ -88,7 +88,7 @@ def _levels(weights: Float[Tensor, "B E K T"], measures: Measures) -> Float[Tens
 
 
 def _faded_sums(weights: Float[Tensor, "B E K T"], x: Float[Tensor, "B T C"]) -> Float[Tensor, "B E K C"]:
-    return torch.einsum("bekt,btc->bekc", weights, x)
+    return weights @ x[:, None]
 
 
 def _join(*tensors: Float[Tensor, "B E ..."]) -> Float[Tensor, "B E joined"]:

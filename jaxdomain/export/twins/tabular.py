@@ -49,7 +49,9 @@ class EnsembleDense(nn.Module):
         self.bias = nn.Parameter(torch.zeros(num_members, size))
 
     def forward(self, x: Float[Tensor, "N I"] | Float[Tensor, "N M I"]) -> Float[Tensor, "N M O"]:
-        return torch.einsum("ni,imo->nmo" if x.ndim == 2 else "nmi,imo->nmo", x, self.kernel) + self.bias
+        if x.ndim == 2:  # as one product, which ONNX Runtime is faster at than an einsum
+            return (x @ self.kernel.flatten(1)).unflatten(1, self.bias.shape) + self.bias
+        return torch.einsum("nmi,imo->nmo", x, self.kernel) + self.bias
 
 
 class DCNv2(nn.Module):

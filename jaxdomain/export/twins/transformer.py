@@ -95,14 +95,24 @@ def run_layers(
 def add_up(table: Float[Tensor, "V D"], input_ids: Int[Tensor, "B T S"], slots: list[int]) -> Float[Tensor, "B T D"]:
     """The sum over fields, which take so many slots each, of the mean embedding of each field's tokens."""
     by_field = (input_ids != PAD).to(table.dtype).split(slots or [0], dim=-1)
-    shares = torch.cat([used / used.sum(dim=-1, keepdim=True).clamp(min=1) for used in by_field], dim=-1)
+    shares = torch.cat([_shares(used) for used in by_field], dim=-1)
     return (functional.embedding(input_ids, table) * shares[..., None]).sum(dim=-2)
+
+
+def _shares(used: Float[Tensor, "B T S"]) -> Float[Tensor, "B T S"]:
+    return used if used.shape[-1] == 1 else used / used.sum(dim=-1, keepdim=True).clamp(min=1)
 
 
 def gather(x: Shaped[Tensor, "B T *rest"], indices: Int[Tensor, "B E"]) -> Shaped[Tensor, "B E *rest"]:
     """Picks each row's items at that row's indices."""
-    rows = torch.arange(x.shape[0], device=x.device)  # `len(x)` would fix the size of an exported graph's batch
-    return x[rows[:, None], indices]
+    return x.gather(1, spread_over(x, indices))
+
+
+def spread_over(x: Shaped[Tensor, "B T *rest"], indices: Int[Tensor, "B E"]) -> Int[Tensor, "B E *rest"]:
+    """Repeats the indices along the last axes of `x`, as `gather` and `scatter_add` want them."""
+    for _ in x.shape[2:]:
+        indices = indices[..., None]
+    return indices.expand(-1, -1, *x.shape[2:])
 
 
 def part_losses(logits: Float[Tensor, "B T W"], ids: Int[Tensor, "B T S"], part: Part) -> Float[Tensor, "B T S"]:
