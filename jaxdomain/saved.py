@@ -1,6 +1,6 @@
 """The saved model: a sealed folder of data, with no code and no paths.
 
-manifest.json           the format version, and a checksum of each other file
+manifest.json           the format version, a checksum of each other file, and how well the model did in its run's test
 model.json              the shapes, the windows, the task and how the input files were spelled
 domain_tokenizer.json
 features.json           the feature transforms, for a fine-tuned model
@@ -43,6 +43,8 @@ from jaxdomain.tokenizer import TOKENIZER_FILE, DomainTokenizer
 
 KIND = "saved model"
 WEIGHTS_FILE = "weights.safetensors"
+TESTED = "tested"
+"""The statistic of the model's test. A run learns it after the model is sealed, and so adds it to the manifest."""
 
 Params = dict[str, Any]
 
@@ -107,7 +109,7 @@ class SavedModel:
 
     def without_metrics(self) -> Self:
         """For weights that have moved since they were evaluated."""
-        statistics = {name: value for name, value in self.statistics.items() if name != "metrics"}
+        statistics = {name: value for name, value in self.statistics.items() if name not in ("metrics", TESTED)}
         return dataclasses.replace(self, statistics=statistics)
 
     def without_forecast(self) -> Self:
@@ -174,8 +176,10 @@ class SavedModel:
         )
 
     def digest(self) -> str:
-        """A fingerprint of all that `save` writes."""
-        files = {name: hashlib.sha256(data).hexdigest() for name, data in self.files().items()}
+        """A fingerprint of all that `save` writes. A model is the same before and after its test."""
+        statistics = {name: value for name, value in self.statistics.items() if name != TESTED}
+        untested = dataclasses.replace(self, statistics=statistics)
+        files = {name: hashlib.sha256(data).hexdigest() for name, data in untested.files().items()}
         return storage.digest([files, weights_digest(self.params)])
 
     def save(self, path: storage.PathLike, **facts: Any) -> None:
@@ -189,11 +193,15 @@ class SavedModel:
     def load(cls, path: storage.PathLike) -> Self:
         """Reads a folder, after checking each of its files against the manifest."""
         folder = storage.as_path(path)
-        files = {name: (folder / name).read_bytes() for name in storage.verify(folder, KIND)["checksums"]}
+        manifest = storage.verify(folder, KIND)
+        files = {name: (folder / name).read_bytes() for name in manifest["checksums"]}
         try:
-            return cls.from_files(files, unflatten(safetensors.numpy.load(files[WEIGHTS_FILE])))
+            saved = cls.from_files(files, unflatten(safetensors.numpy.load(files[WEIGHTS_FILE])))
         except (KeyError, ValueError, safetensors.SafetensorError) as error:
             raise DamagedError(f"{folder} cannot be read as a saved model: {error}") from error
+        if tested := manifest["facts"].get(TESTED):
+            saved.statistics[TESTED] = tested
+        return saved
 
 
 def load_pretrained(path: storage.PathLike) -> SavedModel:

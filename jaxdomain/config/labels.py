@@ -152,6 +152,10 @@ class _Labels(Record):
     """How long events take to be booked, such as 2d. Those this close before a cutoff are hidden."""
     negatives_per_positive: pydantic.PositiveInt | None = 50
     """Train on so many events of the commonest label for each other one (at least 50,000), weighted up."""
+    description: str | None = None
+    """The question in a sentence, with which the report opens. By default it follows the rule or the label's name."""
+    segments: tuple[str, ...] = ()
+    """Columns of the two tables, or fields of the log, within whose values the report measures the model."""
 
 
 class LabelsConfig(Spelling, _Labels):

@@ -1,18 +1,22 @@
 """From a model's scored examples to the content of metrics.json."""
 
+import functools
 from typing import Any
 
 import numpy as np
 
 from jaxdomain.errors import InputError, RunError
-from jaxdomain.evaluation import breakdown, wording
+from jaxdomain.evaluation import breakdown, groups, holding, wording
+from jaxdomain.evaluation.acting import lift
 from jaxdomain.evaluation.baseline import constant_scores, fit_baseline
 from jaxdomain.evaluation.binning import bin_features
 from jaxdomain.evaluation.bootstrap import compare_scores
 from jaxdomain.evaluation.breakdown import Comparison
 from jaxdomain.evaluation.curves import learning
 from jaxdomain.evaluation.evidence import Rivals, RunDescription, ScoredExamples
+from jaxdomain.evaluation.holding import Tested
 from jaxdomain.evaluation.importance import ShuffledScores, permutation_importance
+from jaxdomain.evaluation.question import frequency
 from jaxdomain.evaluation.report import plain
 from jaxdomain.evaluation.single_features import SingleFeatures
 from jaxdomain.tasks import Metric
@@ -41,16 +45,25 @@ def assess(
         "leaks": singles.leaks(),
         "importance": shuffled and permutation_importance(examples, shuffled, rivals.features.columns, singles),
     }
-    return _summarise(_measure(examples, baseline.scores, rivals.without_transformer) | findings, examples, run)
+    metric = _leading_metric(examples, "train")
+    measured = _measure(examples, metric, baseline.scores, rivals.without_transformer)
+    return _summarise(measured | findings, examples, run)
 
 
-def assess_backtest(examples: ScoredExamples, run: RunDescription) -> dict[str, Any]:
-    """Measures a model on test examples alone. With nothing to train trees on, the baseline is their own mean label."""
+def assess_backtest(examples: ScoredExamples, run: RunDescription, tested: Tested | None = None) -> dict[str, Any]:
+    """Measures a model on test examples alone. The verdict says whether it has held since it was `tested`.
+
+    With nothing to train trees on, the baseline is the examples' own mean label.
+    """
     test = examples.counted("test")
     if not test.any():
         raise InputError("A backtest needs examples with a weight above 0, and there are none. Add some.")
+    metric = examples.task.metrics[tested.metric] if tested else _leading_metric(examples, "test")
     findings = {"baseline": {"models": []}, "leaks": [], "importance": {}}
-    return _summarise(_measure(examples, constant_scores(examples, test)) | findings, examples, run)
+    result = _summarise(_measure(examples, metric, constant_scores(examples, test)) | findings, examples, run)
+    own_test = plain(holding.against_test(result["test"], metric, tested)) if tested else None
+    outcome, verdict = holding.verdict(result["test"], own_test, metric)
+    return result | {"verdict": verdict, "outcome": outcome, "own_test": own_test}
 
 
 def _check(examples: ScoredExamples, rivals: Rivals) -> None:
@@ -63,26 +76,35 @@ def _check(examples: ScoredExamples, rivals: Rivals) -> None:
             raise RunError(f"Some scores of the {whose} are not finite. Train it again with a lower learning rate.")
 
 
-def _measure(examples: ScoredExamples, baseline: np.ndarray, head_alone: np.ndarray | None = None) -> dict[str, Any]:
+def _leading_metric(examples: ScoredExamples, split: str) -> Metric:
+    rows = examples.counted(split)
+    return examples.task.leading_metric(examples.labels[rows], examples.weights[rows])
+
+
+def _measure(
+    examples: ScoredExamples, metric: Metric, baseline: np.ndarray, head_alone: np.ndarray | None = None
+) -> dict[str, Any]:
     """The figures of each held-out split, and the breakdowns of the test split or else the valid one."""
     task = examples.task
     splits = {name: rows for name in ("train", "valid", "test") if (rows := examples.counted(name)).any()}
-    first = next(iter(splits.values()))
-    metric = task.leading_metric(examples.labels[first], examples.weights[first])
     held_out: list[str] = [name for name in ("test", "valid") if name in splits]
     figures = {name: _figures(examples, splits[name], metric, baseline, head_alone) for name in held_out}
 
     rows = splits[held_out[0]]
+    users = examples.users[rows]
     main = Comparison(task, examples.labels, examples.scores, baseline, examples.weights).take(rows)
+    within = functools.partial(groups.measure_groups, main, metric, users)
     return {
+        "frequency": frequency(task, main.labels, main.weights, held_out[0], len(np.unique(users))),
         "metric": metric.name,
         "split": held_out[0],
         **figures,
         "calibration": breakdown.calibration(main),
-        "lift": breakdown.lift(main) if "lift" in task.breakdowns else [],
-        "by_class": breakdown.by_class(main) if "by_class" in task.breakdowns else [],
-        "by_period": breakdown.by_period(main, metric, examples.cutoffs[rows]),
-        "by_history": breakdown.by_history(main, metric, examples.history_lengths[rows]),
+        "lift": lift(main, users),
+        "by_class": breakdown.by_class(main) if task.num_outputs > 1 else [],
+        "by_period": within(groups.periods(examples.cutoffs[rows])),
+        "by_history": within(groups.histories(examples.history_lengths[rows])),
+        "by_segment": {column.name: within(groups.segments(column.filter(rows))) for column in examples.segments},
         "splits": {name: _describe_split(examples, name) for name in splits},
     }
 
@@ -120,7 +142,7 @@ def _describe_split(examples: ScoredExamples, split: str) -> dict[str, Any]:
 
 
 def _summarise(measured: dict[str, Any], examples: ScoredExamples, run: RunDescription) -> dict[str, Any]:
-    """Adds the run's description to the figures, and puts the verdicts and the warnings first."""
+    """Adds the run's description to the figures, and puts the sentences first."""
     result = plain(
         {
             "title": run.title,
@@ -135,6 +157,8 @@ def _summarise(measured: dict[str, Any], examples: ScoredExamples, run: RunDescr
     )
     outcome, verdict = wording.verdict(result, examples.task)
     return {
+        "question": run.question,
+        "frequency": result["frequency"],
         "verdict": verdict,
         "outcome": outcome,
         "transformer_verdict": wording.transformer_verdict(result, examples.task),

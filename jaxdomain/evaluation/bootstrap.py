@@ -1,7 +1,7 @@
 """Whether one model is better than another, by a bootstrap of whole users."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -79,6 +79,7 @@ def compare_scores(
     rivals: Sequence[np.ndarray],
     users: np.ndarray,
     weights: np.ndarray,
+    num_draws: int = NUM_DRAWS,
 ) -> list[Paired]:
     """Sets our scores against each rival's, all in the same draws of users.
 
@@ -92,39 +93,47 @@ def compare_scores(
         return np.array([np.mean([metric(labels, seed, weights) for seed in seeds], axis=0) for seeds in models])
 
     our_value, *their_values = measure(weights).tolist()
-    pairs = [Paired(metric.name, our_value, value, our_value - value) for value in their_values]
+    our_draws, *their_draws = draws_of(measure, users, weights, num_draws)
+    return [
+        Paired(
+            metric.name,
+            ours=our_value,
+            theirs=value,
+            difference=our_value - value,
+            interval=(interval := interval_of(our_draws - draws)),
+            standard_error=float(np.nanstd(our_draws - draws)) if interval else None,
+            ours_interval=interval_of(our_draws),
+            theirs_interval=interval_of(draws),
+        )
+        for value, draws in zip(their_values, their_draws, strict=True)
+    ]
+
+
+def draws_of(
+    measure: Callable[[np.ndarray], np.ndarray], users: np.ndarray, weights: np.ndarray, num_draws: int = NUM_DRAWS
+) -> np.ndarray:
+    """Some figures in each draw of users, [..., draws], which `measure` gives for the weights [draws, N].
+
+    With too few users to draw from, there is a single NaN for each figure.
+    """
     if len(np.unique(users[weights > 0])) < MIN_USERS:
-        return pairs
-    our_draws, *their_draws = np.hstack([measure(weights * counts) for counts in _draw_users(users)])
-    return [_with_intervals(pair, our_draws, draws) for pair, draws in zip(pairs, their_draws, strict=True)]
+        return measure(weights[None]) * np.nan
+    return np.concatenate([measure(weights * counts) for counts in _draw_users(users, num_draws)], axis=-1)
 
 
-def _with_intervals(pair: Paired, ours: np.ndarray, theirs: np.ndarray) -> Paired:
-    """Adds the intervals from each model's metric in the draws, unless that was undefined in many."""
-    is_defined = np.isfinite(ours) & np.isfinite(theirs)
-    if is_defined.mean() < 0.95:
-        return pair
-    ours, theirs = ours[is_defined], theirs[is_defined]
-
-    def interval(draws: np.ndarray) -> list[float]:
-        return np.quantile(draws, [0.025, 0.975]).tolist()
-
-    return dataclasses.replace(
-        pair,
-        interval=interval(ours - theirs),
-        standard_error=float(np.std(ours - theirs)),
-        ours_interval=interval(ours),
-        theirs_interval=interval(theirs),
-    )
+def interval_of(draws: np.ndarray) -> list[float] | None:
+    """The middle 95% of a figure's draws, unless it was undefined in many."""
+    is_defined = np.isfinite(draws)
+    return np.quantile(draws[is_defined], [0.025, 0.975]).tolist() if is_defined.mean() >= 0.95 else None
 
 
-def _draw_users(users: np.ndarray) -> Iterator[np.ndarray]:
+def _draw_users(users: np.ndarray, num_draws: int) -> Iterator[np.ndarray]:
     """How often each example is in each draw, in blocks of [draws, N] that stay small."""
     distinct, user = np.unique(users, return_inverse=True)
     rng = np.random.default_rng(0)
     block = max(1, _BLOCK_CELLS // len(users))
-    for start in range(0, NUM_DRAWS, block):
-        picks = rng.integers(len(distinct), size=(min(block, NUM_DRAWS - start), len(distinct)))
+    for start in range(0, num_draws, block):
+        picks = rng.integers(len(distinct), size=(min(block, num_draws - start), len(distinct)))
         picks += len(distinct) * np.arange(len(picks))[:, None]  # so that one count serves all draws
         times_picked = np.bincount(picks.ravel(), minlength=picks.size).reshape(picks.shape)
         yield times_picked[:, user]

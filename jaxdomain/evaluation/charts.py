@@ -7,7 +7,7 @@ glyph, wraps long names and reads no markup into them.
 import base64
 import contextlib
 import io
-import math
+import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -50,23 +50,18 @@ class Chart(NamedTuple):
     url: str
 
 
-def draw(metrics: dict[str, Any], task: Task) -> dict[str, list[Chart]]:
-    """The charts of each section that has something to show."""
-    charts: dict[str, list[Chart]] = {name: [] for name in ("calibration", "lift", "by_period", "by_history", "curves")}
-    title = task.metrics[metrics["metric"]].title
+def draw(metrics: dict[str, Any], task: Task) -> dict[str, Any]:
+    """The charts of each section. Those of `lift` go by the class that is looked for, or by None."""
     lines = _lines(rival(metrics))
+    calibration: list[Chart] = []
     with matplotlib.style.context(["default", STYLE]):  # whatever the user's own settings are
-        with _chart(charts["calibration"], "Observed against predicted", "predicted", "observed") as axes:
+        with _chart(calibration, "Observed against predicted", "predicted", "observed") as axes:
             _calibration(axes, metrics["calibration"], lines)
-        if metrics["lift"]:
-            with _chart(charts["lift"], "Lift among the highest scores", "share of examples taken", "lift") as axes:
-                _lift(axes, metrics["lift"], lines)
-        for section, along in (("by_period", "cutoff period"), ("by_history", "events before the cutoff")):
-            if metrics[section]:
-                with _chart(charts[section], f"{title} by {along}", along, title) as axes:
-                    _groups(axes, metrics[section], lines)
-        charts["curves"] = _curves(metrics, task.main_metric)
-    return charts
+        lift = {
+            label: _lift(list(rows), lines if metrics["baseline"]["models"] else {"model": lines["model"]})
+            for label, rows in itertools.groupby(metrics["lift"], key=lambda row: row["class"])
+        }
+        return {"calibration": calibration, "lift": lift, "curves": _curves(metrics, task.main_metric)}
 
 
 def draw_forecasts(metrics: dict[str, Any]) -> dict[str, list[Chart]]:
@@ -112,7 +107,8 @@ def _curves(metrics: dict[str, Any], main: Metric | None = None) -> list[Chart]:
 @contextlib.contextmanager
 def _chart(charts: list[Chart], caption: str, xlabel: str, ylabel: str) -> Iterator[Axes]:
     """Yields axes to draw on, and adds the finished chart to `charts`."""
-    figure = Figure(figsize=(4.4, 3.1), layout="constrained")
+    figure = Figure(figsize=(4.4, 3.1))
+    figure.subplots_adjust(left=0.18, right=0.96, bottom=0.15, top=0.9)  # a layout engine would draw it all twice
     axes = figure.add_subplot(xlabel=xlabel, ylabel=ylabel)
     axes.locator_params(nbins=5)
     yield axes
@@ -130,17 +126,20 @@ def _calibration(axes: Axes, models: dict[str, list[dict[str, Any]]], lines: Lin
     axes.plot(ends, ends, color=GREY, linewidth=1, linestyle=":", label="ideal")
 
 
-def _lift(axes: Axes, rows: list[dict[str, Any]], lines: Lines) -> None:
-    for model, line in lines.items():
-        axes.plot(_column(rows, "top"), _column(rows, model), **line)
-    axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-
-
-def _groups(axes: Axes, rows: list[dict[str, Any]], lines: Lines) -> None:
-    for model, line in lines.items():
-        axes.plot(_column(rows, model), **line)
-    shown = range(0, len(rows), math.ceil(len(rows) / 6))
-    axes.set_xticks(shown, [rows[number]["name"] for number in shown], rotation=25, ha="right", rotation_mode="anchor")
+def _lift(rows: list[dict[str, Any]], lines: Lines) -> Chart:
+    """What each share catches of the total or, where there is no total to speak of, its mean."""
+    charts: list[Chart] = []
+    has_total = rows[0]["caught"]["model"] is not None
+    key, label = ("caught", "share caught") if has_total else ("mean", "their mean")
+    tops = _column(rows, "top")
+    with _chart(charts, f"{label}, by the share acted on", "share acted on, from the highest score", label) as axes:
+        for model, line in lines.items():
+            axes.plot(tops, [row[key][model] for row in rows], **line)
+        at_random = tops if has_total else np.full(len(tops), rows[-1]["mean"]["model"])
+        axes.plot(tops, at_random, color=GREY, linewidth=1, linestyle=":", label="at random")
+        for axis in (axes.xaxis, axes.yaxis) if has_total else (axes.xaxis,):
+            axis.set_major_formatter(PercentFormatter(1, decimals=0))
+    return charts[0]
 
 
 def _curve(axes: Axes, points: list[list[float]] | None, label: str, color: str) -> None:

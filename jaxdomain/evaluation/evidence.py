@@ -30,6 +30,8 @@ class ScoredExamples:
     """datetime64; NaT if there is none."""
     history_lengths: np.ndarray
     """The number of events before the cutoff."""
+    segments: pl.DataFrame = dataclasses.field(default_factory=pl.DataFrame)
+    """A column of text for each way in which the user wants them divided."""
 
     @classmethod
     def of(cls, task: Task, examples: Examples, scores: np.ndarray, history_lengths: np.ndarray) -> Self:
@@ -43,6 +45,7 @@ class ScoredExamples:
             weights=examples.weights,
             cutoffs=as_times(examples.cutoffs),
             history_lengths=history_lengths,
+            segments=examples.segments,
         )
 
     def counted(self, split: str) -> np.ndarray:
@@ -67,6 +70,8 @@ class RunDescription:
     """What a report shows of a run without measuring it."""
 
     title: str = "Evaluation"
+    question: str | None = None
+    """What the model was asked, as a sentence."""
     synthetic: bool = False
     """Whether the data is made up."""
     facts: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=dict)

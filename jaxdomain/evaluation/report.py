@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxdomain.evaluation.wording import figure, rival
+from jaxdomain.evaluation.wording import amount, figure, percent, rival
 from jaxdomain.tasks import Task
 
 
@@ -23,10 +23,11 @@ def render_report(metrics: dict[str, Any]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"figure": figure, "fact": _fact}
+    environment.filters |= {"figure": figure, "amount": amount, "percent": percent, "fact": _fact}
     if "horizons" in metrics:
         return environment.get_template("forecasts.html").render(metrics, charts=charts.draw_forecasts(metrics))
     task = task_of(metrics)
+    has_trees = bool(metrics["baseline"]["models"])
     return environment.get_template("report.html").render(
         metrics,
         charts=charts.draw(metrics, task),
@@ -34,6 +35,11 @@ def render_report(metrics: dict[str, Any]) -> str:
         task_metrics=task.metrics,
         titles={name: metric.title for name, metric in task.metrics.items()},
         rival=rival(metrics),
+        has_trees=has_trees,
+        models={"model": "Model", "baseline": "Trees"} if has_trees else {"model": "Model"},
+        amount=amount,
+        percent=percent,
+        spell_label=percent if task.classes else amount,
         results={split: metrics[split] for split in ("test", "valid") if split in metrics},
     )
 

@@ -1,5 +1,6 @@
 """How well each feature predicts the label alone, which finds leaks and the features that are worth shuffling."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -40,12 +41,15 @@ class SingleFeatures:
         strongest_first = sorted(found, key=lambda feature: -found[feature])
         return [{"feature": feature, metric.name: found[feature]} for feature in strongest_first]
 
-    def most_promising(self, count: int) -> list[str]:
+    def most_promising(self, features: Sequence[str], count: int) -> list[str]:
         """Picks strong features in turn, discounting each by its squared correlation with the nearest one picked."""
-        names = np.array(self.binned.names, object)
-        explained = [self._measure(r2, column, self.valid_sample) for column in range(len(names))]
+        if len(features) <= count:
+            return list(features)
+        columns = np.flatnonzero(np.isin(self.binned.names, features))
+        names = np.array(self.binned.names, object)[columns]
+        explained = [self._measure(r2, column, self.valid_sample) for column in columns.tolist()]
         strengths = np.maximum(np.nan_to_num(explained), 1e-6)
-        codes = self.binned.codes[self.train_sample].astype(np.float32)
+        codes = self.binned.codes[self.train_sample][:, columns].astype(np.float32)
         codes -= codes.mean(axis=0)
         codes /= np.maximum(np.linalg.norm(codes, axis=0), 1e-9)
 

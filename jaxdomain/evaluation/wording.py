@@ -23,6 +23,24 @@ def figure(value: float | None, sign: str = "") -> str:
     return f"{value:{sign},.{decimals}f}"
 
 
+def amount(value: float | None) -> str:
+    """Three digits, or a large number's whole part.
+
+    >>> [amount(value) for value in (0.83124, 12.0, 12345.6, 0)]
+    ['0.831', '12.0', '12,346', '0']
+    """
+    if not value or not 1e-3 <= abs(value) < 1e12:
+        return "0" if value == 0 else figure(value)
+    return f"{value:,.{max(0, 2 - math.floor(math.log10(abs(value))))}f}"
+
+
+def percent(share: float | None) -> str:
+    """With a decimal, or with two digits for a share under 1%."""
+    if share is None:
+        return "n/a"
+    return f"{100 * share:.2g}%" if abs(share) < 0.01 else f"{share:.1%}".replace("100.0", "100")
+
+
 def rival(result: dict[str, Any]) -> str:
     """What tables and charts call the baseline."""
     return "trees" if result["baseline"]["models"] else "constant"

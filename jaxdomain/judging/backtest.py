@@ -1,5 +1,6 @@
 """`jaxdomain backtest`: a finished model against labels that came later."""
 
+import datetime
 import functools
 import json
 from collections.abc import Collection, Sequence
@@ -9,22 +10,26 @@ import polars as pl
 from etils import epath
 
 from jaxdomain import storage
+from jaxdomain.config.durations import SECOND
 from jaxdomain.config.labels import LabelsConfig
 from jaxdomain.config.tables import Parsing
 from jaxdomain.drift.inspection import needs_cutoffs
 from jaxdomain.drift.monitoring import histories_of
 from jaxdomain.errors import InputError
 from jaxdomain.evaluation import RunDescription, ScoredExamples, assess_backtest
+from jaxdomain.evaluation.holding import Tested
+from jaxdomain.evaluation.question import in_a_sentence
 from jaxdomain.evaluation.report import plain
 from jaxdomain.judging.reports import Facts, cases_of, facts_of, write_report
 from jaxdomain.labels import NO_CUTOFF, Examples, read_test_examples, subject_of
 from jaxdomain.labels.cutoffs import parse_cutoff
-from jaxdomain.saved import SavedModel
+from jaxdomain.saved import TESTED, SavedModel
 from jaxdomain.scoring.files import open_inputs
 from jaxdomain.scoring.products import Scores
 from jaxdomain.scoring.request import Cutoff
 from jaxdomain.scoring.scorer import Scorer
 from jaxdomain.scoring.workload import Workload
+from jaxdomain.seen import ALWAYS, NEVER
 from jaxdomain.storage.runs import CHECKPOINTS, METRICS, MODEL, PREDICTIONS, PREPARED, REPORT, TOKENS
 from jaxdomain.tables import EventLog
 from jaxdomain.tokenizer.unseen import unseen_shares
@@ -43,20 +48,23 @@ def backtest(
     features: Any = None,
     *,
     since: Cutoff = None,
+    segments: Sequence[str] = (),
     parsing: Parsing | None = None,
     accept: Collection[str] = (),
     **columns: str,
 ) -> tuple[dict[str, Any], pl.DataFrame]:
-    """Judges a model on the labelled examples that it has not learned from.
+    """Judges a model on the labelled examples that it has not learned from, against its own test figure.
 
     Returns the content of a metrics.json, with the drift report under `drift`, and the predictions.
 
     Args:
         scorer: From `load`.
         events: The log.
-        labels: A label table. If it has splits, only its test rows count. A model of events may go without one.
+        labels: A label table. If it has splits, only its test rows count. Without one, the model's rule makes the
+            labels of the new cutoffs, and a model of events finds them in the log.
         features: More features, keyed as the labels are.
         since: Only the examples from this date or time on count.
+        segments: Columns of the two tables, or fields of the log, within whose values to measure the model too.
         parsing: The keys that are set override the model's.
         accept: Changes that look like broken input but are real, by the names that the refusal gives.
         columns: The names of the `label`, `cutoff`, `split` or `weight` columns, where they differ from training's.
@@ -65,9 +73,13 @@ def backtest(
     task = saved.config.target
     if task is None:
         raise InputError("This model is only pre-trained, so it has no scores to judge. Give the run's `model`.")
-    config = _labels_config(scorer, parsing, columns)
+    tested = Tested.model_validate(saved.statistics[TESTED]) if TESTED in saved.statistics else None
+    config = _labels_config(scorer, parsing, columns).replace(segments=segments)
     log = scorer.read_log(events, parsing, subject_of(config).needs_event_ids)
-    examples = _read_examples(saved, log, labels, features, config, since)
+    if labels is None and config.rule is not None and since is None:
+        examples = _read_examples(saved, log, None, features, config, _first_new_moment(saved, tested, log))
+    else:
+        examples = _read_examples(saved, log, labels, features, config, since)
     is_vouched = examples.is_marked or since is not None
     examples = scorer.seen.leave_out(log, examples, "the model", _REMEDY, is_vouched=is_vouched)
     assert examples.labels is not None
@@ -84,8 +96,9 @@ def backtest(
         cases=cases_of(scorer, log, examples, scores),
         warnings=list(drift["warnings"]),
         title="Backtest",
+        question=tested.question if tested else in_a_sentence(config, task, log.schema.user),
     )
-    metrics = assess_backtest(ScoredExamples.of(task, examples, scores, history_lengths), description)
+    metrics = assess_backtest(ScoredExamples.of(task, examples, scores, history_lengths), description, tested)
     return metrics | {"drift": plain(drift)}, predictions
 
 
@@ -111,7 +124,22 @@ def _labels_config(scorer: Scorer, parsing: Parsing | None, columns: dict[str, s
     names = scorer.saved.columns | columns
     if "label" in columns:
         names[subject_of(config).label_key] = columns["label"]
-    return config.replace(**names, rule=None)
+    return config.replace(**names)
+
+
+def _first_new_moment(saved: SavedModel, tested: Tested | None, log: EventLog) -> datetime.datetime:
+    """The first whole second after all that the model has learned from, of anyone, and after its test's cutoffs.
+
+    Its test users are unseen at earlier cutoffs too, but they would only repeat the figure that they are set against.
+    """
+    reaches = (saved.seen.events, saved.seen.trained, saved.seen.chosen)
+    last = max(time for reach in reaches for time in (reach.latest, reach.assumed))
+    if tested is not None and tested.last_cutoff is not None:
+        last = max(last, tested.last_cutoff)
+    if last in (NEVER, ALWAYS):
+        raise InputError("This model has no record of how far it has learned. Give --since DATE, or --labels.")
+    start = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC if log.zoned else None)
+    return start + datetime.timedelta(seconds=last // SECOND + 1)
 
 
 def _read_examples(
@@ -122,7 +150,7 @@ def _read_examples(
     read = functools.partial(read_test_examples, features=features, feature_kinds=saved.featurizer.given)
     if labels is None:
         return read(None, log, config, since=since)
-    examples = read(labels, log, config)
+    examples = read(labels, log, config.replace(rule=None))
     if examples.cutoffs[0] == NO_CUTOFF and (needs_cutoffs(saved) or since is not None):
         raise InputError(
             f"The labels have no column '{config.cutoff}', so examples would see what they are to foresee. Name the "

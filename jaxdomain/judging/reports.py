@@ -12,10 +12,11 @@ from jaxdomain.config.durations import SECOND
 from jaxdomain.config.model import describe
 from jaxdomain.drift.monitoring import as_times
 from jaxdomain.evaluation import render_report
+from jaxdomain.evaluation.holding import Tested
 from jaxdomain.features.plan import UNITS, duration
 from jaxdomain.labels import NO_CUTOFF, Examples
 from jaxdomain.labels.partitioning import alone
-from jaxdomain.saved import SavedModel, flatten
+from jaxdomain.saved import KIND, TESTED, SavedModel, flatten
 from jaxdomain.scoring.reasons import explain
 from jaxdomain.scoring.scorer import Scorer
 from jaxdomain.storage.runs import METRICS, PREDICTIONS, REPORT
@@ -35,6 +36,13 @@ def write_report(metrics: dict[str, Any], folder: epath.Path, predictions: pl.Da
             write_table(predictions, draft / PREDICTIONS)
         (draft / REPORT).write_text(render_report(metrics), encoding="utf-8")
         (draft / METRICS).write_text(json.dumps(metrics, indent=1), encoding="utf-8")
+
+
+def record_test(model: epath.Path, metrics: dict[str, Any], examples: Examples) -> None:
+    """Leaves the test figure in these `metrics` with the saved model, for its backtests to compare with."""
+    last_cutoff = int(examples.cutoffs.max())
+    tested = Tested.of(metrics, None if last_cutoff == NO_CUTOFF else last_cutoff)
+    storage.add_facts(model, KIND, **{TESTED: tested and tested.model_dump()})
 
 
 def cases_of(scorer: Scorer, log: EventLog, examples: Examples, scores: np.ndarray) -> list[dict[str, Any]]:

@@ -1,7 +1,7 @@
 """Scores some valid examples again with an input shuffled, to show what the model relies on."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 import polars as pl
@@ -23,30 +23,40 @@ class ShuffledSample:
         self.scorer = scorer
         self.sample = _draw_sample(dataset)
         self.fields: Sequence[str] = list(dataset.corpus.log.schema.fields)
+        self.time = dataset.corpus.log.schema.time
+        self.sources: Mapping[str, str] = dataset.featurizer.sources
+        self._order = np.random.default_rng(0).permutation(len(self.sample))
         self._embeddings = scorer.embed_examples(dataset.corpus.log, dataset.examples.take(self.sample))
         self._shards = _events_seen(dataset, self.sample)
 
-    def with_field_shuffled(self, name: str) -> np.ndarray:
-        """The sample's scores when both the tokens and the history summaries see this field shuffled."""
+    def with_fields_shuffled(self, names: Sequence[str]) -> np.ndarray:
+        """The sample's scores when both the tokens and the history summaries see these fields shuffled."""
         rng = np.random.default_rng(0)
 
         def shuffled(shard: Shard) -> Shard:
-            column = shard.fields.get_column(name).alias("").gather(rng.permutation(len(shard.times)))
-            return dataclasses.replace(shard, fields=pl.DataFrame(shard.fields.to_dict() | {name: column}))
+            order = rng.permutation(len(shard.times))
+            columns = {name: shard.fields.get_column(name).alias("").gather(order) for name in names}
+            return dataclasses.replace(shard, fields=pl.DataFrame(shard.fields.to_dict() | columns))
 
         log = self.dataset.corpus.log.with_shards(map(shuffled, self._shards))
         examples = self.dataset.examples.take(self.sample)
         return self.dataset.target.rescale(self.scorer.predict_partition(log, examples))
 
+    def with_histories_swapped(self) -> np.ndarray:
+        """The sample's scores when its examples swap all that comes from the log."""
+        return self._score(self._embeddings[self._order], shuffled=self.sources)
+
     def with_features_shuffled(self, names: Sequence[str]) -> np.ndarray:
         """The sample's scores when its examples swap these features."""
+        return self._score(self._embeddings, shuffled=names)
+
+    def _score(self, embeddings: np.ndarray, shuffled: Collection[str]) -> np.ndarray:
         featurizer = self.dataset.featurizer
         features = self.dataset.features.take(self.sample)
-        order = np.random.default_rng(0).permutation(len(self.sample))
         for values, known in zip(features, (featurizer.numeric_names, featurizer.categorical_names), strict=True):
-            columns = [place for place, name in enumerate(known) if name in names]
-            values[:, columns] = values[:, columns][order]
-        return self.dataset.target.rescale(self.scorer.outputs(self._embeddings, features))
+            columns = [place for place, name in enumerate(known) if name in shuffled]
+            values[:, columns] = values[:, columns][self._order]
+        return self.dataset.target.rescale(self.scorer.outputs(embeddings, features))
 
 
 def _draw_sample(dataset: FinetuneDataset) -> np.ndarray:

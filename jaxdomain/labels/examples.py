@@ -39,6 +39,8 @@ class Examples:
     """float32."""
     features: pl.DataFrame
     """Float64 and String columns, null where missing."""
+    segments: pl.DataFrame = dataclasses.field(default_factory=pl.DataFrame)
+    """String columns by which a report divides them. They are no part of the fingerprint, since no model sees them."""
     counts: np.ndarray | None = None
     """If set, how many of its user's events each sees. A limit cannot part events that share a time."""
     split_time: int | None = None
@@ -127,6 +129,7 @@ class Examples:
             splits=self.splits[rows],
             weights=self.weights[rows],
             features=self.features[rows] if self.features.width else pl.DataFrame(height=len(rows)),
+            segments=self.segments[rows] if self.segments.width else self.segments,
             counts=None if self.counts is None else self.counts[rows],
         )
 

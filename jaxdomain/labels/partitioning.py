@@ -53,6 +53,8 @@ def alone(log: EventLog, examples: Examples) -> tuple[EventLog, Examples, np.nda
 def to_frame(examples: Examples) -> pl.DataFrame:
     """Puts all that has a row for each example into a frame, but for the features."""
     arrays = {name: values for name in _ARRAYS if (values := getattr(examples, name)) is not None}
+    if examples.segments.width:
+        arrays["segments"] = examples.segments.to_struct()
     return pl.DataFrame({"keys": examples.keys.to_struct(), "labels": examples.labels, **arrays})
 
 
@@ -60,5 +62,7 @@ def from_frame(frame: pl.DataFrame, features: pl.DataFrame, **facts: Any) -> Exa
     """The examples that `to_frame` stored, with their features and the `facts` that hold for all of them."""
     arrays: dict[str, Any] = {name: frame[name].to_numpy() for name in _ARRAYS if name in frame}
     arrays["splits"] = arrays["splits"].astype(str)
+    if "segments" in frame:
+        arrays["segments"] = frame["segments"].struct.unnest()
     kind = EventExamples if "counts" in frame else Examples
     return kind(keys=frame["keys"].struct.unnest(), labels=frame["labels"], features=features, **arrays, **facts)

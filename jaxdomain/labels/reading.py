@@ -24,6 +24,7 @@ from jaxdomain.labels.feature_columns import (
     require_features,
 )
 from jaxdomain.labels.outcomes import refuse_giveaways
+from jaxdomain.labels.segments import segment_columns, with_segments
 from jaxdomain.labels.splits import assign_splits, with_given_splits
 from jaxdomain.labels.subjects import Found, Subject, subject_of
 from jaxdomain.labels.table import FeatureKind, Roles, WantedFeatures, read_table
@@ -89,13 +90,14 @@ def read_test_examples(
 ) -> Examples:
     """Reads labelled examples to judge a finished model on: the test rows of a table that has splits, or else all.
 
-    The arguments are those of `read_examples`. Of events that the log labels, `since` takes those from a time on.
+    The arguments are those of `read_examples`. Of examples that the log labels, `since` takes those from a time on.
     """
     if isinstance(source, Examples):
         return source
     tables = _Tables.labelled(source, features, log, config, since)
     examples, found = tables.read_for_model(tables.subject.labelled, feature_kinds)
-    examples = with_given_splits(examples, found.splits, found.name)
+    if tables.examples is not None or config.rule is None:
+        examples = with_given_splits(examples, found.splits, found.name)
     examples = tables.subject.without_repeats(examples, found.name, log)
     return _announced(examples.take(examples.splits == "test"))
 
@@ -184,26 +186,33 @@ class _Tables:
             config = config.replace(column=config.label_column)
         return cls.open(subject_of(config, since=since), log, table, features)
 
+    @property
+    def given(self) -> list[Table]:
+        return [table for table in (self.examples, self.features) if table is not None]
+
     def read(self, find: _Find, wanted: WantedFeatures) -> Found:
-        """The examples that `find` gives, with the wanted features from either table."""
-        examples, found = find(self.examples, wanted, self.log)
+        """The examples that `find` gives, with the wanted features and the config's segments from either table."""
+        segments = self.subject.config.segments
+        in_tables = segment_columns(segments, self.given, self.subject.reserved_columns(self.log), self.log)
+        columns: WantedFeatures = wanted | {name: "categorical" for name in in_tables if name not in wanted}
+        examples, found = find(self.examples, columns, self.log)
         if self.features is not None and not self.features_are_keyed:
             found = append_features(found, read_table(self.features, Roles(), wanted, self.log, self.subject.config))
-        elif self.features is not None and any(map(self.features.has, wanted)):
+        elif self.features is not None and any(map(self.features.has, columns)):
             roles = self.subject.key_roles(self.features, self.log)
-            extra = read_table(self.features, roles, wanted, self.log, self.subject.config)
+            extra = read_table(self.features, roles, columns, self.log, self.subject.config)
             found = join_features(found, extra)
             examples = dataclasses.replace(examples, notes=(*examples.notes, *extra.notes))
+        features = {name: values for name, values in found.features.items() if name in wanted}
         return dataclasses.replace(
-            examples,
-            features=pl.DataFrame(found.features or None, height=len(examples)),
+            with_segments(examples, segments, found, self.log),
+            features=pl.DataFrame(features or None, height=len(examples)),
             time_format=None if self.examples is None else self.examples.parsing.time_format,
         ), found
 
     def read_for_model(self, find: _Find, kinds: FeatureKinds) -> Found:
         """Reads as `read` does, with exactly a trained model's features, in its order."""
-        tables = [table for table in (self.examples, self.features) if table is not None]
-        require_features(tables, kinds, "The model needs them")
+        require_features(self.given, kinds, "The model needs them")
         examples, found = self.read(find, kinds)
         features = pl.DataFrame({name: found.features[name] for name in kinds} or None, height=len(examples))
         return dataclasses.replace(examples, features=features), found
@@ -212,6 +221,7 @@ class _Tables:
         """Says which columns of the label table are no features, if the config has chosen none."""
         config = self.subject.config
         used = [*self.subject.reserved_columns(self.log), *config.named_columns, *examples.features.columns]
+        used += config.segments
         unused = other_columns(self.examples, used)
         if config.use_features is not None or self.examples is None or not unused:
             return examples

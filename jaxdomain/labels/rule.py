@@ -22,13 +22,20 @@ from jaxdomain.tables.log import EventLog, Shard
 MAX_CUTOFFS = 10_000
 
 
-def apply_rule(log: EventLog, config: LabelsConfig) -> ExampleTable:
-    """An example for each active user at each cutoff whose horizon the log covers, sorted by user and cutoff."""
+def apply_rule(log: EventLog, config: LabelsConfig, since: int | None = None) -> ExampleTable:
+    """An example for each active user at each cutoff whose horizon the log covers, sorted by user and cutoff.
+
+    With `since`, it is a finished model's rule: it goes on past its own last cutoff, and those from this time on count.
+    """
     assert config.rule is not None
     rule = _in_terms_of(log, config.rule)
     outcomes = without_strays(log if rule.table is None else only_table(log, rule.table))
-    check_values(outcomes, rule.where)
-    cutoffs, notes = _covered_cutoffs(outcomes, rule, config)
+    if since is None:
+        check_values(outcomes, rule.where)  # a later log may well lack one of them
+        cutoffs, notes = _covered_cutoffs(outcomes, rule, config)
+    else:
+        cutoffs = _later_cutoffs(outcomes, rule, config, since)
+        notes = [f"The model's rule made the labels, for the cutoffs from {show(cutoffs[0])} on."]
     cutoffs, gap_notes = _clear_of_gaps(cutoffs, outcomes, rule, config)
     limits = limits_of(cutoffs, log, config.delay)
     _check_count(log, rule, cutoffs, limits)
@@ -86,9 +93,7 @@ def _require_fields(key: str, names: Sequence[str], kind: str, allowed: Sequence
 def _covered_cutoffs(log: EventLog, rule: LabelRule, config: LabelsConfig) -> tuple[np.ndarray, list[str]]:
     """The rule's cutoffs whose horizon ends within the log, and a note on any others that it asks for."""
     asked = np.unique(parse_cutoffs(rule.cutoffs, log, "labels.rule.cutoffs")) if rule.cutoffs else _periodic(rule, log)
-    has_dates_alone = all(are_midnights(shard.times, log.parsing.time_zone).all() for shard in log.shards())
-    covered_until = log.end + (DAY if has_dates_alone else 1)
-    cutoffs = asked[asked + microseconds(config.horizon) <= covered_until]
+    cutoffs = asked[asked + microseconds(config.horizon) <= _covered_until(log)]
     if not len(cutoffs):
         raise InputError(
             f"{log.name} runs from {show(log.start)} to {show(log.end)}, which covers the {config.horizon} after no "
@@ -101,6 +106,32 @@ def _covered_cutoffs(log: EventLog, rule: LabelRule, config: LabelsConfig) -> tu
         f"Left out the cutoffs from {show(asked[len(cutoffs)])} on ({len(asked) - len(cutoffs)} of {len(asked)}): "
         f"the log ends at {show(log.end)}, before their {config.horizon} horizon does."
     ]
+
+
+def _later_cutoffs(log: EventLog, rule: LabelRule, config: LabelsConfig, since: int) -> np.ndarray:
+    """The cutoffs from `since` on whose horizon has closed. A list of cutoffs goes on, a horizon apart."""
+    horizon = microseconds(config.horizon)
+    listed = np.zeros(0, np.int64)
+    if rule.cutoffs:
+        listed = parse_cutoffs(rule.cutoffs, log, "labels.rule.cutoffs")
+        rule = rule.replace(cutoffs=(), every=config.horizon, start=rule.cutoffs[listed.argmax()])
+    planned = np.union1d(listed, _periodic(rule.replace(end=None), log))
+    begun = planned[planned >= since]
+    cutoffs = begun[begun + horizon <= _covered_until(log)]
+    if not len(cutoffs):
+        waiting = f" The cutoff {show(begun[0])} needs a log up to {show(begun[0] + horizon)}." if len(begun) else ""
+        raise InputError(
+            f"The model's rule has no new cutoff whose {config.horizon} horizon has closed: only those from "
+            f"{show(since)} on count, and {log.name} ends at {show(log.end)}.{waiting} Give a later "
+            "log, or --labels."
+        )
+    return cutoffs
+
+
+def _covered_until(log: EventLog) -> int:
+    """The first time that the log says nothing of. In a log of dates, the last day is whole."""
+    has_dates_alone = all(are_midnights(shard.times, log.parsing.time_zone).all() for shard in log.shards())
+    return log.end + (DAY if has_dates_alone else 1)
 
 
 def _clear_of_gaps(

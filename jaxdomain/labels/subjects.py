@@ -95,9 +95,7 @@ class Subject(abc.ABC):
 def subject_of(config: LabelsConfig, *, cutoff: Moment | None = None, since: Moment | None = None) -> Subject:
     """What a config labels. To score without a table, users take a `cutoff` and events may take a time `since`."""
     if config.column is None:
-        if since is not None:
-            raise InputError("`since` is for a model that scores events. Give this one a `cutoff`.")
-        return UsersAtCutoffs(config, cutoff=cutoff)
+        return UsersAtCutoffs(config, cutoff=cutoff, since=since)
     if cutoff is not None:
         raise InputError(
             "This model scores events, not users at a cutoff. Leave the cutoff out; `since` takes those from a time on."
@@ -124,7 +122,8 @@ class UsersAtCutoffs(Subject):
             roles = self._with_label_roles(self._roles(table, log, config.cutoff), table)
             found = read_table(table, roles, features, log, config)
         elif config.rule is not None:
-            found = apply_rule(log, config)
+            since = None if self.since is None else parse_cutoff(self.since, log, "`since`")
+            found = apply_rule(log, config, since)
         else:
             raise InputError("There are no labels. Give a table of them (--labels, labels.path), or set labels.rule.")
         if not found.has_cutoffs and microseconds(config.delay):
@@ -137,6 +136,8 @@ class UsersAtCutoffs(Subject):
         return examples, found
 
     def unlabelled(self, table: Table | None, features: WantedFeatures, log: EventLog) -> Found:
+        if self.since is not None:
+            raise InputError("`since` is for a model that scores events. Give this one a `cutoff`.")
         if table is None:
             found = everyone_at(log, self.cutoff)
         elif self.cutoff is None:

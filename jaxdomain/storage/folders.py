@@ -88,7 +88,16 @@ def seal(folder: PathLike, kind: str, **facts: Any) -> None:
     listed = _listed(root)
     names = [name for name in listed if name not in (MANIFEST, README, DRAFT_PREFIX)]
     checksums = {name: listed[name] or _sha256(_blocks(root / name)) for name in names}
-    manifest = {"kind": kind, "format_version": FORMAT_VERSION, "facts": facts, "checksums": checksums}
+    _write_manifest(root, {"kind": kind, "format_version": FORMAT_VERSION, "facts": facts, "checksums": checksums})
+
+
+def add_facts(folder: PathLike, kind: str, **facts: Any) -> None:
+    """Adds to the facts in a sealed folder's manifest, or replaces some. Its files stay as they are."""
+    manifest = read_manifest(folder, kind)
+    _write_manifest(as_path(folder), manifest | {"facts": manifest["facts"] | facts})
+
+
+def _write_manifest(root: epath.Path, manifest: dict[str, Any]) -> None:
     with write_file(root / MANIFEST) as file:
         file.write_text(json.dumps(manifest | {"digest": digest(manifest)}, indent=1), encoding="utf-8")
 

@@ -30,7 +30,6 @@ class Binary(Classification):
     valid_metrics = by_name(auc, loss=log_loss)
     importance_metric = auc
     leak_metric = auc
-    breakdowns = ("lift",)
 
     def fit(self, labels: pl.Series, train: pl.Series) -> Self:
         classes = labels.unique().sort()

@@ -26,7 +26,6 @@ class Multiclass(Classification):
     valid_metrics = by_name(accuracy, loss=log_loss)
     importance_metric = log_loss  # accuracy moves in steps too coarse to rank inputs by
     leak_metric = r2
-    breakdowns = ("by_class",)
 
     def loss(self, logits: Float[Array, "*B O"], labels: Shaped[Array, "*B"]) -> Float[Array, "*B"]:
         import optax

@@ -63,8 +63,6 @@ class Task(Record):
     """The metric by which the report ranks the inputs."""
     leak_metric: ClassVar[Metric]
     """The metric by which the report judges each feature alone."""
-    breakdowns: ClassVar[tuple[str, ...]] = ()
-    """The report's further sections that suit this task: `lift` or `by_class`."""
 
     @staticmethod
     def named(name: str) -> Task:

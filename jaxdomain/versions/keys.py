@@ -33,6 +33,8 @@ ADDED: dict[str, dict[str, Any]] = {
         test_from=None,
         negatives_per_positive=50,
         classes=(),
+        description=None,
+        segments=(),
     ),
     "LabelRule": dict(table=None, max_examples=None, active_in=(), max_silence=None),
     "TokenizerConfig": dict(values=False),

@@ -10,8 +10,9 @@ from jaxdomain import training, workers
 from jaxdomain.data import FinetuneDataset, Partitions
 from jaxdomain.data.prepared import PreparedExamples
 from jaxdomain.evaluation import Rivals, RunDescription, ScoredExamples, assess, wording
+from jaxdomain.evaluation.question import in_a_sentence
 from jaxdomain.evaluation.report import plain
-from jaxdomain.judging.reports import cases_of, facts_of, write_report
+from jaxdomain.judging.reports import cases_of, facts_of, record_test, write_report
 from jaxdomain.judging.shuffling import ShuffledSample
 from jaxdomain.labels.splits import SPLITS
 from jaxdomain.scoring.loading import load
@@ -48,6 +49,7 @@ def evaluate(
     if len(datasets) > 1:
         metrics["all"] = _measure_splits(predictions, dataset.target)
         _tell_of_sample(metrics, dataset, stored)
+    record_test(folder / MODEL, metrics, dataset.examples)
     write_report(metrics, folder, predictions)
     return metrics
 
@@ -109,6 +111,7 @@ def _describe(
         facts["Model"]["Votes of the head's members"] = saved.config.votes
     return RunDescription(
         title=prepared.results.folder.name,
+        question=in_a_sentence(examples.settle(dataset.config.labels), dataset.target, saved.tokenizer.schema.user),
         synthetic=synthetic,
         facts=facts,
         warnings=unseen_warnings(unseen),

@@ -128,7 +128,11 @@ def of_model(prepared: "Prepared", pretrained: str) -> Fingerprint:
 def of_metrics(prepared: "Prepared", model: str) -> str:
     """For a run's predictions, metrics and report, which judge the model with this digest."""
     assert prepared.examples is not None
-    return storage.digest([model, prepared.fingerprint, prepared.examples.fingerprint])
+    parts = [model, prepared.fingerprint, prepared.examples.fingerprint]
+    labels = prepared.spec.config.labels
+    if labels is not None and (labels.description or labels.segments):
+        parts.append(prepared.examples.folder.path.name)  # which follows those keys, and the files of the segments
+    return storage.digest(parts)
 
 
 def _of_saved_model(prepared: "Prepared", stage: TrainConfig, ignored: set[str], start: object) -> Fingerprint:

@@ -50,7 +50,7 @@ class StageResults:
         """Saves a model. If the same one is there already, what was made from it stays current."""
         content = saved.digest()
         if self.facts(name).get("content") == content:
-            storage.seal(self.folder / name, KIND, content=content, fingerprint=as_stored(fingerprint))
+            storage.add_facts(self.folder / name, KIND, fingerprint=as_stored(fingerprint))
         else:
             self.retire(name)
             saved.save(self.folder / name, fingerprint=as_stored(fingerprint))

@@ -10,10 +10,12 @@ import pytest
 
 from jaxdomain.errors import InputError, RunError
 from jaxdomain.evaluation import Rivals, RunDescription, ScoredExamples, assess, paired_interval, render_report
+from jaxdomain.evaluation.acting import lift
 from jaxdomain.evaluation.baseline import plan_boosting
 from jaxdomain.evaluation.binning import bin_features
-from jaxdomain.evaluation.breakdown import Comparison, by_history, by_period, calibration, lift
-from jaxdomain.evaluation.importance import MAX_SHUFFLES
+from jaxdomain.evaluation.breakdown import Comparison, calibration
+from jaxdomain.evaluation.groups import histories, measure_groups, periods, segments
+from jaxdomain.evaluation.importance import MAX_GIVEN
 from jaxdomain.tasks import Task
 from jaxdomain.tasks.metrics import auc
 
@@ -87,6 +89,7 @@ def make(task, size=900, *, sees=("signal", "hidden"), extra=None):
         weights=np.ones(size),
         cutoffs=np.datetime64("2024-01-01", "us") + np.arange(size) % 3 * np.timedelta64(31, "D"),
         history_lengths=rng.integers(0, 30, size),
+        segments=pl.DataFrame({ODD: np.where(groups % 2, ODD, "other")}),
     )
     rivals = Rivals(
         features=pl.DataFrame(features | (extra(labels) if extra else {})),
@@ -96,10 +99,14 @@ def make(task, size=900, *, sees=("signal", "hidden"), extra=None):
     shuffles = types.SimpleNamespace(
         sample=sample,
         fields=[ODD, "hidden"],
-        with_field_shuffled=lambda field: shuffled([field]),
+        time="when",
+        sources={"wild": ODD},
+        with_fields_shuffled=shuffled,
+        with_histories_swapped=lambda: shuffled(["hidden"]),
         with_features_shuffled=shuffled,
     )
-    return Run(examples, rivals, RunDescription(title=ODD, facts=facts, warnings=[ODD], history=history), shuffles)
+    description = RunDescription(title=ODD, question=ODD, facts=facts, warnings=[ODD], history=history)
+    return Run(examples, rivals, description, shuffles)
 
 
 class Page(html.parser.HTMLParser):
@@ -132,6 +139,8 @@ def test_a_model_that_knows_more_wins(task):
     assert [metrics["importance"][kind][0]["name"] for kind in ("fields", "features")] == ["hidden", "signal"]
     assert metrics["importance"]["fields"][1]["harm"] == 0
     assert metrics["field_loss"] == [{"name": ODD, "first": 3, "last": 2, "best": 3, "base": 4}]
+    columns = {row["name"]: row["harm"] for row in metrics["importance"]["columns"]}
+    assert set(list(columns)[:2]) == {"hidden", "signal"} and columns["when"] == 0 and "wild" not in columns
     assert metrics["curves"]["pretrain"]["eval_objective/forecast"] == [[3, 2.5]]
 
 
@@ -159,9 +168,11 @@ def test_a_transformer_that_adds_nothing_or_harms_is_called_so():
 def test_the_page_needs_no_network_and_keeps_the_users_text_as_text(task):
     metrics = winner(task)
     page = Page(metrics)
-    assert "script" not in page.tags and page.text.count(ODD) >= 9
+    assert "script" not in page.tags and page.text.count(ODD) >= 13
     assert page.links and all(link.startswith("data:image/svg+xml") for link in page.links)
     assert metrics["verdict"] in page.text and "12,345" in page.text
+    order = [metrics["frequency"], metrics["verdict"], "top 10%", "Where it works", "leans on", "Learning curves"]
+    assert sorted(order, key=page.text.index) == order
     assert metrics["transformer_verdict"] in page.text and "Pre-training: forecast objective" in page.text
 
 
@@ -235,7 +246,7 @@ def test_many_features_cost_few_shuffles_and_copies_do_not_crowd_others_out():
 
     run.shuffled.with_features_shuffled = shuffle
     metrics = run.assess(features=pl.DataFrame(columns))
-    assert len(calls) == MAX_SHUFFLES and calls[1] == ["weak"]
+    assert len(calls) == MAX_GIVEN + 2 and calls[1] == ["weak"]
     assert len(metrics["importance"]["features"]) + metrics["importance"]["other_features"]["count"] == 61
 
 
@@ -286,17 +297,66 @@ def test_evidence_that_cannot_be_judged_is_refused():
 def test_breakdowns_of_a_perfect_and_a_constant_model():
     labels = (np.arange(200) % 5 == 0).astype(float)
     split = Comparison(Task.named("binary"), labels, labels[:, None], np.full((200, 1), 0.2), np.ones(200))
-    rows = {row["top"]: (row["model"], row["baseline"]) for row in lift(split)}
+    users = np.arange(200)
+    rows = {row["top"]: (row["model"], row["baseline"]) for row in lift(split, users)}
     assert rows[0.1] == pytest.approx((5, 1)) and rows[0.5] == pytest.approx((2, 1))
     assert calibration(split)["baseline"] == [pytest.approx({"examples": 200, "predicted": 0.2, "observed": 0.2})]
 
-    periods = by_period(split, auc, np.datetime64("2023-01-01") + 3 * np.arange(200))
-    assert [row["name"] for row in periods[:2]] == ["2023 Q1", "2023 Q2"]
-    lengths = by_history(split, auc, np.arange(200) // 10)
-    assert [row["name"] for row in lengths[:2]] == ["0", "1 to 4"]
-    for rows in (periods, lengths):
+    quarters = periods(np.datetime64("2023-01-01") + 3 * np.arange(200))
+    assert [group.name for group in quarters[:2]] == ["2023 Q1", "2023 Q2"]
+    lengths = histories(np.arange(200) // 10)
+    assert [group.name for group in lengths[:2]] == ["0", "1 to 4"]
+    for groups in (quarters, lengths):
+        rows = measure_groups(split, auc, users, groups)
         assert sum(row["examples"] for row in rows) == 200
         assert {(row["model"], row["baseline"]) for row in rows} == {(1, 0.5)}
+
+
+@pytest.mark.parametrize("task", ["binary", "multiclass"])
+def test_what_the_top_tenth_catches_is_what_sorting_finds(task):
+    examples = make(task).examples
+    test = examples.splits == "test"
+    rows = [row for row in winner(task)["lift"] if row["top"] == 0.1]
+    assert len(rows) == examples.task.num_outputs
+    for row in rows:
+        number = 1 if row["class"] is None else examples.task.classes.index(row["class"])
+        scores, is_case = examples.scores[test, 0 if row["class"] is None else number], examples.labels[test] == number
+        top = np.argsort(-scores)[:36]
+        assert (row["examples"], row["least_score"]) == (36, scores[top[-1]])
+        assert row["mean"]["model"] == pytest.approx(is_case[top].mean())
+        assert row["caught"]["model"] == pytest.approx(is_case[top].sum() / is_case.sum())
+        assert row["caught_interval"]["model"][0] < row["caught"]["model"] < row["caught_interval"]["model"][1]
+
+
+def test_a_share_of_a_total_follows_the_weights_and_needs_a_total():
+    def top_fifth(labels):
+        scores = -np.arange(100.0)[:, None]
+        split = Comparison(Task.named("regression"), labels, scores, -scores, np.repeat([4.0, 1], [10, 90]))
+        return next(row for row in lift(split, np.arange(100)) if row["top"] == 0.2)
+
+    spend = np.repeat([10.0, 0, 1], [10, 40, 50])
+    assert top_fifth(spend)["caught"] == pytest.approx({"model": 26 * 10 / 450, "baseline": 26 / 450})
+    net = top_fifth(spend - 5)
+    assert net["mean"]["model"] == pytest.approx(5) and np.isnan(net["caught"]["model"])
+
+
+def test_a_segment_in_which_the_model_is_blind_shows_it():
+    run = make("regression")
+    is_blind = run.examples.users % 2 == 0
+    scores = np.where(is_blind[:, None], 0, run.examples.scores)
+    column = pl.DataFrame({"region": np.where(is_blind, "north", "south")})
+    rows = {row["name"]: row for row in run.assess(scores=scores, segments=column)["by_segment"]["region"]}
+    assert (rows["north"]["outcome"], rows["south"]["outcome"]) == ("loss", "win")
+    assert rows["south"]["model_interval"][1] < rows["north"]["model_interval"][0]
+
+
+def test_every_example_is_in_one_segment_however_many_values_there_are():
+    values = [str(number % 20) for number in range(95)] + [None] * 5
+    ages, stores = segments(pl.Series("age", values)), segments(pl.Series("store_id", values))
+    assert [ages[0].name, ages[-1].name] == ["0 to 3", "(missing)"]
+    assert [stores[0].name, stores[-2].name] == ["0", "(8 more)"]
+    for groups in (ages, stores, segments(pl.Series("^.*$", [None] * 3, pl.String))):
+        assert set(np.sum([group.rows for group in groups], axis=0)) == {1}
 
 
 def test_rare_positives_are_judged_by_precision_and_by_the_recall_of_alerts():

@@ -8,7 +8,7 @@ from jaxdomain.config.labels import LabelsConfig, Range
 from jaxdomain.config.run import RunConfig
 from jaxdomain.config.tables import EventsConfig
 from jaxdomain.errors import InputError
-from jaxdomain.labels import read_examples
+from jaxdomain.labels import read_examples, read_test_examples
 from jaxdomain.tables import read_events
 
 
@@ -213,3 +213,19 @@ def test_examples_are_counted_before_they_are_made(schema):
 def test_rules_that_cannot_work_are_refused(keys, message, log):
     with pytest.raises(InputError, match=message):
         read_examples(None, log, LabelsConfig(rule={"target": "count", "cutoffs": ["2024-01-10"]} | keys, horizon="7d"))
+
+
+@pytest.mark.parametrize(
+    ("keys", "days"),
+    [
+        ({"every": "1w", "start": "2024-01-03", "end": "2024-01-10"}, [17, 24]),
+        ({"cutoffs": ["2024-01-09", "2024-01-02"]}, [16, 23]),
+        ({"cutoffs": ["2024-01-09"], "where": {"shop": ["a", "closed since"]}}, [16, 23]),
+    ],
+)
+def test_a_finished_models_rule_goes_on_to_the_later_cutoffs_that_have_closed(keys, days, log):
+    config = LabelsConfig(rule={"target": "count"} | keys, horizon="7d")
+    examples = read_test_examples(None, log, config, feature_kinds={}, since="2024-01-11")
+    assert examples.keys["cutoff"].dt.day().unique().sort().to_list() == days
+    with pytest.raises(InputError, match=r"no new cutoff whose 7d horizon has closed.*from 2024-01-25 on"):
+        read_test_examples(None, log, config, feature_kinds={}, since="2024-01-25")

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import csv
+import dataclasses
 import datetime
 import json
 import shutil
@@ -62,7 +63,7 @@ def write(folder, purchases, calls, labels, products=PRODUCTS, **keys):
     config = {
         "output": str(folder / "run"),
         "events": {"user": "home", "tables": events},
-        "labels": {"path": paths["labels"], "use_features": ["risk"]},
+        "labels": {"path": paths["labels"], "use_features": ["risk"], "segments": ["calls.topic"]},
         "model": SHAPE | {"context": 16},
         "pretrain": {"max_steps": 5, "per_device_batch_size": 2},
         "finetune": {"max_steps": 2, "per_device_batch_size": 2, "head_first_steps": 200, "head": {"num_members": 2}},
@@ -106,12 +107,37 @@ def test_a_label_that_needs_both_logs_and_the_join_is_learned_and_a_backtest_rep
     assert (
         again["warnings"] == again["drift"]["warnings"] == [] and "Trees" not in (tmp_path / "report.html").read_text()
     )
+    assert again["outcome"] == "held" and again["own_test"]["auc"] == metrics["test"]["auc"]
+    assert again["question"] == metrics["question"] == "Is the “label” of a user True?"
+    assert {row["name"] for row in metrics["by_segment"]["calls.topic"]} == {"fault", "bill", "(missing)"}
     assert jd.compare(folder / "run", tmp_path)["data.train"].to_list() == ["600", None]
     with pytest.raises(jd.InputError, match="no column 'cutoff'"):
         jd.backtest(jd.load(folder / "run/model"), EVENTS, TEST.rename({"cutoff": "as_of"}))
     unmarked, predictions = jd.backtest(jd.load(folder / "run/model"), EVENTS, LABELS.drop("split"))
     assert predictions["home"].to_list() == TEST["home"].to_list()
     assert "Left out 750 of the 900 test examples" in unmarked["facts"]["Data"]["Notes"]
+
+
+def test_without_labels_a_backtest_asks_the_models_rule_about_the_weeks_that_have_passed_since(scorer):
+    """The model is made to claim a rule that it has not learned, and so falls."""
+    rule = {"target": "any_event", "table": "calls", "every": "2w", "start": "2024-03-01", "where": {"topic": "bill"}}
+    config = scorer.saved.config.replace(labels=jd.LabelsConfig(rule=rule, horizon="2w"))
+    ruled = dataclasses.replace(scorer, saved=dataclasses.replace(scorer.saved, config=config))
+    risks = LABELS.select("home", "risk")
+    with pytest.raises(jd.InputError, match="no new cutoff"):
+        jd.backtest(ruled, EVENTS, features=risks)
+
+    def continued(old, new):
+        new = new.with_columns(pl.col("time") + datetime.timedelta(80))
+        return pl.concat([old, new.filter(pl.col("time") < datetime.datetime(2024, 4, 20))])
+
+    events = {name: continued(EVENTS[name], new) for name, new in zip(EVENTS, tables(seed=1), strict=False)}
+    metrics, predictions = jd.backtest(ruled, events, features=risks)
+    (cutoff,) = predictions["cutoff"].unique()
+    assert cutoff == datetime.datetime(2024, 3, 29)
+    called = events["calls"].filter(pl.col("time").is_between(cutoff, datetime.datetime(2024, 4, 12)), topic="bill")
+    assert set(predictions.filter(label=1)["home"]) == set(called["home"])
+    assert metrics["outcome"] == "fell" and "init_from" in metrics["verdict"]
 
 
 def test_a_backtest_replaces_nothing_but_an_earlier_one_and_that_whole(folder, tmp_path, cli, monkeypatch):
@@ -184,7 +210,7 @@ def test_score_one_takes_none_as_missing_and_refuses_what_predict_does(scorer):
     for arguments, message in (
         ((events, CUTOFF), "needs the features risk"),
         ((events + events_of(11), CUTOFF, {"risk": 0}), "several users"),
-        (([{"table": "calls", "time": "soon"}], CUTOFF, {"risk": 0}), "is not a time"),
+        (([{"table": "calls", "time": "soon", "topic": None}], CUTOFF, {"risk": 0}), "is not a time"),
         (([*events, {"table": "purchases", "aisle": "food"}], CUTOFF, {"risk": 0}), "joined column 'aisle'"),
         ((events, CUTOFF, [0]), "as a dict"),
         (([{"table": "logins"}], CUTOFF, {"risk": 0}), "purchases, calls"),

@@ -20,24 +20,26 @@ def backtest(
     split: str | None = None,
     weight: str | None = None,
     since: str | None = None,
+    segments: tuple[str, ...] = (),
 ) -> None:
     """Writes a report.
 
     Args:
         output: The folder for report.html, metrics.json and predictions.parquet.
-        labels: A label table. A model of events finds its labels in the log without one.
+        labels: A label table. Without one, the model's rule makes labels, or a model of events finds them in the log.
         features: A table of more features.
         label: The column of labels, if it has another name than in training.
         cutoff: Likewise, the column of cutoffs.
         split: Likewise, the column that says train, valid or test. If there is one, only the test rows count.
         weight: Likewise, the column of weights.
         since: Only the examples from this date or time on count.
+        segments: Columns of the two tables, or fields of the log, within whose values to measure the model too.
     """
     from jaxdomain.judging.backtest import backtest_files
 
     named = dict(label=label, cutoff=cutoff, split=split, weight=weight)
     columns = {key: name for key, name in named.items() if name is not None}
-    options = {"parsing": from_flags(Parsing, parsing), "since": since, "accept": accept}
+    options = {"parsing": from_flags(Parsing, parsing), "since": since, "segments": segments, "accept": accept}
     print_verdict(backtest_files(model, events, output, labels, features, **options, **columns))
     print(f"The report is {output}/report.html.")
 
@@ -54,4 +56,5 @@ def compare(runs: tuple[str, ...], /) -> None:
 
 
 def print_verdict(metrics: dict[str, Any]) -> None:
-    print("\n".join([metrics["verdict"], *(f"warning: {warning}" for warning in metrics["warnings"])]))
+    sentences = [metrics[key] for key in ("question", "frequency", "verdict") if metrics.get(key)]
+    print("\n".join([*sentences, *(f"warning: {warning}" for warning in metrics["warnings"])]))
