@@ -20,6 +20,7 @@ from .research.client import Datum, TrainingClient
 from .research.supervised import evaluate, fine_tune
 from .schema import Schema
 from .scoring.loading import load
+from .scoring.questions import Questions
 from .scoring.scorer import Scorer
 from .tables import read_events
 from .tokenizer import DomainTokenizer
@@ -59,6 +60,7 @@ __all__ = [
     "Parsing",
     "PretrainBatch",
     "PretrainConfig",
+    "Questions",
     "RunConfig",
     "RunError",
     "Schema",

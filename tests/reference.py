@@ -13,7 +13,8 @@ INTRODUCTION = """\
 # Config keys
 
 Only `output` and the `path`, `user`, `time` and `fields` of `events` are needed, or [`tables`](tables.md) instead.
-`init_from` [continues an earlier run](refresh.md). An unknown key is refused. A flag overrides the file, as in
+`init_from` [continues an earlier run](refresh.md), and [`questions`](questions.md) takes several `labels` by name.
+An unknown key is refused. A flag overrides the file, as in
 `--pretrain.max-steps 10`, and the file overrides what a [preset](model.md) brings.
 
 ```yaml

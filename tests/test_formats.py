@@ -17,6 +17,7 @@ from polars.testing import assert_frame_equal
 
 import jaxdomain as jd
 from jaxdomain import storage
+from jaxdomain.config.questions import UNNAMED
 from jaxdomain.config.settings import Settings
 from jaxdomain.config.tables import Parsing
 from jaxdomain.data import encode_log, open_store
@@ -27,7 +28,8 @@ from jaxdomain.labels import read_examples
 from jaxdomain.schema import Schema
 from jaxdomain.versions import upgrade_progress
 from jaxdomain.workflows import fingerprints
-from jaxdomain.workflows.prepare import Prepared, prepare
+from jaxdomain.workflows.prepare import prepare
+from jaxdomain.workflows.prepared import Prepared
 from jaxdomain.workflows.results import StageResults
 from jaxdomain.workflows.spec import RunSpec
 
@@ -166,7 +168,7 @@ def test_a_stopped_run_still_refuses_a_change(case, change, named):
 def prepared_run(changes=None):
     config, folder = jd.RunConfig.read("config.yaml", changes), storage.as_path("run")
     spec, results = RunSpec.of(config, Settings.read(folder, dict(config))), StageResults(folder)
-    return Prepared(spec, results, prepare(spec, results, needs_valid=True))
+    return Prepared(spec, results, prepare(spec, results, needs_valid=True)).question(UNNAMED)
 
 
 @stored_case("2/finished_rule")
@@ -216,9 +218,9 @@ def test_a_time_format_that_skipped_the_zone_still_does():
 def test_prepared_partitions_are_read_without_their_files(case):
     stored = prepared_run()
     first, *_ = datasets = list(stored.datasets())
-    log = jd.read_events("../events.parquet", stored.log.schema)
+    log = jd.read_events("../events.parquet", stored.prepared.log.schema)
     examples = read_examples("../labels.parquet", log)
-    assert stored.log.num_events == log.num_events and len(datasets) > 1
+    assert stored.prepared.log.num_events == log.num_events and len(datasets) > 1
     for number, dataset in enumerate(datasets):
         own = examples.take(stored.examples.places(number))
         assert_frame_equal(dataset.raw_features, first.featurizer.compute(log, own))

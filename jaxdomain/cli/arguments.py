@@ -32,6 +32,10 @@ Accept = Annotated[
     tyro.conf.UseAppendAction[list[str]],
     tyro.conf.arg(metavar="NAME", help="Score a change that looks like broken input but is real. A refusal names it."),
 ]
+QuestionNames = Annotated[
+    tyro.conf.UseAppendAction[list[str]],
+    tyro.conf.arg(metavar="NAME", help="Of a run with questions, score only this one. It may be given several times."),
+]
 
 
 def from_flags(record: type[Keys], keys: dict[str, Any]) -> Keys:

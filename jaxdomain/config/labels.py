@@ -197,6 +197,11 @@ class LabelsConfig(Spelling, _Labels):
         return next((key for key in ("valid_from", "test_from", "split_by") if getattr(self, key)), None)
 
     @property
+    def asks_for_split(self) -> bool:
+        """Whether any key says how to split, or in what shares."""
+        return self.split_key is not None or bool(self.model_fields_set & {"valid_share", "test_share"})
+
+    @property
     def splits_by_time(self) -> bool:
         return self.split_key is not None and self.split_by != "user"
 

@@ -42,10 +42,16 @@ def question_folder(run: epath.Path, name: str) -> epath.Path:
     return run if name == UNNAMED else run / QUESTIONS / name
 
 
+def run_of(folder: epath.Path) -> epath.Path:
+    """The folder of the run that has a question in this folder, or else this folder."""
+    run = folder.parent.parent
+    return run if folder.parent.name == QUESTIONS and (run / QUESTION_LIST).exists() else folder
+
+
 class QuestionList(Record):
     """The content of questions.json, which marks a folder as a run with questions, or as the export of one."""
 
-    names: tuple[str, ...]
+    names: tuple[str, ...] = pydantic.Field(min_length=1)
     """Those of the config that ran last, in its order."""
     failures: dict[str, str] = pydantic.Field(default_factory=dict)
     """For each question that has failed, why."""

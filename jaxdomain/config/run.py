@@ -11,6 +11,7 @@ from jaxdomain.config.labels import LabelsConfig
 from jaxdomain.config.mistakes import explain
 from jaxdomain.config.model import ModelConfig
 from jaxdomain.config.partitions import ClusterConfig, PartitionsConfig
+from jaxdomain.config.questions import UNNAMED, check_names
 from jaxdomain.config.stages import FinetuneConfig, PretrainConfig
 from jaxdomain.config.tables import EventsConfig
 from jaxdomain.config.tokenizer import TokenizerConfig
@@ -28,6 +29,8 @@ class RunConfig(Record):
     """An earlier run's folder, whose models this run continues on its own data."""
     events: EventsConfig
     labels: LabelsConfig | None = None
+    questions: dict[str, LabelsConfig] = pydantic.Field(default_factory=dict)
+    """In place of `labels`: several by their names, which share one pre-training."""
     tokenizer: TokenizerConfig = TokenizerConfig()
     model: ModelConfig = ModelConfig()
     pretrain: PretrainConfig = PretrainConfig()
@@ -45,8 +48,28 @@ class RunConfig(Record):
         except pydantic.ValidationError as error:
             raise InputError(explain(error, cls, str(path))) from None
 
+    @property
+    def asked(self) -> dict[str, LabelsConfig]:
+        """What the run is to answer, by name. `labels` is one question, whose name is `UNNAMED`."""
+        return self.questions if self.labels is None else {UNNAMED: self.labels}
+
+    @property
+    def sections(self) -> dict[str, Any]:
+        """The parts of the config whose defaults the run's own folder keeps. Each question's folder keeps its own."""
+        return {name: section for name, section in self if name != "questions"}
+
+    @pydantic.field_validator("questions")
+    @classmethod
+    def _plain_names(cls, questions: dict[str, LabelsConfig]) -> dict[str, LabelsConfig]:
+        check_names(questions)
+        return questions
+
     @pydantic.model_validator(mode="after")
     def _one_output(self) -> Self:
+        if self.labels is not None and self.questions:
+            raise ValueError(
+                "give either `labels` or `questions`, not both; move `labels` under `questions`, by a name"
+            )
         if self.init_from and storage.as_path(self.init_from) == storage.as_path(self.output):
             raise ValueError("the run of init_from stays as it is; choose another output")
         if self.init_from and self.finetune.pretrained:

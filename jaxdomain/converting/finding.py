@@ -6,6 +6,7 @@ import yaml
 from etils import epath
 
 from jaxdomain import storage
+from jaxdomain.config.questions import run_of
 from jaxdomain.errors import InputError
 from jaxdomain.models.lora import merge_adapters
 from jaxdomain.saved import KIND, Params, SavedModel, weights_digest
@@ -48,10 +49,11 @@ def read_model(folder: epath.Path) -> SavedModel:
 
 def _frozen_transformer(checkpoint: epath.Path, digest: str) -> Params:
     """The weights that a checkpoint's head or adapters were trained on, which it names by their digest."""
-    run = checkpoint.parent.parent.parent
-    places = [run / PRETRAINED, *storage.starting_with(run, f"{PRETRAINED}.old-"), run / MODEL]
+    own = checkpoint.parent.parent.parent
+    run = run_of(own)
+    places = [run / PRETRAINED, *storage.starting_with(run, f"{PRETRAINED}.old-"), own / MODEL]
     with contextlib.suppress(OSError, yaml.YAMLError, KeyError, TypeError):  # a hint, which only `jaxdomain run` leaves
-        config = yaml.safe_load((run / "resolved.finetune.yaml").read_bytes())
+        config = yaml.safe_load((own / "resolved.finetune.yaml").read_bytes())
         if named := config["finetune"]["pretrained"]:
             places.insert(0, storage.as_path(named))
     reasons = []

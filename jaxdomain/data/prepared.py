@@ -27,6 +27,7 @@ from jaxdomain.features import Featurizer
 from jaxdomain.histories import Histories
 from jaxdomain.ingest.joins import Dimension
 from jaxdomain.labels import Examples, Holdout, partitioning
+from jaxdomain.labels.run_split import RunSplit
 from jaxdomain.schema import Schema
 from jaxdomain.seen import Seen
 from jaxdomain.tables import EventLog, Shard
@@ -53,6 +54,9 @@ class Folder(NamedTuple):
     def read(self) -> Callable[[str], bytes]:
         return functools.partial(storage.read_sealed, self.path, self.checksums)
 
+    def frame(self, name: str) -> pl.DataFrame:
+        return pl.read_parquet(self.read(name))
+
 
 class Labelled(NamedTuple):
     """A run's examples, with what follows from them."""
@@ -69,12 +73,10 @@ def write_tokens(folder: pathlib.Path, log: EventLog, tokenizer: DomainTokenizer
         write_store(folder, log, tokenizer)
 
 
-def shards_to_tokenize(log: EventLog, examples: "PreparedExamples | None") -> Shards:
-    """The partitions that belong in a folder of histories. A small log with few examples has none."""
-    shards = {} if examples is None else examples.own_shards()
-    if log.shuffled:
-        shards |= {f"events-{number:05}": partition.load for number, partition in enumerate(log.partitions)}
-    return shards
+def shards_to_tokenize(log: EventLog) -> Shards:
+    """The partitions of the log that belong in a folder of histories. A small log has none."""
+    partitions = log.partitions if log.shuffled else ()
+    return {f"events-{number:05}": partition.load for number, partition in enumerate(partitions)}
 
 
 class PreparedTokens(NamedTuple):
@@ -86,7 +88,7 @@ class PreparedTokens(NamedTuple):
     fingerprint: str
 
     def of_partition(self, name: str) -> Histories:
-        """The tokens of a partition that `shards_to_tokenize` names."""
+        """The tokens of a partition that `shards_to_tokenize` or `own_shards` names."""
         assert self.histories is not None
         return read_histories(self.histories.read, name)
 
@@ -111,26 +113,30 @@ def write_examples(
     labelled: Labelled,
     config: ExampleConfig,
     sizes: PartitionsConfig,
+    alike: Folder | None = None,
 ) -> dict[str, Any]:
-    """Fits the features on the first partition and derives them for all. Returns the facts to seal the folder with."""
+    """Fits the features on the first partition and derives them for all. Returns the facts to seal the folder with.
+
+    `alike` holds the same examples with other labels. Its features are taken as they are.
+    """
     examples, target, holdout = labelled
     facts = _facts_of(examples)
     parts: Sequence[Any]
     logs: Sequence[dict[str, Any] | None]
     if not log.shuffled and not sizes.divides(len(examples)):
-        featurizer, raw = config.fit_features(log, examples, holdout)
+        featurizer, raw = _features_in(alike) if alike else config.fit_features(log, examples, holdout)
         _write_partition(folder, 0, examples, np.arange(len(examples)), raw)
         parts, logs, cutoffs = [slice(None)], [None], examples
     else:
         parts = partitioning.divide(log, examples, sizes.examples or len(examples), sizes.events or log.num_events)
         own_log, own, users = partitioning.alone(log, examples.take(parts[0]))
-        featurizer, _ = config.fit_features(own_log, own, Holdout(holdout.limits[users]))
+        own_holdout = Holdout(holdout.limits[users])
+        featurizer, _ = _features_in(alike) if alike else config.fit_features(own_log, own, own_holdout)
         items = ((number, part, examples.take(part)) for number, part in enumerate(parts))
-        shared = log, holdout.limits, featurizer, folder
+        shared = log, holdout.limits, featurizer, folder, alike
         logs = list(workers.each("Deriving features", _derive, items, *shared, total=len(parts)))
         facts["fingerprint"] = storage.digest([facts["fingerprint"], sizes.model_dump()])
-        end = log.partitions[0].users[-1] if log.shuffled else len(log.users)
-        cutoffs = examples.take(examples.sample(np.flatnonzero(examples.users <= end), _MAX_CUTOFFS))
+        cutoffs = _some_cutoffs(log, examples)
     write_frame(partitioning.to_frame(cutoffs), folder / "cutoffs.parquet")
     write_frame(pl.DataFrame({"limit": holdout.limits}), folder / "holdout.parquet")
     with storage.write_file(folder / "fitted.json") as file:
@@ -164,8 +170,8 @@ class PreparedExamples:
 
     def holdout(self) -> Holdout:
         """With the examples that choose the visits: all of them, or some of those of the log's first partition."""
-        cutoffs = self._frame("cutoffs.parquet")
-        return Holdout(self._frame("holdout.parquet")["limit"].to_numpy(), self._examples(cutoffs, []))
+        cutoffs = self.folder.frame("cutoffs.parquet")
+        return Holdout(self.folder.frame("holdout.parquet")["limit"].to_numpy(), self._examples(cutoffs, []))
 
     def datasets(
         self, tokens: PreparedTokens, config: ExampleConfig, whole_log: Callable[[], Corpus]
@@ -174,14 +180,16 @@ class PreparedExamples:
         target, featurizer = self.fitted
 
         def load(number: int, config: ExampleConfig) -> FinetuneDataset:
-            raw = self._frame(f"{number:05}-features.parquet")
+            raw = self.folder.frame(f"{number:05}-features.parquet")
             given = [raw[name] for name in featurizer.given]
-            examples = self._examples(self._frame(f"{number:05}-examples.parquet"), given)
+            examples = self._examples(self.folder.frame(f"{number:05}-examples.parquet"), given)
             corpus = self._own_corpus(number, examples, tokens) if self._logs[number] else whole_log()
             return FinetuneDataset(corpus, examples, target, config, (featurizer, raw))
 
         first, sizes = load(0, config), self.counts("train")
-        later = (self._examples(self._frame(f"{number:05}-examples.parquet"), []) for number in range(1, len(sizes)))
+        later = (
+            self._examples(self.folder.frame(f"{number:05}-examples.parquet"), []) for number in range(1, len(sizes))
+        )
         first.seen = first.seen.merge(*(Seen.of_labels(first.corpus.log, each, config.labels) for each in later))
         like_the_first = dataclasses.replace(config, stride=first.windowing.stride)
         fingerprint = self.fingerprint if len(sizes) > 1 else None
@@ -189,7 +197,7 @@ class PreparedExamples:
 
     def places(self, number: int) -> np.ndarray:
         """Of a partition's examples among all."""
-        return self._frame(f"{number:05}-examples.parquet")["place"].to_numpy()
+        return self.folder.frame(f"{number:05}-examples.parquet")["place"].to_numpy()
 
     def own_shards(self) -> dict[str, Callable[[], Shard]]:
         """The events of each partition that has its own."""
@@ -209,16 +217,51 @@ class PreparedExamples:
         return shard
 
     def _own_corpus(self, number: int, examples: Examples, tokens: PreparedTokens) -> Corpus:
-        holdout = Holdout(self._frame(f"{number:05}-holdout.parquet")["limit"].to_numpy(), examples)
+        holdout = Holdout(self.folder.frame(f"{number:05}-holdout.parquet")["limit"].to_numpy(), examples)
         return Corpus(self._own_log(number), holdout, tokens.tokenizer, tokens.of_partition(f"examples-{number:05}"))
-
-    def _frame(self, name: str) -> pl.DataFrame:
-        return pl.read_parquet(self.folder.read(name))
 
     def _examples(self, frame: pl.DataFrame, given: list[pl.Series]) -> Examples:
         facts, features = self.folder.facts, pl.DataFrame(given or None, height=len(frame))
         known = {"split_time": facts["split_time"], "notes": tuple(facts["notes"]), "time_format": facts["time_format"]}
         return partitioning.from_frame(frame, features, **known)
+
+
+def write_holdout(folder: pathlib.Path, log: EventLog, holdout: Holdout) -> None:
+    """Writes the holdout of a run with questions."""
+    columns = {"limit": holdout.limits}
+    periods = None
+    if holdout.split is not None:
+        columns["split"] = holdout.split.users
+        periods = holdout.split.periods
+    write_frame(pl.DataFrame(columns), storage.as_path(folder) / "users.parquet")
+    (folder / "periods.json").write_text(json.dumps(periods), encoding="utf-8")
+    if holdout.examples is not None:
+        cutoffs = partitioning.to_frame(_some_cutoffs(log, holdout.examples))
+        write_frame(cutoffs, storage.as_path(folder) / "cutoffs.parquet")
+
+
+def read_holdout(folder: Folder) -> Holdout:
+    """Reads what `write_holdout` wrote."""
+    users = folder.frame("users.parquet")
+    examples = None
+    if "cutoffs.parquet" in folder.checksums:
+        cutoffs = folder.frame("cutoffs.parquet")
+        examples = partitioning.from_frame(cutoffs, pl.DataFrame(height=len(cutoffs)))
+    periods = json.loads(folder.read("periods.json"))
+    split = None if periods is None else RunSplit(users["split"].to_numpy(), periods)
+    return Holdout(users["limit"].to_numpy(), examples, split)
+
+
+def _some_cutoffs(log: EventLog, examples: Examples) -> Examples:
+    """Enough examples to choose the visits by, of the users in the log's first partition."""
+    end = log.partitions[0].users[-1] if log.shuffled else len(log.users)
+    return examples.take(examples.sample(np.flatnonzero(examples.users <= end), _MAX_CUTOFFS))
+
+
+def _features_in(folder: Folder) -> tuple[Featurizer, pl.DataFrame]:
+    """The featurizer of a folder of examples, and the raw features of its first partition."""
+    fitted = json.loads(folder.read("fitted.json"))
+    return Featurizer.from_json(fitted["features"]), folder.frame("00000-features.parquet")
 
 
 def _facts_of(examples: Examples) -> dict[str, Any]:
@@ -232,12 +275,14 @@ def _derive(
     limits: np.ndarray,
     featurizer: Featurizer,
     folder: epath.Path,
+    alike: Folder | None,
 ) -> dict[str, Any]:
     number, places, examples = item
     log, examples, users = partitioning.alone(log, examples)
     if not (folder / f"{number:05}-features.parquet").exists():
         write_frame(pl.DataFrame({"limit": limits[users]}), folder / f"{number:05}-holdout.parquet")
-        _write_partition(folder, number, examples, places, featurizer.compute(log, examples))
+        raw = alike.frame(f"{number:05}-features.parquet") if alike else featurizer.compute(log, examples)
+        _write_partition(folder, number, examples, places, raw)
     return write_log(log, folder, f"{number:05}-")
 
 

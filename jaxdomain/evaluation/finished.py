@@ -12,9 +12,11 @@ from etils import epath
 from jaxdomain import storage, versions
 from jaxdomain.config.mistakes import section_of
 from jaxdomain.config.model import MAY_DIFFER
+from jaxdomain.config.questions import QuestionList, question_folder, run_of
 from jaxdomain.config.run import RunConfig
 from jaxdomain.config.stages import SIDE_EFFECTS
 from jaxdomain.errors import InputError
+from jaxdomain.ingest.names import listing
 from jaxdomain.provenance import as_stored
 from jaxdomain.record import Record
 from jaxdomain.storage.runs import METRICS, PREDICTIONS, PREPARED
@@ -40,6 +42,11 @@ class FinishedRun:
     @classmethod
     def read(cls, path: storage.PathLike) -> Self:
         folder = storage.as_path(path)
+        if listed := QuestionList.read(folder):
+            raise InputError(
+                f"{path} has the questions {listing(listed.names)}. Name the folder of one, such as "
+                f"{question_folder(folder, listed.names[0])}."
+            )
         for name in (PREDICTIONS, METRICS):
             if not (folder / name).exists():
                 raise InputError(f"{path} has no {name}. Name the output of a finished run that had labels.")
@@ -49,7 +56,8 @@ class FinishedRun:
             predictions = predictions.filter(split=metrics["split"]).drop("split")
 
         keys: dict[str, Any] = {}
-        for file in reversed(storage.starting_with(folder, "resolved.")):  # that of pre-training may be the older
+        files = run_of(folder) / "resolved.pretrain.yaml", folder / "resolved.finetune.yaml"  # the first may be older
+        for file in (file for file in files if file.exists()):
             keys |= _in_todays_keys(yaml.safe_load(file.read_bytes()), RunConfig)
         keys["backbone"] = metrics["facts"]["Model"].get("Backbone")
         keys["own objectives"] = metrics["facts"]["Model"].get("Own objectives")

@@ -2,28 +2,22 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jaxdomain.evaluation.wording import amount, figure, percent, rival
 from jaxdomain.tasks import Task
 
+if TYPE_CHECKING:
+    import jinja2
+
 
 def render_report(metrics: dict[str, Any]) -> str:
     """A run's metrics as one HTML page that needs no network and no script. Save it as UTF-8."""
-    import jinja2
-
     from jaxdomain.evaluation import charts
 
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__, "templates"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters |= {"figure": figure, "amount": amount, "percent": percent, "fact": _fact}
+    environment = templates()
     if "horizons" in metrics:
         return environment.get_template("forecasts.html").render(metrics, charts=charts.draw_forecasts(metrics))
     task = task_of(metrics)
@@ -42,6 +36,21 @@ def render_report(metrics: dict[str, Any]) -> str:
         spell_label=percent if task.classes else amount,
         results={split: metrics[split] for split in ("test", "valid") if split in metrics},
     )
+
+
+def templates() -> "jinja2.Environment":
+    """The pages' templates, which escape all that they are given."""
+    import jinja2
+
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "templates"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"figure": figure, "amount": amount, "percent": percent, "fact": _fact}
+    return environment
 
 
 def task_of(metrics: dict[str, Any]) -> Task:

@@ -25,7 +25,7 @@ def plan(config: RunConfig, topology: str, search: bool = True) -> list["StagePl
         from jaxdomain.workflows.joint import JointStage
 
         folder = storage.as_path(config.output)  # a bucket may be out of this machine's reach
-        inputs = RunTables.read(config, None if storage.is_remote(folder) else Settings.read(folder, dict(config)))
+        inputs = RunTables.read(config, None if storage.is_remote(folder) else Settings.read(folder, config.sections))
         plans: list[StagePlan | ScoringPlan] = []
         try:
             for stage in accelerator_stages(inputs):

@@ -10,7 +10,20 @@ from jaxdomain.config.run import RunConfig
 from jaxdomain.errors import InputError
 from jaxdomain.ingest.finding import SKIPPED
 from jaxdomain.storage import PathLike, as_path, is_remote
-from jaxdomain.storage.runs import METRICS, MODEL, PREDICTIONS, PREPARED, PRETRAINED, REPORT, SETTINGS, TOKENS
+from jaxdomain.storage.runs import (
+    HOLDOUT,
+    INDEX,
+    METRICS,
+    MODEL,
+    PREDICTIONS,
+    PREPARED,
+    PRETRAINED,
+    QUESTION_LIST,
+    QUESTIONS,
+    REPORT,
+    SETTINGS,
+    TOKENS,
+)
 
 _OF_A_RUN = [PREPARED, TOKENS, PRETRAINED, f"{PRETRAINED}-export", MODEL, PREDICTIONS, REPORT, METRICS, "checkpoints"]
 _OF_A_RUN += ["log.jsonl", "resolved.pretrain.yaml", "resolved.finetune.yaml", SETTINGS, "uploaded.txt"]
@@ -19,8 +32,11 @@ _OF_A_RUN += ["log.jsonl", "resolved.pretrain.yaml", "resolved.finetune.yaml", S
 def check_run_overwrites(config: RunConfig, file: PathLike | None = None) -> None:
     """`file` is where the config came from. Inputs may lie in a run's folder, beside what the run writes there."""
     others = [as_path(path) for path in (file, config.finetune.pretrained, config.init_from) if path]
-    tables = [config.labels.path, config.labels.features] if config.labels else []
-    check_overwrites([as_path(config.output) / name for name in _OF_A_RUN], [*config.events.paths, *tables, *others])
+    tables = [path for labels in config.asked.values() for path in (labels.path, labels.features)]
+    names = list(_OF_A_RUN)
+    if config.questions:
+        names += [HOLDOUT, QUESTION_LIST, INDEX, *(f"{QUESTIONS}/{name}" for name in config.questions)]
+    check_overwrites([as_path(config.output) / name for name in names], [*config.events.paths, *tables, *others])
 
 
 def check_overwrites(outputs: Sequence[PathLike], inputs: Iterable[PathLike | None]) -> None:

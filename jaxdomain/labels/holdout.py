@@ -1,6 +1,7 @@
 """Which events must stay unseen by whatever is fitted."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -8,6 +9,7 @@ import polars as pl
 
 from jaxdomain.labels.examples import NO_CUTOFF, Examples
 from jaxdomain.labels.reading import read_splits
+from jaxdomain.labels.run_split import RunSplit, splits_of_users
 from jaxdomain.tables.dates import known_before
 from jaxdomain.tables.log import EventLog, Shard, checksum
 
@@ -20,6 +22,8 @@ class Holdout:
     """int64, for each of the log's users: only events strictly before it may be fitted on."""
     examples: Examples | None = None
     """The examples that it was made for."""
+    split: RunSplit | None = None
+    """In a run with questions, the split that it gives to those that have none of their own."""
 
     @classmethod
     def of(cls, log: EventLog, examples: Any = None) -> Self:
@@ -34,6 +38,21 @@ class Holdout:
             if examples.split_time is not None:
                 limits = np.minimum(limits, known_before(np.array([examples.split_time]), log.parsing))
         return cls(limits, examples)
+
+    @classmethod
+    def of_questions(cls, log: EventLog, questions: Sequence[Examples], split: RunSplit) -> Self:
+        """Hides all that any of these questions needs hidden, and each held-out user's whole history.
+
+        So a question that is added later finds those users, or that period, unseen at whatever cutoffs it has.
+        """
+        limits = np.minimum.reduce([cls.of(log, examples).limits for examples in questions])
+        is_held_out = split.users > 0
+        for examples in questions:
+            is_held_out |= splits_of_users(log, examples) > 0
+        limits[is_held_out] = np.minimum(limits[is_held_out], log.start)
+        # The examples decide whether events are pooled into visits, which would lose what a label of an event is about.
+        finest = next((examples for examples in questions if examples.are_events), questions[0])
+        return cls(limits, finest, split)
 
     def apply(self, shard: Shard) -> Shard:
         return shard.filter(shard.times < self.limits[shard.first_user + shard.owners])

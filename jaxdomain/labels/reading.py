@@ -24,6 +24,7 @@ from jaxdomain.labels.feature_columns import (
     require_features,
 )
 from jaxdomain.labels.outcomes import refuse_giveaways
+from jaxdomain.labels.run_split import RunSplit
 from jaxdomain.labels.segments import segment_columns, with_segments
 from jaxdomain.labels.splits import assign_splits, with_given_splits
 from jaxdomain.labels.subjects import Found, Subject, subject_of
@@ -47,6 +48,7 @@ def read_examples(
     *,
     features: Any = None,
     feature_kinds: FeatureKinds | None = None,
+    run_split: RunSplit | None = None,
 ) -> Examples:
     """Reads labelled examples to train on, finds them in the log and splits them.
 
@@ -58,6 +60,7 @@ def read_examples(
         features: A path or data frame keyed as the labels are, or a 2-D array with a row for each example. By default
             the config's `features`.
         feature_kinds: In place of the config's choice, the features of a model that is trained already.
+        run_split: The split to take if neither the table nor the config gives one.
     """
     if isinstance(source, Examples):
         return source
@@ -76,6 +79,8 @@ def read_examples(
             refuse_giveaways(examples, found.name)
     else:
         examples, found = tables.read_for_model(subject.labelled, feature_kinds)
+    if run_split is not None:
+        examples, found = run_split.offer(examples, found, subject.config)
     return _announced(subject.split(examples, found, log))
 
 

@@ -76,19 +76,19 @@ def assign_splits(
         splits = given.astype(SPLITS.dtype)
         train = splits == "train"
         if train.any() and "valid" not in splits and config.valid_share:
-            splits[train] = _by_user(_user_names(examples).filter(train), config.valid_share, 0)
+            splits[train] = by_user(user_names(examples).filter(train), config.valid_share, 0)
             count = (splits == "valid").sum()
             examples = examples.noting(
                 f"There are no valid examples in {name}, so {count:,} of train, by user, are valid."
             )
     elif config.splits_by_time:
         splits = _by_time(examples.cutoffs, log, config, name)
-        examples = examples.noting(f"The examples are split by time: {_sizes(splits)}.")
+        examples = examples.noting(f"The examples are split by time: {describe_sizes(splits)}.")
     else:
-        splits = _by_user(_user_names(examples), config.valid_share, config.test_share)
-        _train_on_every_class(splits, examples)
+        splits = by_user(user_names(examples), config.valid_share, config.test_share)
+        train_on_every_class(splits, examples)
         examples = examples.noting(
-            f"With no split column, the examples are split by a hash of the user: {_sizes(splits)}."
+            f"With no split column, the examples are split by a hash of the user: {describe_sizes(splits)}."
         )
 
     split_time = _split_time(examples.cutoffs, splits)
@@ -105,17 +105,17 @@ def with_given_splits(examples: Examples, given: np.ndarray | None, name: str) -
     return dataclasses.replace(examples, splits=given, is_marked=True).noting(note)
 
 
-def _sizes(splits: np.ndarray) -> str:
+def describe_sizes(splits: np.ndarray) -> str:
     return ", ".join(f"{(splits == name).sum():,} {name}" for name in SPLITS)
 
 
-def _user_names(examples: Examples) -> pl.Series:
+def user_names(examples: Examples) -> pl.Series:
     """Each example's user, always in the spelling of their first example."""
     _, firsts, groups = np.unique(examples.groups, return_index=True, return_inverse=True)
     return as_text(examples.ids)[firsts[groups]]
 
 
-def _by_user(ids: pl.Series, valid_share: float, test_share: float) -> np.ndarray:
+def by_user(ids: pl.Series, valid_share: float, test_share: float) -> np.ndarray:
     """A user's split depends on their id alone, unless there are so few that a split would be empty."""
     ids = without_zeros(ids)
     distinct = ids.unique()
@@ -129,7 +129,7 @@ def _by_user(ids: pl.Series, valid_share: float, test_share: float) -> np.ndarra
     return SPLITS[numbers[index_in(ids, distinct)]]
 
 
-def _train_on_every_class(splits: np.ndarray, examples: Examples) -> None:
+def train_on_every_class(splits: np.ndarray, examples: Examples) -> None:
     """In a very small table, moves to train the first user of each class that chance has kept out of it."""
     assert examples.labels is not None
     if examples.labels.n_unique() <= _FEW_CLASSES:

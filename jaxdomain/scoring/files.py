@@ -6,24 +6,27 @@ import json
 import logging
 import operator
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import polars as pl
 from etils import epath
 
 from jaxdomain import storage, workers
+from jaxdomain.config.questions import UNNAMED
 from jaxdomain.config.training import DistributedConfig
 from jaxdomain.drift.inspection import RefusedInputError, Report
 from jaxdomain.errors import InputError
 from jaxdomain.ingest.finding import version_of
 from jaxdomain.ingest.overwrites import check_overwrites
 from jaxdomain.scoring.jobs import DividedJob
-from jaxdomain.scoring.loading import load
+from jaxdomain.scoring.loading import load_model, models_in
 from jaxdomain.scoring.products import Product
+from jaxdomain.scoring.questions import choose
 from jaxdomain.scoring.request import Request
 from jaxdomain.scoring.scorer import Scorer
-from jaxdomain.scoring.workload import Workload, log_warnings
+from jaxdomain.scoring.workload import log_warnings
+from jaxdomain.scoring.workloads import Workloads
 from jaxdomain.tables import check_output, write_table
 
 logger = logging.getLogger(__name__)
@@ -82,30 +85,35 @@ class Delivery:
             draft.write_text(json.dumps(drift, indent=1), encoding="utf-8")
 
 
-def score_files(model: str, product: Product, request: Request, delivery: Delivery) -> None:
+def score_files(
+    model: str, product: Product, request: Request, delivery: Delivery, questions: Sequence[str] = ()
+) -> None:
     """Writes the product, and its drift report beside it. `request.events` holds the values of --events.
 
     A job that is refused leaves an earlier output and its report as they were. If there is none, it writes its report.
+    If `model` is a run with questions, it scores those that are named in `questions`, by default all.
     """
     delivery.check()
     with _Hosts.joined(delivery.distributed) as hosts, workers.cluster(delivery.cluster, delivery.path.parent):
         outputs = [delivery.output, delivery.report]
-        scorer, events = open_inputs(model, request.events, outputs, request.examples, request.features)
+        # Only scores are made for each question. Any other product needs one model.
+        folders = choose(models_in(model), questions) if product.is_for_a_task else {UNNAMED: storage.as_path(model)}
+        scorers, events = _open(folders, request.events, outputs, request.examples, request.features)
         request = dataclasses.replace(request, events=events)
         try:
-            workload = Workload.read(scorer, product, request)
+            workloads = Workloads.read(scorers, product, request)
             if delivery.is_folder or delivery.cluster is not None:
-                job = DividedJob(workload, os.fspath(storage.as_path(model)), _job_key(workload, request))
-                _deliver_in_parts(job, delivery, hosts)
+                models = tuple((name, os.fspath(folders[name])) for name in workloads.each)
+                _deliver_in_parts(DividedJob(workloads, models, _job_key(workloads, request)), delivery, hosts)
             else:
-                outcome = workload.run()
-                delivery.admit(outcome.drift)
-                delivery.write(outcome.table, outcome.drift)
+                table, drift = workloads.run()
+                delivery.admit(drift)
+                delivery.write(table, drift)
         except RefusedInputError as error:
             if hosts.number == 0 and error.drift is not None and not delivery.path.exists():
                 delivery.write_report(error.drift)
             raise
-    count = f"{len(workload.examples):,}"
+    count = f"{len(workloads.first.examples):,}"
     logger.info("Wrote %s examples to %s, and the drift report to %s.", count, delivery.output, delivery.report.name)
 
 
@@ -113,10 +121,18 @@ def open_inputs(
     model: str, events: Sequence[str], outputs: Sequence[storage.PathLike], *others: str | None
 ) -> tuple[Scorer, Any]:
     """The model, and the values of --events as `read_events` takes them. No input may be among the outputs."""
+    scorers, tables = _open({UNNAMED: storage.as_path(model)}, events, outputs, *others)
+    return scorers[UNNAMED], tables
+
+
+def _open(
+    folders: Mapping[str, epath.Path], events: Sequence[str], outputs: Sequence[storage.PathLike], *others: str | None
+) -> tuple[dict[str, Scorer], Any]:
+    """Does what `open_inputs` does, for the models of one run."""
     named = (each.partition("=")[2] for each in events)  # only the model can tell NAME=PATH from a path
-    check_overwrites(outputs, [storage.as_path(model), *events, *named, *others])
-    scorer = load(model)
-    parsing = scorer.saved.config.parsing
+    check_overwrites(outputs, [*folders.values(), *events, *named, *others])
+    scorers = {name: load_model(folder) for name, folder in folders.items()}
+    parsing = next(iter(scorers.values())).saved.config.parsing
     known = [*parsing.tables, *(join.title for join in parsing.joins)]
     tables: dict[str, str] = {}
     for each in events:
@@ -128,7 +144,7 @@ def open_inputs(
             raise InputError(f"--events has both {tables[name]} and {path} for one table. Give a folder or a glob.")
     if not tables:
         raise InputError("Give the log as --events.")
-    return scorer, tables["events"] if list(tables) == ["events"] else tables
+    return scorers, tables["events"] if list(tables) == ["events"] else tables
 
 
 class _Hosts(NamedTuple):
@@ -154,7 +170,7 @@ class _Hosts(NamedTuple):
 
 
 def _deliver_in_parts(job: DividedJob, delivery: Delivery, hosts: _Hosts) -> None:
-    drift = job.workload.drift_alone()
+    drift = job.workloads.drift_alone()
     delivery.admit(drift)
     if not delivery.is_folder:
         delivery.write(job.table(), drift)
@@ -169,8 +185,9 @@ def _deliver_in_parts(job: DividedJob, delivery: Delivery, hosts: _Hosts) -> Non
     job.fill(delivery.path, hosts.on_first(begin), hosts.number, hosts.total)
 
 
-def _job_key(workload: Workload, request: Request) -> str:
+def _job_key(workloads: Workloads, request: Request) -> str:
     tables = request.events.values() if isinstance(request.events, dict) else [request.events]
     versions = [version_of(path) for path in (*tables, request.examples, request.features) if path]
-    asked = [request.cutoff, request.since, repr(workload.product)]
-    return storage.digest([versions, asked, workload.log.parsing.model_dump(), workload.predictor.saved.digest()])[:8]
+    asked = [request.cutoff, request.since, repr(workloads.first.product)]
+    models = [name + workload.predictor.saved.digest() for name, workload in workloads.each.items()]
+    return storage.digest([versions, asked, workloads.first.log.parsing.model_dump(), *models])[:8]

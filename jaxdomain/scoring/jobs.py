@@ -16,16 +16,20 @@ from jaxdomain.errors import InputError
 from jaxdomain.labels import Examples
 from jaxdomain.scoring.blocks import by_partition
 from jaxdomain.scoring.caveats import with_caveats
-from jaxdomain.scoring.loading import load
+from jaxdomain.scoring.loading import load_model
 from jaxdomain.scoring.predictor import Predictor
 from jaxdomain.scoring.products import Product
-from jaxdomain.scoring.workload import Workload, in_order
+from jaxdomain.scoring.workload import in_order
+from jaxdomain.scoring.workloads import Workloads, side_by_side
 from jaxdomain.tables import EventLog, write_table
 from jaxdomain.tables.log import Partition
 
 logger = logging.getLogger(__name__)
 
 _PART = re.compile(r"part-\d+-of-\d+-(\w+)\.parquet")
+
+Models = tuple[tuple[str, str], ...]
+"""The name of each question, and the folder of its model."""
 
 
 class _Part(NamedTuple):
@@ -40,15 +44,16 @@ class _Task(NamedTuple):
     """All that a worker needs of one part."""
 
     partition: Partition
-    examples: Examples
-    caveats: pl.Series | None
+    examples: dict[str, Examples]
+    """By their question, as the caveats are."""
+    caveats: dict[str, pl.Series]
     path: epath.Path | None
 
 
 class _Shared(NamedTuple):
     """What all tasks of a job share, which a node is sent once."""
 
-    model: str
+    models: Models
     key: str
     product: Product
     log: EventLog
@@ -57,22 +62,22 @@ class _Shared(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class DividedJob:
-    """A workload whose partitions are scored apart, each by a worker that opens the model's folder itself."""
+    """Workloads whose partitions are scored apart, each by a worker that opens the models' folders itself."""
 
-    workload: Workload
-    model: str
+    workloads: Workloads
+    models: Models
     key: str
     """A digest of all that decides the result."""
 
     def table(self) -> pl.DataFrame:
         """The rows of all examples, in order."""
-        parts = [_Part(*each) for each in by_partition(self.workload.log, self.workload.examples)]
+        parts = [_Part(*each) for each in self._partitions()]
         tables, owners = zip(*self._run(parts), strict=True)
         return in_order(tables, [part.indices[own] for part, own in zip(parts, owners, strict=True)])
 
     def fill(self, folder: epath.Path, done: Collection[str], host: int, num_hosts: int) -> None:
         """Writes this host's share of the files, but for those that are `done`."""
-        everything = list(by_partition(self.workload.log, self.workload.examples))
+        everything = list(self._partitions())
         left = []
         for number, (partition, indices) in enumerate(everything):
             name = f"part-{number:05}-of-{len(everything):05}-{self.key}.parquet"
@@ -94,22 +99,33 @@ class DividedJob:
             logger.info("Kept the %s files that are finished already.", f"{len(names):,}")
         return names
 
+    def _partitions(self) -> Iterator[tuple[Partition, np.ndarray]]:
+        first = self.workloads.first
+        return by_partition(first.log, first.examples)
+
     def _run(self, parts: Sequence[_Part]) -> Iterator[tuple[pl.DataFrame, np.ndarray]]:
-        empty_log = dataclasses.replace(self.workload.log, partitions=(), sources=(), dimensions=())
-        shared = _Shared(self.model, self.key, self.workload.product, empty_log)
+        first = self.workloads.first
+        empty_log = dataclasses.replace(first.log, partitions=(), sources=(), dimensions=())
+        shared = _Shared(self.models, self.key, first.product, empty_log)
         return workers.each("Scoring", _score, map(self._task, parts), shared, total=len(parts))
 
     def _task(self, part: _Part) -> _Task:
-        caveats = None if self.workload.caveats is None else self.workload.caveats[part.indices]
-        return _Task(part.partition, self.workload.examples.take(part.indices), caveats, part.path)
+        each = self.workloads.each
+        examples = {name: own.examples.take(part.indices) for name, own in each.items()}
+        caveats = {name: own.caveats[part.indices] for name, own in each.items() if own.caveats is not None}
+        return _Task(part.partition, examples, caveats, part.path)
 
 
 def _score(task: _Task, shared: _Shared) -> tuple[pl.DataFrame, np.ndarray]:
     """The task's rows and the example of each, or none if they went to its file."""
     partition = shared.log.with_shards([task.partition.load()])
-    results = shared.product.make(_predictor(shared.model, shared.key), partition, task.examples)
-    owners = results.examples_of_rows(len(task.examples))
-    table = with_caveats(results.table, task.caveats, owners)
+    tables = {}
+    for name, predictor in _predictors(shared.models, shared.key).items():
+        examples = task.examples[name]
+        results = shared.product.make(predictor, partition, examples)
+        owners = results.examples_of_rows(len(examples))  # the same for every question
+        tables[name] = with_caveats(results.table, task.caveats.get(name), owners)
+    table = side_by_side(tables, examples.keys)
     if task.path is None:
         return table, owners
     write_table(table, task.path)
@@ -117,6 +133,6 @@ def _score(task: _Task, shared: _Shared) -> tuple[pl.DataFrame, np.ndarray]:
 
 
 @functools.lru_cache(maxsize=1)
-def _predictor(model: str, _key: str) -> Predictor:
-    """A worker outlives a job, and the folder may hold another model by the next."""
-    return load(model)
+def _predictors(models: Models, _key: str) -> dict[str, Predictor]:
+    """A worker outlives a job, and a folder may hold another model by the next."""
+    return {name: load_model(folder) for name, folder in models}

@@ -2,6 +2,7 @@
 
 SETTINGS = "settings.json"
 PREPARED = "prepared"
+EMBEDDINGS = "embeddings"
 TOKENS = "tokens"
 CHECKPOINTS = "checkpoints"
 PRETRAINED = "pretrained"

@@ -28,6 +28,8 @@ def of_result(result: str, parts: Fingerprint) -> list[str]:
         return [digest([parts["tokens"].value, model | parts["own"], parts["settings"].value, parts["start"]])]
     if result == "events":
         return [digest([_as_hashed(parts["events"]), parts["fields"], parts["partitions.events"]])]
+    if parts["holdout"] is not None:  # examples were then always read alone
+        return []
     return [_of_examples(parts, purge) for purge in ({"purge": True}, {})]
 
 

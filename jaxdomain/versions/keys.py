@@ -12,6 +12,7 @@ from typing import Any
 import pydantic
 
 ADDED: dict[str, dict[str, Any]] = {
+    "RunConfig": dict(questions={}),
     "Spelling": dict(trim_decimals=False, quotes=None),
     "Join": dict(personal=None),
     "_TableParsing": dict(

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxdomain import storage
 from jaxdomain.batch import UNSEEN
+from jaxdomain.config.questions import UNNAMED, question_folder
 from jaxdomain.errors import InputError
 from jaxdomain.saved import KIND, Params, SavedModel, flatten, unflatten
 from jaxdomain.storage.runs import MODEL, PRETRAINED
@@ -31,10 +32,10 @@ class EarlierRun:
     digest: str
 
     @classmethod
-    def load(cls, path: str) -> Self:
-        """Reads the models in a run's folder, or one saved model."""
+    def load(cls, path: str, question: str = UNNAMED) -> Self:
+        """Reads one saved model, or a run's pre-trained model and any that answers the question of this name."""
         folder = storage.as_path(path)
-        candidates = [folder, folder / PRETRAINED, folder / MODEL]
+        candidates = [folder, folder / PRETRAINED, question_folder(folder, question) / MODEL]
         places = [place for place in candidates if (place / storage.MANIFEST).exists()]
         if not places:
             raise InputError(f"init_from is {path}, which holds no finished model. Name an earlier run's output.")

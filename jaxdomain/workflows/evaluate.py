@@ -15,36 +15,38 @@ from jaxdomain.evaluation.report import plain
 from jaxdomain.judging.reports import cases_of, facts_of, record_test, write_report
 from jaxdomain.judging.shuffling import ShuffledSample
 from jaxdomain.labels.splits import SPLITS
-from jaxdomain.scoring.loading import load
+from jaxdomain.scoring.loading import load_model
 from jaxdomain.scoring.scorer import Scorer
 from jaxdomain.storage.runs import MODEL
 from jaxdomain.tasks import Task
 from jaxdomain.tokenizer.unseen import unseen_shares, unseen_warnings
-from jaxdomain.workflows.prepare import Prepared
+from jaxdomain.training.log import LogRecord
+from jaxdomain.workflows.prepared import PreparedQuestion
 
 logger = logging.getLogger(__name__)
 
+_RARE_SHARE, _ENOUGH_POSITIVES = 0.1, 10
+
 
 def evaluate(
-    prepared: Prepared,
+    question: PreparedQuestion,
     datasets: Partitions[FinetuneDataset],
-    without_transformer: np.ndarray,
+    without_transformer: np.ndarray | None,
     fingerprint: str,
     synthetic: bool,
 ) -> dict[str, Any]:
-    """Evaluates the run's saved model. All partitions are scored, and the report is on the first."""
+    """Evaluates the question's saved model. All partitions are scored, and the report is on the first."""
     dataset = datasets.first
-    folder = prepared.results.folder
-    stored = prepared.examples
-    assert stored is not None
+    folder = question.results.folder
+    stored = question.examples
     count = sum(stored.counts("valid")) + sum(stored.counts("test"))
     logger.info("evaluate: scoring %s examples, and fitting boosted trees to compare with.", f"{count:,}")
-    scorer = load(folder / MODEL, backbone=prepared.spec.backbone)
+    scorer = load_model(folder / MODEL, backbone=question.spec.backbone)
     held_out = _HeldOut.score(dataset, scorer)
 
-    run = _describe(prepared, dataset, scorer, held_out, synthetic)
+    run = _describe(question, dataset, scorer, held_out, synthetic)
     metrics = _assess(dataset, scorer, held_out, without_transformer, run)
-    metrics |= {"inputs": _input_fingerprints(prepared), "fingerprint": fingerprint}
+    metrics |= {"inputs": _input_fingerprints(question), "fingerprint": fingerprint}
     predictions = _predict_all(held_out, datasets, stored, scorer)
     if len(datasets) > 1:
         metrics["all"] = _measure_splits(predictions, dataset.target)
@@ -77,7 +79,11 @@ class _HeldOut(NamedTuple):
 
 
 def _assess(
-    dataset: FinetuneDataset, scorer: Scorer, held_out: _HeldOut, without_transformer: np.ndarray, run: RunDescription
+    dataset: FinetuneDataset,
+    scorer: Scorer,
+    held_out: _HeldOut,
+    without_transformer: np.ndarray | None,
+    run: RunDescription,
 ) -> dict[str, Any]:
     task = dataset.target
     scores = np.full((len(dataset), task.num_outputs), np.nan)
@@ -85,19 +91,19 @@ def _assess(
     rivals = Rivals(
         features=dataset.raw_features,
         tree_features=dataset.featurizer.for_trees(dataset.corpus.log, dataset.examples),
-        without_transformer=task.rescale(without_transformer),
+        without_transformer=None if without_transformer is None else task.rescale(without_transformer),
     )
     shuffled = ShuffledSample(dataset, scorer)
     return assess(ScoredExamples.of(task, dataset.examples, scores, dataset.counts), rivals, run, shuffled)
 
 
 def _describe(
-    prepared: Prepared, dataset: FinetuneDataset, scorer: Scorer, held_out: _HeldOut, synthetic: bool
+    question: PreparedQuestion, dataset: FinetuneDataset, scorer: Scorer, held_out: _HeldOut, synthetic: bool
 ) -> RunDescription:
     saved, examples = scorer.saved, dataset.examples
-    unseen = unseen_shares(prepared.log, scorer.tokenizer)
+    unseen = unseen_shares(question.prepared.log, scorer.tokenizer)
     is_cut = dataset.windows.is_cut[held_out.indices]
-    facts = facts_of(prepared.log, saved, unseen)
+    facts = facts_of(question.prepared.log, saved, unseen)
     facts["Data"] |= {
         "Given features": len(dataset.featurizer.given),
         "Derived features": len(dataset.featurizer.sources),
@@ -110,22 +116,41 @@ def _describe(
     if saved.config.votes:
         facts["Model"]["Votes of the head's members"] = saved.config.votes
     return RunDescription(
-        title=prepared.results.folder.name,
+        title=question.results.folder.name,
         question=in_a_sentence(examples.settle(dataset.config.labels), dataset.target, saved.tokenizer.schema.user),
         synthetic=synthetic,
         facts=facts,
-        warnings=unseen_warnings(unseen),
+        warnings=[*_rarity_warnings(dataset), *unseen_warnings(unseen)],
         cases=cases_of(scorer, dataset.corpus.log, examples.take(held_out.indices), held_out.scores),
-        history=training.read_log(prepared.results.folder),
+        history=_history(question),
     )
 
 
-def _input_fingerprints(prepared: Prepared) -> dict[str, str]:
+def _rarity_warnings(dataset: FinetuneDataset) -> list[str]:
+    """Says so if nearly all examples have the same class, and too few are left to learn from or to judge on."""
+    is_uncommon = dataset.target.is_uncommon(dataset.labels)
+    counts = {split: int(is_uncommon[rows].sum()) for split in SPLITS if len(rows := dataset.indices(split))}
+    if is_uncommon.mean() > _RARE_SHARE or min(counts.values()) >= _ENOUGH_POSITIVES:
+        return []
+    found = ", ".join(f"{count:,} {split}" for split, count in counts.items())
+    return [
+        f"There are too few positives to rely on the model or its figures: only {found} examples differ from the "
+        "commonest label. Ask about a commoner outcome or a longer horizon, or add cutoffs."
+    ]
+
+
+def _history(question: PreparedQuestion) -> list[LogRecord]:
+    """The run's records of pre-training, and then the question's own."""
+    shared, own = (training.read_log(results.folder) for results in (question.prepared.results, question.results))
+    pretraining = [record for record in shared if record["stage"] == "pretrain"]
+    return pretraining + [record for record in own if record["stage"] != "pretrain"]
+
+
+def _input_fingerprints(question: PreparedQuestion) -> dict[str, str]:
     """What the paths in the config held, by which `compare` tells a run on other data from another seed."""
-    assert prepared.examples is not None
-    fingerprints = {"log": prepared.log.fingerprint(), "examples": prepared.examples.fingerprint}
-    if prepared.spec.origin_digest is not None:
-        fingerprints["pretrained"] = prepared.spec.origin_digest
+    fingerprints = {"log": question.prepared.log.fingerprint(), "examples": question.examples.fingerprint}
+    if question.spec.origin_digest is not None:
+        fingerprints["pretrained"] = question.spec.origin_digest
     return fingerprints
 
 

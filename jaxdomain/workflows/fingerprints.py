@@ -3,22 +3,26 @@
 The user reads the names of a token store's and a checkpoint's parts, in the message that says what has changed.
 """
 
+import dataclasses
 from typing import TYPE_CHECKING
+
+import numpy as np
 
 from jaxdomain import storage
 from jaxdomain.config.model import describe
 from jaxdomain.config.run import RunConfig
 from jaxdomain.config.stages import SIDE_EFFECTS
 from jaxdomain.config.training import TrainConfig
+from jaxdomain.data.prepared import Labelled
 from jaxdomain.labels import Holdout
-from jaxdomain.provenance import Digested, Fingerprint, Without
+from jaxdomain.provenance import Digested, Fingerprint, Without, as_stored
 from jaxdomain.saved import Params, weights_digest
 from jaxdomain.tables import EventLog
 from jaxdomain.workflows.spec import RunSpec
 
 if TYPE_CHECKING:
     from jaxdomain.workflows.finetuning import FinetuningStage
-    from jaxdomain.workflows.prepare import Prepared
+    from jaxdomain.workflows.prepared import Prepared, PreparedQuestion
     from jaxdomain.workflows.pretraining import Pretraining
 
 _NOT_OF_A_STAGE = {
@@ -43,8 +47,16 @@ def of_events(config: RunConfig) -> Fingerprint:
     }
 
 
-def of_examples(spec: RunSpec, log: str) -> Fingerprint:
-    """For the prepared examples, beside the listing of their files. `log` names the folder of the prepared log."""
+def of_holdout(holdout: Holdout) -> str:
+    """For what a run with questions hides, and the split that it gives them."""
+    return storage.digest([holdout.fingerprint(), holdout.split and holdout.split.fingerprint()])
+
+
+def of_examples(spec: RunSpec, log: str, holdout: Holdout | None) -> Fingerprint:
+    """For the prepared examples, beside the listing of their files.
+
+    `log` names the folder of the prepared log, and `holdout` is that of a run with questions.
+    """
     config = spec.example_config()
     return {
         "log": log,
@@ -55,7 +67,16 @@ def of_examples(spec: RunSpec, log: str) -> Fingerprint:
         "earlier features": Digested(config.earlier),
         "partitions": spec.config.partitions,
         "origin": spec.origin_digest,  # the examples that it has seen are left out
+        "holdout": holdout and of_holdout(holdout),
     }
+
+
+def of_features(spec: RunSpec, log: str, labelled: Labelled) -> str:
+    """For the features of some examples, which are the same whatever their labels are."""
+    examples = labelled.examples
+    unlabelled = dataclasses.replace(examples, labels=None, weights=np.ones(len(examples), np.float32))
+    settings = {name: part for name, part in of_examples(spec, log, None).items() if name not in ("labels", "origin")}
+    return storage.digest([as_stored(settings), unlabelled.fingerprint(), labelled.holdout.fingerprint()])
 
 
 def of_tokens(spec: RunSpec, log: EventLog, holdout: Holdout) -> Fingerprint:
@@ -116,22 +137,22 @@ def of_pretrained(prepared: "Prepared") -> Fingerprint:
     return _of_saved_model(prepared, config, ignored, start=None)
 
 
-def of_model(prepared: "Prepared", pretrained: str) -> Fingerprint:
-    """For a run's `model`, which starts from the pre-trained one with this digest."""
-    config, examples = prepared.spec.config, prepared.examples
-    assert examples is not None
+def of_model(question: "PreparedQuestion", pretrained: str) -> Fingerprint:
+    """For a question's `model`, which starts from the pre-trained one with this digest."""
+    prepared, config, examples = question.prepared, question.spec.config, question.examples
     task, _ = examples.fitted
     start = [pretrained, examples.fingerprint, task.task, config.tokenizer.min_users]
+    if question.spec.origin_digest != prepared.spec.origin_digest:  # it continues its own model of `init_from`
+        start.append(question.spec.origin_digest)
     return _of_saved_model(prepared, config.finetune, {"pretrained"}, start)
 
 
-def of_metrics(prepared: "Prepared", model: str) -> str:
-    """For a run's predictions, metrics and report, which judge the model with this digest."""
-    assert prepared.examples is not None
-    parts = [model, prepared.fingerprint, prepared.examples.fingerprint]
-    labels = prepared.spec.config.labels
+def of_metrics(question: "PreparedQuestion", model: str) -> str:
+    """For a question's predictions, metrics and report, which judge the model with this digest."""
+    parts = [model, question.prepared.fingerprint, question.examples.fingerprint]
+    labels = question.spec.config.labels
     if labels is not None and (labels.description or labels.segments):
-        parts.append(prepared.examples.folder.path.name)  # which follows those keys, and the files of the segments
+        parts.append(question.examples.folder.path.name)  # which follows those keys, and the files of the segments
     return storage.digest(parts)
 
 

@@ -9,6 +9,7 @@ from jaxdomain.data.prepared import Labelled
 from jaxdomain.labels import Holdout
 from jaxdomain.tables import EventLog, read_events
 from jaxdomain.tokenizer import DomainTokenizer
+from jaxdomain.workflows.holding_out import fix_holdout
 from jaxdomain.workflows.spec import RunSpec
 
 
@@ -21,11 +22,19 @@ class RunTables(NamedTuple):
 
     @classmethod
     def read(cls, config: RunConfig, settings: Settings | None = None) -> Self:
-        """Reads the tables as a run with these settings would, by default a new one."""
+        """Reads the tables as a run with these settings would, by default a new one.
+
+        Of several questions, the first that can be read stands for all.
+        """
         spec = RunSpec.of(config, settings or Settings())
         events = spec.config.events
         log = read_events(events.source, events.to_schema(), events.to_parsing())
-        return cls(spec, log, None if config.labels is None else spec.read_examples(log))
+        if not config.asked:
+            return cls(spec, log, None)
+        holdout, examples = fix_holdout(spec, log)
+        name = next(iter(examples or config.asked))
+        question = spec.asking(name)
+        return cls(question, log, question.label(log, examples.get(name) or question.read_examples(log), holdout))
 
     @property
     def holdout(self) -> Holdout:

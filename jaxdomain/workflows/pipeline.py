@@ -2,33 +2,35 @@
 
 import contextlib
 import functools
-import json
 import logging
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
 import jax
-import yaml
 
 from jaxdomain import storage, training
 from jaxdomain.config.model import describe
+from jaxdomain.config.questions import UNNAMED, QuestionList, question_folder
 from jaxdomain.config.run import RunConfig
-from jaxdomain.config.stages import FinetuneConfig
-from jaxdomain.config.training import TrainConfig
 from jaxdomain.errors import InputError
+from jaxdomain.evaluation.index import write_index
+from jaxdomain.ingest.names import listing
 from jaxdomain.ingest.overwrites import check_run_overwrites
 from jaxdomain.provenance import Fingerprint
 from jaxdomain.saved import SavedModel
-from jaxdomain.storage.runs import MODEL, PREDICTIONS, PRETRAINED
+from jaxdomain.storage.runs import PREDICTIONS, PRETRAINED
 from jaxdomain.training.hosts import on_first_host
 from jaxdomain.workflows import fingerprints
-from jaxdomain.workflows.evaluate import evaluate
-from jaxdomain.workflows.finetuning import HEAD_STAGE, Finetuning, check_mode
-from jaxdomain.workflows.head import unrecorded, without_transformer
-from jaxdomain.workflows.prepare import Prepared, prepare
+from jaxdomain.workflows.answering import Answering
+from jaxdomain.workflows.failures import Failures
+from jaxdomain.workflows.finetuning import check_mode
+from jaxdomain.workflows.head import unrecorded
+from jaxdomain.workflows.prepare import prepare
+from jaxdomain.workflows.prepared import Prepared
 from jaxdomain.workflows.pretraining import Pretraining
+from jaxdomain.workflows.resolved import record_config
 from jaxdomain.workflows.results import StageResults
-from jaxdomain.workflows.sequence import finetune, reach_last_stage
+from jaxdomain.workflows.sequence import reach_last_stage
 from jaxdomain.workflows.spec import RunSpec
 from jaxdomain.workflows.stage import Stage
 from jaxdomain.workflows.stepwise import keep_settings
@@ -58,18 +60,19 @@ def run(
         objectives: Your own, by their names.
 
     Returns:
-        The content of metrics.json, if it got as far as `evaluate`.
+        The content of metrics.json, if it got as far as `evaluate`. With `questions`, each one's by its name. If any
+        question fails, its error is raised once the others have finished.
     """
     with _opened(config, until, backbone, objectives) as pipeline:
-        if until == "prepare":
-            return None
-        pretrained = pipeline.pretrain(is_last=until == "pretrain")
-        if until == "pretrain":
-            return None
-        if pipeline.config.labels is None:
-            return None if pipeline.spec.base else pipeline.evaluate_forecasts(pretrained)
-        model = pipeline.finetune(pretrained)
-        return None if until == "finetune" else pipeline.evaluate(model, synthetic)
+        metrics = {}
+        if until != "prepare":
+            pretrained = pipeline.pretrain(is_last=until == "pretrain")
+        if until not in ("prepare", "pretrain"):
+            if not pipeline.config.asked:
+                return None if pipeline.spec.base else pipeline.evaluate_forecasts(pretrained)
+            metrics = pipeline.answer(pretrained, evaluates=until != "finetune", synthetic=synthetic)
+        pipeline.failures.check(len(pipeline.config.asked))
+        return metrics.get(UNNAMED, metrics) or None
 
 
 def pretraining(
@@ -86,17 +89,36 @@ def pretraining(
 
 
 def finetuning(
-    config: RunConfig | storage.PathLike, *, backbone: Any = None, objectives: Mapping[str, Any] = {}
+    config: RunConfig | storage.PathLike,
+    question: str | None = None,
+    *,
+    backbone: Any = None,
+    objectives: Mapping[str, Any] = {},
 ) -> Stage:
     """The joint stage of `run`, for a loop of your own. Under `finetune.mode: frozen` it is the head's.
 
     It starts from `finetune.pretrained`, or else from the run's `pretrained`, which is trained first if it is missing.
-    The head then takes its steps alone, as in `run`, but leaves no checkpoint. The arguments are `run`'s.
+    The head then takes its steps alone, as in `run`, but leaves no checkpoint. If the config has several `questions`,
+    `question` names one. The other arguments are `run`'s.
     """
     with _opened(config, "finetune", backbone, objectives) as pipeline:
+        name = _chosen(pipeline.config, question)
+        if name in pipeline.failures.reasons:
+            raise InputError(pipeline.failures.reasons[name])
         pipeline.pretrain(is_last=False)
-        stage, _ = reach_last_stage(pipeline.finetuning_with(unrecorded(pipeline.config.finetune)))
+        answering = Answering(pipeline.prepared.question(name))
+        stage, _ = reach_last_stage(answering.finetuning_with(unrecorded(pipeline.config.finetune)))
         return stage
+
+
+def _chosen(config: RunConfig, question: str | None) -> str:
+    """The name of the question that the caller means."""
+    if question is None and len(config.asked) == 1:
+        return next(iter(config.asked))
+    if question is None or question not in config.questions:
+        remedy = f"Name one of these: {listing(config.questions)}." if config.questions else "The config has none."
+        raise InputError(f"`question` is {question!r}. {remedy}")
+    return question
 
 
 @contextlib.contextmanager
@@ -107,18 +129,30 @@ def _opened(
     file = None
     if not isinstance(config, RunConfig):
         file, config = config, RunConfig.read(config)
-    if config.labels is None and until == "finetune":
-        raise InputError("Fine-tuning needs labels. Add a `labels` section to the config.")
+    if not config.asked and until == "finetune":
+        raise InputError("Fine-tuning needs labels. Add `labels` or `questions` to the config.")
     check_run_overwrites(config, file)
     training.hosts.initialize(config.distributed)
     results = StageResults(storage.as_path(config.output))
     with training.hosts.together(), contextlib.ExitStack() as stack:
         on_first_host(lambda: stack.enter_context(storage.lock(results.folder)))
-        spec = RunSpec.of(config, keep_settings(config.output, dict(config)), backbone, objectives)
+        settings = keep_settings(config.output, config.sections)
+        spec = RunSpec.of(_with_resolved_questions(config), settings, backbone, objectives)
         _check(spec, until)
-        on_first_host(lambda: storage.remove_drafts(results.folder))
-        names = on_first_host(lambda: prepare(spec, results, needs_valid=until in (None, "evaluate")))
-        yield _Pipeline(Prepared(spec, results, names))
+        on_first_host(results.remove_drafts)
+        contents = on_first_host(lambda: prepare(spec, results, needs_valid=until in (None, "evaluate")))
+        pipeline = _Pipeline(Prepared(spec, results, contents))
+        pipeline.list_questions()
+        yield pipeline
+
+
+def _with_resolved_questions(config: RunConfig) -> RunConfig:
+    """Gives each question the defaults that it started with, which may be a later release's than the run's."""
+    questions = {}
+    for name, labels in config.questions.items():
+        folder = question_folder(storage.as_path(config.output), name)
+        questions[name] = keep_settings(str(folder), {"labels": labels}).resolve(labels, "labels")
+    return config.fill(questions=questions)
 
 
 def _check(spec: RunSpec, until: StageName | None) -> None:
@@ -140,19 +174,12 @@ class _Pipeline:
         self.spec = prepared.spec
         self.config = prepared.spec.config
         self.results = prepared.results
+        self.failures = Failures(dict(prepared.contents["failures"]))
 
     @functools.cached_property
     def pretraining(self) -> Pretraining:
         prepared = self.prepared
         return Pretraining.of_run(self.spec, prepared.log, prepared.holdout, prepared.corpora)
-
-    @functools.cached_property
-    def finetuning(self) -> Finetuning:
-        return self.finetuning_with(self.config.finetune.replace(output_dir=self.config.output))
-
-    def finetuning_with(self, config: FinetuneConfig) -> Finetuning:
-        base = self.spec.base or SavedModel.load(self.results.folder / PRETRAINED)
-        return Finetuning.of_run(self.spec, self.prepared.datasets(), base, config)
 
     def pretrain(self, is_last: bool) -> str:
         if self.spec.base is not None:
@@ -168,31 +195,30 @@ class _Pipeline:
         on_first_host(lambda: upload_once(self.config.pretrain, results.folder, content, is_last=is_last))
         return content
 
-    def finetune(self, pretrained: str) -> str:
-        results, fingerprint = self.results, fingerprints.of_model(self.prepared, pretrained)
-        if content := on_first_host(lambda: results.current(MODEL, fingerprint)):
-            logger.info("finetune: finished already.")
-            return content
-        tuning = self.finetuning
-        on_first_host(lambda: results.retire(MODEL))
-        self._record("finetune", tuning.config)
-        if tuning.config.mode == "frozen" or tuning.head_config is None:
-            # The report would otherwise show an earlier run's curve of the head's steps.
-            on_first_host(lambda: training.set_aside(results.folder, HEAD_STAGE))
-        # Fine-tuning is cheap beside pre-training, so a change starts it anew.
-        _, saved = finetune(tuning, restarts=not tuning.config.resume_from_checkpoint)
-        on_first_host(lambda: results.publish(MODEL, saved, fingerprint))
-        return saved.digest()
+    def answer(self, pretrained: str, evaluates: bool, synthetic: bool) -> dict[str, Any]:
+        """Fine-tunes and evaluates each question in turn, and returns the metrics of each by its name."""
+        metrics = {}
+        for name in self.prepared.contents["examples"]:
+            if name != UNNAMED:
+                logger.info("question: %s", name)
+            with self.failures.catching(name):
+                answering = Answering(self.prepared.question(name))
+                model = answering.finetune(pretrained)
+                if evaluates:
+                    metrics[name] = answering.evaluate(model, synthetic)
+            self.list_questions()
+        return metrics
 
-    def evaluate(self, model: str, synthetic: bool) -> dict[str, Any]:
-        fingerprint = fingerprints.of_metrics(self.prepared, model)
-        if metrics := on_first_host(lambda: self.results.metrics(fingerprint, PREDICTIONS)):
-            logger.info("evaluate: finished already.")
-            return metrics
-        on_first_host(lambda: self.results.retire(PREDICTIONS))
-        datasets = self.finetuning.datasets
-        blind_outputs = without_transformer(self.finetuning)
-        return on_first_host(lambda: evaluate(self.prepared, datasets, blind_outputs, fingerprint, synthetic))
+    def list_questions(self) -> None:
+        """Brings the list and the page of the run's questions up to date, if it has any."""
+
+        def write() -> None:
+            listed = QuestionList(names=tuple(self.config.questions), failures=self.failures.reasons)
+            listed.write(self.results.folder)
+            write_index(self.results.folder, listed)
+
+        if self.config.questions:
+            on_first_host(write)
 
     def evaluate_forecasts(self, pretrained: str) -> dict[str, Any]:
         def write() -> dict[str, Any]:
@@ -208,24 +234,9 @@ class _Pipeline:
         @functools.cache  # at the first record: a change that the checkpoint refuses must leave the old results be
         def start() -> None:
             on_first_host(lambda: results.retire(PRETRAINED))
-            self._record("pretrain", stage.config)
+            record_config(self.spec, "pretrain", stage.config)
+            self.list_questions()
 
         _, saved = stage.train(callback=lambda _: start())
         on_first_host(lambda: results.publish(PRETRAINED, saved, fingerprint))
         return saved.digest()
-
-    def _record(self, stage: str, settings: TrainConfig) -> None:
-        """Keeps the config with every default filled in, as this stage ran it."""
-
-        def write() -> None:
-            keys = json.loads(self.config.replace(**{stage: settings.replace(output_dir=None)}).model_dump_json())
-            keys.pop("finetune" if stage == "pretrain" else "pretrain")
-            if stage == "pretrain":
-                weights, kind = keys[stage]["objectives"], self.spec.transformer(1).kind
-                keys[stage]["objectives"] = {name: weights[name] for name in weights if kind.can_learn(name)}
-            if "warmup_steps" not in settings.model_fields_set:  # once written, it would not shrink for a short run
-                del keys[stage]["warmup_steps"]
-            with storage.write_file(self.results.folder / f"resolved.{stage}.yaml") as file:
-                file.write_text(yaml.safe_dump(keys, sort_keys=False, allow_unicode=True), encoding="utf-8")
-
-        on_first_host(write)

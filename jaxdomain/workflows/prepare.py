@@ -1,126 +1,61 @@
 """The first stage: parses the log and the labels, derives the features and fits the tokenizer."""
 
-import dataclasses
-import functools
+import contextlib
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from etils import epath
 
 from jaxdomain import storage, workers
-from jaxdomain.data import Corpus, FinetuneDataset, Partitions
-from jaxdomain.data.prepared import (
-    Folder,
-    PreparedExamples,
-    PreparedTokens,
-    open_corpora,
-    shards_to_tokenize,
-    write_examples,
-    write_tokens,
-)
+from jaxdomain.data.prepared import Folder, shards_to_tokenize, write_examples, write_tokens
 from jaxdomain.data.tokenized import Shards, write_histories
 from jaxdomain.errors import ChangedError, DamagedError, InputError
 from jaxdomain.ingest.finding import version_of
 from jaxdomain.ingest.times import show
-from jaxdomain.labels import Holdout
+from jaxdomain.labels import Examples, Holdout
 from jaxdomain.provenance import Fingerprint, as_stored
-from jaxdomain.storage.runs import PREPARED, TOKENS
-from jaxdomain.tables import EventLog
+from jaxdomain.storage.runs import EMBEDDINGS, PREPARED, TOKENS
 from jaxdomain.tables.events import scatter_events
 from jaxdomain.tables.sources import open_sources
 from jaxdomain.tables.stored import open_log, write_log
-from jaxdomain.tokenizer import TOKENIZER_FILE, DomainTokenizer
 from jaxdomain.tokenizer.unseen import describe_unseen, unseen_shares, unseen_warnings
 from jaxdomain.workflows import fingerprints
+from jaxdomain.workflows.failures import Failures
+from jaxdomain.workflows.holding_out import earlier_holdout, fix_holdout, has_learned, keep_holdout
+from jaxdomain.workflows.prepared import EVENTS, EXAMPLES, HISTORIES, STORE_KIND, Contents, Prepared, embeddings_name
 from jaxdomain.workflows.results import StageResults, changed_parts
 from jaxdomain.workflows.spec import RunSpec
 
 logger = logging.getLogger(__name__)
 
-STORE_KIND = "token store"
-EVENTS, EXAMPLES, HISTORIES = "events", "examples", "histories"
+_NO_VALID = (
+    "There are no valid examples to evaluate on. Add some, set labels.split_by: time if there are few users, or stop "
+    "before evaluating with `jaxdomain finetune`."
+)
 
 
-def prepare(spec: RunSpec, results: StageResults, needs_valid: bool) -> list[str]:
+def prepare(spec: RunSpec, results: StageResults, needs_valid: bool) -> Contents:
     """Writes what is not current, and returns the names of the folders that `Prepared` opens.
 
     What the run was prepared with before is deleted only once the new is known to suit its checkpoints.
     """
     root = results.folder / PREPARED
-    before, names = _folders(root), list[str]()
+    before = _folders(root)
     try:
         with workers.cluster(spec.config.cluster.address, root):
-            names.append(_prepare_events(spec, root))
-            if spec.config.labels is not None:
-                names.append(_prepare_examples(spec, root, Prepared(spec, results, names)))
-            prepared = Prepared(spec, results, names)
-            if needs_valid and prepared.examples and not sum(prepared.examples.counts("valid")):
-                raise InputError(
-                    "There are no valid examples to evaluate on. Add some, set labels.split_by: time if there are few "
-                    "users, or stop before evaluating with `jaxdomain finetune`."
-                )
-            _prepare_tokens(spec, results, prepared)
-            if shards := shards_to_tokenize(prepared.log, prepared.examples):
-                names.append(_prepare_histories(root, prepared, shards))
+            contents = Contents(events=_prepare_events(spec, root), examples={}, histories={}, failures={})
+            prepared = Prepared(spec, results, contents)
+            holdout = _prepare_questions(root, prepared, needs_valid)
+            _prepare_tokens(prepared, holdout or prepared.holdout)
+            if holdout is not None:
+                keep_holdout(results, prepared.log, holdout)
+            _prepare_histories(root, prepared)
     except InputError:
         _delete(root, _folders(root) - before if before else ())
         raise
-    _delete(root, before - set(names))
-    return names
-
-
-@dataclasses.dataclass(frozen=True)
-class Prepared:
-    """A run's prepared data, as any host reads it."""
-
-    spec: RunSpec
-    results: StageResults
-    names: list[str]
-
-    @functools.cached_property
-    def log(self) -> EventLog:
-        folder = self._folder(EVENTS)
-        return open_log(folder.facts["log"], self.spec.config.events.to_schema(), folder.read)
-
-    @functools.cached_property
-    def examples(self) -> PreparedExamples | None:
-        if self.spec.config.labels is None:
-            return None
-        return PreparedExamples(self._folder(EXAMPLES), self.log.schema, self.log.dimensions)
-
-    @functools.cached_property
-    def holdout(self) -> Holdout:
-        return Holdout.of(self.log) if self.examples is None else self.examples.holdout()
-
-    @functools.cached_property
-    def fingerprint(self) -> dict[str, Any]:
-        """The token store's, as it was sealed. It stands for the prepared log in the later stages' fingerprints."""
-        return storage.read_manifest(self.results.folder / TOKENS, STORE_KIND)["facts"]
-
-    @functools.cached_property
-    def tokenizer(self) -> DomainTokenizer:
-        return DomainTokenizer.from_json((self.results.folder / TOKENS / TOKENIZER_FILE).read_bytes())
-
-    @functools.cached_property
-    def corpora(self) -> Partitions[Corpus]:
-        return open_corpora(self.log, self.holdout, self._tokens)
-
-    def datasets(self) -> Partitions[FinetuneDataset]:
-        assert self.examples is not None
-        return self.examples.datasets(self._tokens, self.spec.example_config(), lambda: self.corpora.first)
-
-    @functools.cached_property
-    def _tokens(self) -> PreparedTokens:
-        has_histories = any(name.startswith(HISTORIES) for name in self.names)
-        histories = self._folder(HISTORIES) if has_histories else None
-        return PreparedTokens(self.tokenizer, self.results.folder / TOKENS, histories, storage.digest(self.fingerprint))
-
-    def _folder(self, kind: str) -> Folder:
-        (name,) = (name for name in self.names if name.startswith(kind))
-        if not (path := self.results.folder / PREPARED / name).exists():
-            raise InputError(f"This host cannot see {path}. All hosts need the same output, on a shared disk or gs://.")
-        return Folder.open(path, f"folder of {kind}")
+    _delete(root, _folders(root) - _in_use(prepared))
+    return contents
 
 
 def _prepare_events(spec: RunSpec, root: epath.Path) -> str:
@@ -139,28 +74,78 @@ def _prepare_events(spec: RunSpec, root: epath.Path) -> str:
     return _kept(root, EVENTS, fingerprints.of_events(spec.config), events.paths, write)
 
 
-def _prepare_examples(spec: RunSpec, root: epath.Path, prepared: Prepared) -> str:
-    config, labels = spec.config, spec.config.labels
-    assert labels is not None
+def _prepare_questions(root: epath.Path, prepared: Prepared, needs_valid: bool) -> Holdout | None:
+    """Adds the examples of each question, or of `labels`, to the contents. Returns the holdout of the questions."""
+    spec, contents = prepared.spec, prepared.contents
+    holdout, read = _holdout_of_questions(root, prepared) if spec.config.questions else (None, {})
+    failures = Failures(contents["failures"])
+    for name in spec.config.asked:
+        with failures.catching(name):
+            folder = _prepare_examples(root, prepared, spec.asking(name), holdout, read.pop(name, None))
+            if needs_valid and not sum(prepared.examples_in(folder).counts("valid")):
+                raise InputError(_NO_VALID)
+            contents["examples"][name] = folder
+    if not contents["examples"]:
+        failures.check(len(spec.config.asked))
+    return holdout
+
+
+def _holdout_of_questions(root: epath.Path, prepared: Prepared) -> tuple[Holdout | None, dict[str, Examples]]:
+    """The holdout, and any examples that were read to fix it. Until something is trained, it follows the questions."""
+    spec, log_name = prepared.spec, prepared.contents["events"]
+    earlier = earlier_holdout(prepared)
+
+    def is_prepared(question: RunSpec) -> bool:
+        fingerprint = fingerprints.of_examples(question, log_name, earlier)
+        return _find(root, EXAMPLES, fingerprint, _listings(_tables_of(question))) is not None
+
+    if earlier and (has_learned(prepared.results) or all(map(is_prepared, map(spec.asking, spec.config.questions)))):
+        return earlier, {}
+    return fix_holdout(spec, prepared.log)
+
+
+def _prepare_examples(
+    root: epath.Path, prepared: Prepared, question: RunSpec, holdout: Holdout | None, read: Examples | None
+) -> str:
+    """`holdout` is that of a run with questions, and `read` the question's examples, if they are at hand."""
+    log_name = prepared.contents["events"]
 
     def write(folder: epath.Path) -> dict[str, Any]:
         log = prepared.log
-        if labels.is_in_log:
-            log = dataclasses.replace(
-                log, sources=open_sources(config.events.source, log.schema, log.parsing, log.dimensions)
-            )
-        return write_examples(folder, log, spec.read_examples(log), spec.example_config(), config.partitions)
+        examples = question.read_examples(log, holdout.split if holdout else None) if read is None else read
+        labelled = question.label(log, examples, holdout)
+        features = fingerprints.of_features(question, log_name, labelled)
+        alike = next((each for each in _finished(root, EXAMPLES) if each.facts.get("features") == features), None)
+        if alike is not None:
+            logger.info("prepare: the same examples have been prepared with other labels, and share their features.")
+        facts = write_examples(folder, log, labelled, question.example_config(), question.config.partitions, alike)
+        return facts | {"features": features}
 
-    fingerprint = fingerprints.of_examples(spec, prepared.names[0])
-    return _kept(root, EXAMPLES, fingerprint, filter(None, [labels.path, labels.features]), write)
+    return _kept(root, EXAMPLES, fingerprints.of_examples(question, log_name, holdout), _tables_of(question), write)
 
 
-def _prepare_histories(root: epath.Path, prepared: Prepared, shards: Shards) -> str:
+def _tables_of(question: RunSpec) -> list[str]:
+    labels = question.config.labels
+    assert labels is not None
+    return [path for path in (labels.path, labels.features) if path]
+
+
+def _prepare_histories(root: epath.Path, prepared: Prepared) -> None:
+    """Adds to the contents the tokens of all partitions that the token store does not hold."""
+    contents = prepared.contents
+    shards = {name: prepared.examples_in(name).own_shards() for name in contents["examples"].values()}
+    shards[contents["events"]] = shards_to_tokenize(prepared.log)
+    for name, own in shards.items():
+        if own:
+            contents["histories"][name] = _tokenized(root, prepared, name, own)
+
+
+def _tokenized(root: epath.Path, prepared: Prepared, source: str, shards: Shards) -> str:
     def write(folder: epath.Path) -> dict[str, Any]:
         write_histories(folder, shards, prepared.tokenizer)
         return {}
 
-    fingerprint = {"prepared": list(prepared.names), "tokenizer": storage.digest(prepared.tokenizer.to_json())}
+    fingerprint = {"prepared": source, "tokenizer": storage.digest(prepared.tokenizer.to_json())}
     return _kept(root, HISTORIES, fingerprint, [], write)
 
 
@@ -172,12 +157,11 @@ def _kept(
     write: Callable[[epath.Path], dict[str, Any]],
 ) -> str:
     """The name of the folder that `write` fills from these files. They are read only if their listing has changed."""
-    listings = {path: version_of(path) for path in paths}
-    for name in sorted(each for each in _folders(root) if each.startswith(kind)):
-        if _is_current(root / name, kind, fingerprint, listings):
-            for path in (path for path, listing in listings.items() if listing is None):
-                logger.info("There is no file at %s any longer. The run goes on with what it prepared from it.", path)
-            return name
+    listings = _listings(paths)
+    if name := _find(root, kind, fingerprint, listings):
+        for path in (path for path, listing in listings.items() if listing is None):
+            logger.info("There is no file at %s any longer. The run goes on with what it prepared from it.", path)
+        return name
     settings = as_stored(fingerprint)
     name = f"{kind}-{storage.digest([settings, listings])}"
     for folder in (root, root / name):
@@ -188,18 +172,37 @@ def _kept(
     return name
 
 
-def _is_current(folder: epath.Path, kind: str, fingerprint: Fingerprint, listings: dict[str, str | None]) -> bool:
-    try:
-        facts = Folder.open(folder, f"folder of {kind}").facts
-    except DamagedError:  # as one is that is not finished
-        return False
-    if changed_parts(kind, facts["settings"], fingerprint):
-        return False
-    return all(listing in (None, facts["files"][path]) for path, listing in listings.items())
+def _listings(paths: Iterable[str]) -> dict[str, str | None]:
+    return {path: version_of(path) for path in paths}
+
+
+def _find(root: epath.Path, kind: str, fingerprint: Fingerprint, listings: dict[str, str | None]) -> str | None:
+    """The name of a folder that was made from what the fingerprint lists, and from files that have not changed."""
+    for folder in _finished(root, kind):
+        if changed_parts(kind, folder.facts["settings"], fingerprint):
+            continue
+        if all(listing in (None, folder.facts["files"][path]) for path, listing in listings.items()):
+            return folder.path.name
+    return None
+
+
+def _finished(root: epath.Path, kind: str) -> Iterator[Folder]:
+    for path in storage.starting_with(root, f"{kind}-"):
+        with contextlib.suppress(DamagedError):  # as one is that is not finished
+            yield Folder.open(path, f"folder of {kind}")
 
 
 def _folders(root: epath.Path) -> set[str]:
-    return {path.name for path in storage.starting_with(root, f"{EVENTS}-", f"{EXAMPLES}-", f"{HISTORIES}-")}
+    prefixes = (f"{kind}-" for kind in (EVENTS, EXAMPLES, HISTORIES, EMBEDDINGS))
+    return {path.name for path in storage.starting_with(root, *prefixes)}
+
+
+def _in_use(prepared: Prepared) -> set[str]:
+    contents = prepared.contents
+    names = {contents["events"], *contents["examples"].values(), *contents["histories"].values()}
+    if prepared.spec.config.questions:
+        names |= {embeddings_name(prepared.examples_in(name)) for name in contents["examples"].values()}
+    return names
 
 
 def _delete(root: epath.Path, names: Iterable[str]) -> None:
@@ -209,9 +212,10 @@ def _delete(root: epath.Path, names: Iterable[str]) -> None:
             (root / name).rmtree(missing_ok=True)
 
 
-def _prepare_tokens(spec: RunSpec, results: StageResults, prepared: Prepared) -> None:
+def _prepare_tokens(prepared: Prepared, holdout: Holdout) -> None:
     """Refuses to replace a token store that pre-training has started on."""
-    stored, log, holdout = results.facts(TOKENS, STORE_KIND), prepared.log, prepared.holdout
+    spec, results, log = prepared.spec, prepared.results, prepared.log
+    stored = results.facts(TOKENS, STORE_KIND)
     fingerprint = fingerprints.of_tokens(spec, log, holdout)
     changed = "; ".join(changed_parts(TOKENS, stored, fingerprint))
     if not changed:

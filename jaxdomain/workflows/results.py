@@ -15,7 +15,17 @@ from jaxdomain import storage, versions
 from jaxdomain.errors import DamagedError
 from jaxdomain.provenance import Fingerprint, as_stored, differences
 from jaxdomain.saved import KIND, SavedModel
-from jaxdomain.storage.runs import METRICS, MODEL, PREDICTIONS, PRETRAINED, REPORT, TOKENS
+from jaxdomain.storage.runs import (
+    EMBEDDINGS,
+    METRICS,
+    MODEL,
+    PREDICTIONS,
+    PREPARED,
+    PRETRAINED,
+    QUESTIONS,
+    REPORT,
+    TOKENS,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -67,10 +77,24 @@ class StageResults:
 
     def retire(self, first: str) -> None:
         """Moves this result and the later ones aside, the last first, so that none outlives what it was made from."""
+        if first in (TOKENS, PRETRAINED):
+            for folder in self.question_folders():
+                StageResults(folder).retire(MODEL)
+            for embeddings in storage.starting_with(self.folder / PREPARED, EMBEDDINGS):
+                embeddings.rmtree()
         for name in reversed(_ORDER[_ORDER.index(first) :]):
             if (self.folder / name).exists():
                 moved = storage.move_aside(self.folder / name)
-                logger.info("%s is out of date, and was moved to %s.", name, moved.name)
+                logger.info("%s is out of date, and was moved to %s.", self.folder / name, moved.name)
+
+    def remove_drafts(self) -> None:
+        """Deletes what a killed process left half written."""
+        for folder in (self.folder, *self.question_folders()):
+            storage.remove_drafts(folder)
+
+    def question_folders(self) -> list[epath.Path]:
+        """Those of all questions that the run has ever had."""
+        return [path for path in storage.starting_with(self.folder / QUESTIONS, "") if path.is_dir()]
 
 
 def changed_parts(result: str, stored: Any, now: Fingerprint) -> list[str]:

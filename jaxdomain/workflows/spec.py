@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -9,6 +10,7 @@ from jaxdomain import storage
 from jaxdomain.config.durations import microseconds
 from jaxdomain.config.fields import edits_to_match
 from jaxdomain.config.model import MAY_DIFFER, DomainTransformerConfig, ModelConfig, nearest_preset
+from jaxdomain.config.questions import UNNAMED, question_folder
 from jaxdomain.config.recipe import Recipe
 from jaxdomain.config.run import RunConfig
 from jaxdomain.config.settings import Settings
@@ -17,10 +19,12 @@ from jaxdomain.data import ExampleConfig
 from jaxdomain.data.prepared import Labelled
 from jaxdomain.errors import InputError
 from jaxdomain.features.plan import duration
-from jaxdomain.labels import Holdout, read_examples
+from jaxdomain.labels import Examples, Holdout, read_examples
+from jaxdomain.labels.run_split import RunSplit
 from jaxdomain.saved import KIND, SavedModel, load_pretrained
 from jaxdomain.seen import Seen
 from jaxdomain.tables import EventLog
+from jaxdomain.tables.sources import open_sources
 from jaxdomain.tasks import fit_task
 from jaxdomain.tokenizer import DomainTokenizer
 from jaxdomain.workflows.earlier import EarlierRun
@@ -62,6 +66,16 @@ class RunSpec:
         spec._check_origin()
         spec._check_objectives()
         return spec
+
+    def asking(self, name: str) -> Self:
+        """The spec of one question: as if it were the run's `labels`, and its folder the run's."""
+        if name == UNNAMED:
+            return self
+        config = self.config
+        output = os.fspath(question_folder(storage.as_path(config.output), name))
+        config = config.replace(labels=config.questions[name], questions={}, output=output)
+        earlier = None if config.init_from is None else EarlierRun.load(config.init_from, name)
+        return dataclasses.replace(self, config=config, earlier=earlier)
 
     @property
     def origin(self) -> SavedModel | None:
@@ -112,12 +126,26 @@ class RunSpec:
             earlier=tuned.featurizer if tuned else None,
         )
 
-    def read_examples(self, log: EventLog) -> Labelled:
-        """Reads the config's examples, without the valid and test ones that the model it starts from has seen."""
+    def read_examples(self, log: EventLog, split: RunSplit | None = None) -> Examples:
+        """Reads the examples of the config's `labels`. If they have no split of their own, they take this one."""
         labels = self.config.labels
         assert labels is not None
-        examples = read_examples(None, log, labels)
-        holdout = Holdout.of(log, examples)
+        if labels.is_in_log and not log.sources:  # a prepared log has only its fields
+            sources = open_sources(self.config.events.source, log.schema, log.parsing, log.dimensions)
+            log = dataclasses.replace(log, sources=sources)
+        return read_examples(None, log, labels, run_split=split)
+
+    def label(self, log: EventLog, examples: Examples, holdout: Holdout | None = None) -> Labelled:
+        """Leaves out the valid and test examples that a model to start from has seen, and fits the task on the rest.
+
+        `holdout` is that of a run with questions, which has learned from all else. By default it is the examples' own.
+        """
+        labels = self.config.labels
+        assert labels is not None
+        if holdout is None:
+            holdout = Holdout.of(log, examples)
+        else:
+            examples = Seen.of_events(log, holdout).leave_out(log, examples, "the run's pre-training", _remedy(holdout))
         if self.seen is not None:
             key = "init_from" if self.earlier else "finetune.pretrained"
             remedy = f"Remove {key} to train anew, hold out the users that it held out, or add later cutoffs."
@@ -159,6 +187,14 @@ class RunSpec:
         has_weight = any(weight for _, weight in self.config.pretrain.objectives)
         if self.base is None and not (self.objectives or has_weight):
             raise InputError(NO_OBJECTIVE)
+
+
+def _remedy(holdout: Holdout) -> str:
+    """The ways out for a question whose valid or test examples the run has learned from."""
+    anew = "run the config with another output, which pre-trains anew and hides what all its questions need."
+    if holdout.split is None:
+        return f"This run had no labels when it pre-trained, so it held nothing out. To ask this question, {anew}"
+    return f"Remove any split column and split keys from this question, so that it takes the run's split, or {anew}"
 
 
 def _model_keys(saved: SavedModel, like: ModelConfig) -> dict[str, Any]:

@@ -23,7 +23,7 @@ from jaxdomain.scoring.pretrained import Forecasts
 from jaxdomain.tables import EventLog
 from jaxdomain.tokenizer.unseen import unseen_shares, unseen_warnings
 from jaxdomain.workflows.next_events import rank_next_events
-from jaxdomain.workflows.prepare import Prepared
+from jaxdomain.workflows.prepared import Prepared
 
 _MAX_CUTOFFS = 5000
 _ACTIVE_PERIODS = 3

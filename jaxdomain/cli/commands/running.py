@@ -45,6 +45,12 @@ def _run(config: RunConfig, until: Any = None, synthetic: bool = False) -> None:
     if metrics is None:
         print(f"The results are in {config.output}.")
         return
+    if config.questions:
+        for name, own in metrics.items():
+            print(f"{name}: ", end="")
+            print_verdict(own)
+        print(f"The models are in {config.output}/questions, and the list of reports is {config.output}/index.html.")
+        return
     print_verdict(metrics)
     model = "pretrained" if config.labels is None else "model"
     print(f"The model is {config.output}/{model}, and the report is {config.output}/report.html.")

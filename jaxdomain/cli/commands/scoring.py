@@ -1,6 +1,6 @@
 """The commands that put a model to work: `predict`, `embed`, `surprise`, `forecast` and `recommend`."""
 
-from jaxdomain.cli.arguments import Accept, DistributedFlags, Events, Model, ParsingFlags, from_flags
+from jaxdomain.cli.arguments import Accept, DistributedFlags, Events, Model, ParsingFlags, QuestionNames, from_flags
 from jaxdomain.config.tables import Parsing
 from jaxdomain.config.training import DistributedConfig
 
@@ -12,6 +12,7 @@ def predict(
     output: str,
     parsing: ParsingFlags,
     accept: Accept,
+    question: QuestionNames,
     examples: str | None = None,
     features: str | None = None,
     cutoff: str | None = None,
@@ -21,7 +22,7 @@ def predict(
     cluster: str | None = None,
     distributed: DistributedFlags = {},  # noqa: B006 (tyro makes its own)
 ) -> None:
-    """Writes scores.
+    """Writes scores. MODEL may be the folder of a run, which gives score_NAME for each of its questions.
 
     Args:
         output: A .parquet or .csv file, or a folder/ for a file for each partition. The drift report goes beside it.
@@ -39,7 +40,7 @@ def predict(
 
     request = Request(events, examples, features, cutoff, since, from_flags(Parsing, parsing), accept)
     delivery = Delivery(output, strict, cluster, from_flags(DistributedConfig, distributed))
-    score_files(model, Scores(reasons), request, delivery)
+    score_files(model, Scores(reasons), request, delivery, question)
 
 
 def embed(
