@@ -13,6 +13,7 @@ from jaxdomain.tasks import Metric, Task
 NUM_DRAWS = 1000
 MIN_USERS = 10  # with fewer, a bootstrap's interval is far too narrow
 _BLOCK_CELLS = 500_000
+_BLOCK_DRAWS = 16  # enough to share a sort of the scores, and few enough to stay in the processor's cache
 
 
 @dataclasses.dataclass(frozen=True)
@@ -131,7 +132,7 @@ def _draw_users(users: np.ndarray, num_draws: int) -> Iterator[np.ndarray]:
     """How often each example is in each draw, in blocks of [draws, N] that stay small."""
     distinct, user = np.unique(users, return_inverse=True)
     rng = np.random.default_rng(0)
-    block = max(1, _BLOCK_CELLS // len(users))
+    block = max(1, min(_BLOCK_DRAWS, _BLOCK_CELLS // len(users)))
     for start in range(0, num_draws, block):
         picks = rng.integers(len(distinct), size=(min(block, num_draws - start), len(distinct)))
         picks += len(distinct) * np.arange(len(picks))[:, None]  # so that one count serves all draws

@@ -34,7 +34,7 @@ class Tested(Record):
         if interval is None:
             return None
         return cls(
-            question=metrics["question"],
+            question=metrics.get("question"),
             metric=name,
             value=metrics["test"][name],
             interval=interval,

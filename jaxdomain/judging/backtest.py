@@ -96,7 +96,7 @@ def backtest(
         cases=cases_of(scorer, log, examples, scores),
         warnings=list(drift["warnings"]),
         title="Backtest",
-        question=tested.question if tested else in_a_sentence(config, task, log.schema.user),
+        question=tested.question if tested and tested.question else in_a_sentence(config, task, log.schema.user),
     )
     metrics = assess_backtest(ScoredExamples.of(task, examples, scores, history_lengths), description, tested)
     return metrics | {"drift": plain(drift)}, predictions
@@ -109,9 +109,17 @@ def backtest_files(
     folder = storage.as_path(output)
     _check_output(folder)
     scorer, tables = open_inputs(model, events, [folder / name for name in _FILES], labels, features)
+    if TESTED not in scorer.saved.statistics and (tested := _tested_in_run(storage.as_path(model))):
+        scorer.saved.statistics[TESTED] = tested.model_dump()
     metrics, predictions = backtest(scorer, tables, labels, features, **options)
     write_report(metrics, folder, predictions)
     return metrics
+
+
+def _tested_in_run(model: epath.Path) -> Tested | None:
+    """The test in the report beside a run's model. A run moves its report aside whenever its model changes."""
+    metrics = _read_metrics(model.parent / METRICS) if model.name == MODEL else {}
+    return Tested.of(metrics, last_cutoff=None) if "train" in metrics.get("splits", ()) else None
 
 
 def _labels_config(scorer: Scorer, parsing: Parsing | None, columns: dict[str, str]) -> LabelsConfig:
@@ -138,7 +146,7 @@ def _first_new_moment(saved: SavedModel, tested: Tested | None, log: EventLog) -
         last = max(last, tested.last_cutoff)
     if last in (NEVER, ALWAYS):
         raise InputError("This model has no record of how far it has learned. Give --since DATE, or --labels.")
-    start = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC if log.zoned else None)
+    start = datetime.datetime(1970, 1, 1, tzinfo=None if log.clock == "naive" else datetime.UTC)
     return start + datetime.timedelta(seconds=last // SECOND + 1)
 
 
@@ -184,14 +192,15 @@ def _check_output(folder: epath.Path) -> None:
     if any((folder / name).exists() for name in (PREPARED, TOKENS, CHECKPOINTS)) or storage.kind_of(folder / MODEL):
         raise InputError(f"{folder} is a run, with a report of its own. {remedy}")
     present = [name for name in _FILES if (folder / name).exists()]
-    if present and not _is_of_a_backtest(folder / METRICS):
+    is_of_a_backtest = {"verdict", "drift"} <= _read_metrics(folder / METRICS).keys()  # only that has a drift report
+    if present and not is_of_a_backtest:
         raise InputError(f"{folder} has a {present[0]} that is not a backtest's. {remedy}")
 
 
-def _is_of_a_backtest(path: epath.Path) -> bool:
-    """Whether this is a backtest's metrics.json. Only that has a drift report."""
+def _read_metrics(path: epath.Path) -> dict[str, Any]:
+    """The content of a metrics.json, or nothing if there is no such file."""
     try:
         metrics = json.loads(path.read_bytes())
     except (FileNotFoundError, ValueError):
-        return False
-    return isinstance(metrics, dict) and {"verdict", "drift"} <= metrics.keys()
+        return {}
+    return metrics if isinstance(metrics, dict) else {}

@@ -199,7 +199,8 @@ class _Tables:
         """The examples that `find` gives, with the wanted features and the config's segments from either table."""
         segments = self.subject.config.segments
         in_tables = segment_columns(segments, self.given, self.subject.reserved_columns(self.log), self.log)
-        columns: WantedFeatures = wanted | {name: "categorical" for name in in_tables if name not in wanted}
+        as_categories: WantedFeatures = {name: "categorical" for name in in_tables if name not in wanted}
+        columns = {**wanted, **as_categories}
         examples, found = find(self.examples, columns, self.log)
         if self.features is not None and not self.features_are_keyed:
             found = append_features(found, read_table(self.features, Roles(), wanted, self.log, self.subject.config))
