@@ -1,14 +1,12 @@
 """A model in use, on the card log: python benchmarks/living.py DATA_DIR [CASE ...]
 
-Finished runs under --output are reused. `one` needs --release, a checkout of the release to compare with.
+Finished runs under --output are reused.
 """
 
 import argparse
 import datetime
 import json
 import pathlib
-import subprocess
-import sys
 import time
 from collections.abc import Callable
 
@@ -20,22 +18,12 @@ import jaxdomain as jd
 
 Figures = dict[str, object]
 
-RELEASED_PREDICT = """
-import sys, time, numpy, polars, jaxdomain
-scorer, (events, examples), times = jaxdomain.load(sys.argv[1]), map(polars.read_parquet, sys.argv[2:]), []
-for _ in range(21):
-    start = time.process_time()
-    scorer.predict(events, examples)
-    times.append(time.process_time() - start)
-print(numpy.median(times))
-"""
-
 
 class Cards:
     """Split by time. The earlier run has the log as it stood when today's valid examples begin."""
 
-    def __init__(self, data: pathlib.Path, folder: pathlib.Path, release: pathlib.Path | None) -> None:
-        self.folder, self.release, self.config = folder, release, shipped_config(data, "birmingham_cards")
+    def __init__(self, data: pathlib.Path, folder: pathlib.Path) -> None:
+        self.folder, self.config = folder, shipped_config(data, "birmingham_cards")
         self.events, labels = (pl.read_parquet(each.path) for each in (self.config.events, self.config.labels))
         self.labels, self.user, self.time = labels.drop("split"), self.config.events.user, self.config.events.time
 
@@ -69,27 +57,6 @@ class Cards:
     def test(self) -> pl.DataFrame:
         tested = pl.read_parquet(self.run("anew") / "predictions.parquet").filter(split="test")
         return self.labels.join(tested, [self.user, "cutoff"], "semi", maintain_order="left")
-
-    def one(self) -> Figures:
-        """The median CPU milliseconds for the card whose number of events is nearest 364."""
-        user = self.events[self.user].value_counts().sort((pl.col("count") - 364).abs(), self.user)[0, 0]
-        own, model = self.events.filter(pl.col(self.user) == user), self.run("anew") / "model"
-        cutoff, events = str(own[self.time].max() + datetime.timedelta(1)), own.to_dicts()
-        examples = self.labels.filter(pl.col(self.user) == user)[:1].with_columns(cutoff=pl.lit(cutoff))
-        figures: Figures = {"events": len(own)}
-        asked = events, cutoff, examples.row(0, named=True)
-        command("export", model, "--output", export := self.folder / "export")
-        for name, path in (("JAX", model), ("PyTorch", export)):
-            scorer = jd.load(path)
-            error = scorer.score_one(*asked)["score"] - scorer.predict(own, examples)["score"][0]
-            seconds = np.median([timed(scorer.score_one, *asked) for _ in range(200)])
-            figures[name] = {"ms": 1000 * seconds, "against predict, in millionths": 1e6 * abs(error)}
-        brief = "--pretrain.max-steps", 1, "--finetune.max-steps", 1, "--finetune.head-first-steps", 1
-        command("finetune", save_config(self.config, self.folder / "release"), *brief, source=self.release)
-        own.write_parquet(file := self.folder / "one.parquet")
-        examples.write_parquet(example_file := self.folder / "example.parquet")
-        line = sys.executable, "-c", RELEASED_PREDICT, self.folder / "release" / "model", file, example_file
-        return figures | {"the release's predict, ms": 1000 * float(subprocess.check_output(line, cwd=self.release))}
 
     def reasons(self) -> Figures:
         """Their cost; and how far a score moves without the events of its first reason, or as many random ones."""
@@ -129,10 +96,9 @@ def main() -> None:
     parser.add_argument("data", type=pathlib.Path)
     parser.add_argument("cases", nargs="*", default=["refresh", "reasons"])
     parser.add_argument("--output", type=pathlib.Path, default="runs/living")
-    parser.add_argument("--release", type=pathlib.Path, required="one" in sys.argv)
     options = parser.parse_args()
     options.output.mkdir(parents=True, exist_ok=True)
-    cards = Cards(options.data.resolve(), options.output.resolve(), options.release)
+    cards = Cards(options.data.resolve(), options.output.resolve())
     for case in options.cases:
         rounded = json.loads(json.dumps(getattr(cards, case)()), parse_float=lambda text: round(float(text), 4))
         print(json.dumps({"case": case} | rounded), flush=True)

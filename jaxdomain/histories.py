@@ -139,6 +139,8 @@ def pad(values: np.ndarray, length: int, dtype: type) -> np.ndarray:
 
 def search_sorted_runs(values: np.ndarray, low: np.ndarray, high: np.ndarray, limits: np.ndarray) -> np.ndarray:
     """For each sorted run `values[low:high]`, the index of its first value that is not below the limit."""
+    if np.shape(low) == np.shape(high) == np.shape(limits) == (1,):
+        return low + values[low[0] : high[0]].searchsorted(limits)
     found = low + np.zeros(np.shape(limits), np.int64)
     longest = int(np.max(high - low, initial=0))
     for bit in reversed(range(longest.bit_length())):  # one binary search for each run, all at once

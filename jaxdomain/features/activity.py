@@ -5,6 +5,7 @@ for a short log the hours, minutes or seconds, in which anything happened.
 """
 
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -16,12 +17,13 @@ from jaxdomain.features.timelines import Timelines, changes
 PERIODS = 12
 PERIOD_DECAY = 0.8
 SEASON = 84 * DAY
+_PERIOD_WEIGHTS = [np.float64(PERIOD_DECAY**back) for back in range(PERIODS)]
 
 
 def activity(plan: SummaryPlan, events: Timelines, visits: Timelines) -> Summaries:
     """Summarises the times of a history. `visits` has the first event of each visit."""
     units = plan.units
-    moments = events.only(np.flatnonzero(events.is_first | changes(events.times)))
+    moments = events.where(events.is_first | changes(events.times))
     yield Summary(f"{units} since first event", events.tenure / plan.unit, topic=Topic.RECENCY)
     yield Summary("visits", visits.count)
     yield Summary(f"share of {units} with a visit", visits.count / (events.tenure / plan.unit + 1))
@@ -48,7 +50,7 @@ def tenure_share(plan: SummaryPlan, events: Timelines, window: int) -> np.ndarra
 
 
 def _gaps(plan: SummaryPlan, visits: Timelines) -> Summaries:
-    later = np.flatnonzero(~visits.is_first)
+    (later,) = (~visits.is_first).nonzero()
     gaps = visits.only(later)
     lengths = (visits.times[later] - visits.times[later - 1]) / plan.unit
     mean, std = gaps.mean_and_std(lengths)
@@ -85,10 +87,10 @@ def _windows(plan: SummaryPlan, events: Timelines, visits: Timelines) -> Summari
 def _empty_periods(plan: SummaryPlan, visits: Timelines) -> Summaries:
     for period in plan.periods:
         edges = [visits.ends, *(visits.since(back * period) for back in range(1, PERIODS + 1))]
-        empty = np.array([0.3])  # a prior that keeps a short history away from 0 and 1
-        total = np.array([1.0])
+        empty: Any = 0.3  # a prior that keeps a short history away from 0 and 1
+        total: Any = 1.0
         for back, (stop, start) in enumerate(pairwise(edges)):
-            weight = PERIOD_DECAY**back * (back * period < visits.tenure)
+            weight = _PERIOD_WEIGHTS[back] * (back * period < visits.tenure)
             empty = empty + weight * (start == stop)
             total = total + weight
         yield Summary(f"share of recent periods of {duration(period)} without a visit", empty / total)

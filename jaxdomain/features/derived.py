@@ -1,8 +1,8 @@
 """The features that come from the log, for every example, a shard at a time."""
 
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from itertools import islice
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import polars as pl
@@ -10,6 +10,7 @@ import polars as pl
 from jaxdomain.config.durations import DAY, HOUR
 from jaxdomain.features.history import MAX_SUMMARIES, summarise
 from jaxdomain.features.newest import LAST, categories_of
+from jaxdomain.features.one_timeline import OneTimeline
 from jaxdomain.features.plan import MAX_FOLLOWED, SummaryPlan, quoted
 from jaxdomain.features.summary import Description, Summaries, Summary, Topic
 from jaxdomain.features.timelines import Timelines
@@ -20,6 +21,7 @@ from jaxdomain.schema import Field, vector_fields
 from jaxdomain.tables import EventLog
 from jaxdomain.tables.calendar import calendar_part
 from jaxdomain.tables.coded import Coded
+from jaxdomain.tables.columns import Columns
 from jaxdomain.tables.log import in_table
 from jaxdomain.tables.sources import dtype_of
 
@@ -30,15 +32,24 @@ _NUMERALS = tuple(map(str, range(13)))
 class _Block(NamedTuple):
     """Some of the examples, with the events that they see."""
 
-    rows: np.ndarray
+    rows: Any
+    """Their indices, or the index of the one example of a `OneTimeline`."""
     events: Timelines
-    fields: pl.DataFrame
+    fields: Columns
 
     @classmethod
     def without_events(cls, rows: np.ndarray, now: np.ndarray, fields: Mapping[str, Field]) -> "_Block":
         nowhere = np.zeros_like(rows)
         events = Timelines(owners=np.zeros(0, np.int64), times=np.zeros(0), starts=nowhere, ends=nowhere, now=now)
-        return cls(rows, events, pl.DataFrame(schema={name: dtype_of(field) for name, field in fields.items()}))
+        frame = pl.DataFrame(schema={name: dtype_of(field) for name, field in fields.items()})
+        return cls(rows, events, Columns(frame))
+
+    def alone(self) -> "_Block":
+        """A block of one example in the form that is quickest to summarise."""
+        own = slice(self.events.starts[0], self.events.ends[0])
+        times = self.events.times[own]
+        fields = self.fields if len(times) == len(self.events.times) else Columns(self.fields.frame[own])
+        return _Block(self.rows[0], OneTimeline(times, self.events.now[0]), fields)
 
 
 class _Derived(NamedTuple):
@@ -62,20 +73,37 @@ def derive_arrays(
 ) -> dict[str, np.ndarray]:
     """The derived features in float32, with a category as its place in `derived_categories`, and NaN where missing."""
     columns: dict[str, np.ndarray] = {}
+    with np.errstate(all="ignore"):  # 0 / 0 is how a summary of nothing comes out as missing
+        for name, rows, values in _derive_all(plan, log, examples):
+            if wanted is None or name in wanted:
+                if name not in columns:
+                    columns[name] = np.empty(len(examples), np.float32)
+                columns[name][rows] = values
+    return {name: _without_infinities(values) for name, values in columns.items()}
+
+
+def derive_one(plan: SummaryPlan | None, log: EventLog, example: Examples, names: Iterable[str]) -> np.ndarray:
+    """What `derive_arrays` gives for a single example, as one row with these features."""
+    with np.errstate(all="ignore"):
+        found = {name: value for name, _, value in _derive_all(plan, log, example)}
+        return _without_infinities(np.array([found[name] for name in names], np.float32))
+
+
+def _derive_all(plan: SummaryPlan | None, log: EventLog, examples: Examples) -> Iterator[tuple[str, Any, Any]]:
+    """For one block after another: each feature's name, the block's rows, and their values."""
     candidates = {name: Coded.of(as_text(examples.features[name])) for name in plan.candidates} if plan else {}
     for block in _blocks(log, examples):
+        block = block.alone() if len(block.rows) == 1 else block
         cutoffs = examples.cutoffs[block.rows]
         cutoffs = np.where(cutoffs == NO_CUTOFF, block.events.now, cutoffs)
         own = {name: values.with_codes(values.codes[block.rows]) for name, values in candidates.items()}
-        with np.errstate(all="ignore"):  # 0 / 0 is how a summary of nothing comes out as missing
-            for each in _derive_block(plan, block, own, cutoffs):
-                if wanted is None or each.name in wanted:
-                    if each.name not in columns:
-                        columns[each.name] = np.empty(len(examples), np.float32)
-                    columns[each.name][block.rows] = each.summary.values
-    for values in columns.values():
-        values[np.isinf(values)] = np.nan  # a ratio to zero
-    return columns
+        for each in _derive_block(plan, block, own, cutoffs):
+            yield each.name, block.rows, each.summary.values
+
+
+def _without_infinities(values: np.ndarray) -> np.ndarray:
+    values[np.isinf(values)] = np.nan  # a ratio to zero
+    return values
 
 
 def describe(plan: SummaryPlan | None) -> dict[str, Description]:
@@ -136,7 +164,7 @@ def newest_fields(log: EventLog, examples: Examples) -> dict[str, pl.Series]:
 def _last_values(block: _Block, field: str, back: int) -> pl.Series:
     """Each example's value in the event that is `back` from its end; null if there is no such event."""
     places = pl.Series(block.events.ends - back).scatter(np.flatnonzero(block.events.count < back), None)
-    return block.fields[field].gather(places)
+    return block.fields.frame[field].gather(places)
 
 
 def _blocks(log: EventLog, examples: Examples) -> Iterator[_Block]:
@@ -158,7 +186,7 @@ def _blocks(log: EventLog, examples: Examples) -> Iterator[_Block]:
             starts, ends = examples.locate(shard, rows)
             times = shard.times.astype(np.float64)
             last_times = np.append(times, np.nan)[np.where(ends > starts, ends - 1, -1)]
-            yield _Block(rows, Timelines(shard.owners, times, starts, ends, now(rows, last_times)), shard.fields)
+            yield _Block(rows, Timelines(shard.owners, times, starts, ends, now(rows, last_times)), shard.columns)
 
 
 def _derive_block(
@@ -167,11 +195,14 @@ def _derive_block(
     for summary in _of_cutoffs(block.events, cutoffs):
         yield _Derived(None, None, summary.name, summary)
     for part in plan.parts if plan else ():
-        rows = np.flatnonzero(in_table(block.fields, part.table))
-        fields = block.fields[rows] if part.table else block.fields
+        events, fields = block.events, block.fields
+        if part.table is not None:
+            rows = np.flatnonzero(in_table(fields.frame, part.table))
+            events, fields = events.only(rows), Columns(fields.frame[rows])
+        prefix = part.prefix
         derived = (
-            _Derived(part.table, field, part.prefix + summary.name, summary)
-            for field, summaries in summarise(part.plan, block.events.only(rows), fields, candidates)
+            _Derived(part.table, field, prefix + summary.name, summary)
+            for field, summaries in summarise(part.plan, events, fields, candidates)
             for summary in summaries
         )
         yield from islice(derived, MAX_SUMMARIES)
@@ -181,8 +212,9 @@ def _of_cutoffs(events: Timelines, cutoffs: np.ndarray) -> Summaries:
     """The features that every model has, with or without a plan."""
     yield Summary("days since last event", (cutoffs - events.last(events.times)) / DAY, topic=Topic.RECENCY)
     yield Summary("events", events.count)
-    times = np.nan_to_num(cutoffs).astype(np.int64)
+    is_missing = np.isnan(cutoffs)
+    times = np.where(is_missing, 0, cutoffs).astype(np.int64)
     for part in ("month", "weekday", "day of year", "day of month"):
-        values = np.where(np.isnan(cutoffs), np.nan, calendar_part(times, part))
+        values = np.where(is_missing, np.nan, calendar_part(times, part))
         yield Summary(f"{part} of cutoff", values, topic=Topic.CALENDAR)
     yield Summary("hour of cutoff", cutoffs % DAY / HOUR, topic=Topic.CALENDAR)

@@ -17,13 +17,14 @@ from jaxdomain.features.derived import (
     as_series,
     derive,
     derive_arrays,
+    derive_one,
     derived_categories,
     describe,
     newest_fields,
 )
 from jaxdomain.features.history import MAX_SUMMARIES
 from jaxdomain.features.plan import SummaryPlan
-from jaxdomain.features.scaling import MAX_CATEGORIES, MAX_ITEMS, Scaler, Vocabulary
+from jaxdomain.features.scaling import MAX_CATEGORIES, MAX_ITEMS, RowScaler, Scaler, Vocabulary
 from jaxdomain.features.summary import Description
 from jaxdomain.labels import NO_CUTOFF, Examples, FeatureKind, Holdout
 from jaxdomain.record import Record
@@ -154,6 +155,8 @@ class Featurizer(Record):
     def features(self, log: EventLog, examples: Examples) -> Features:
         """Gives what `encode(compute(...))` does, without the frame in between."""
         columns = {name: self._plain(name, column) for name, column in self._given_columns(examples).items()}
+        if len(examples) == 1:
+            return self._of_one(columns, log, examples)
         categories = derived_categories(self.plan)
         for name, values in derive_arrays(self.plan, log, examples, self._derived).items():
             columns[self.prefix + name] = as_coded(name, values, categories[name]) if name in categories else values
@@ -183,6 +186,29 @@ class Featurizer(Record):
         for place, name in enumerate(self.categorical_names):
             categorical[:, place] = self.vocabularies[name].encode(column(name))
         return Features(numeric, categorical)
+
+    def _of_one(self, given: dict[str, Any], log: EventLog, example: Examples) -> Features:
+        """Scales all numbers of one example at once, since a call for each would take longer than deriving them."""
+        numbers, categories = self._derived_by_kind
+        derived = derive_one(self.plan, log, example, [*numbers, *categories])
+        raw = np.concatenate([*(given[name] for name in given if name in self.scalers), derived[: len(numbers)]])
+
+        coded = [given[name] for name in given if name in self.vocabularies]
+        places = derived[len(numbers) :, None]
+        coded += [as_coded(name, place, categories[name]) for name, place in zip(categories, places, strict=True)]
+        ids = [self.vocabularies[name].encode(each) for name, each in zip(self.categorical_names, coded, strict=True)]
+        return Features(self._row_scaler.encode(raw)[None], np.array(ids, np.int32).reshape(1, -1))
+
+    @functools.cached_property
+    def _row_scaler(self) -> RowScaler:
+        return RowScaler([self.scalers[name] for name in self.numeric_names])
+
+    @functools.cached_property
+    def _derived_by_kind(self) -> tuple[list[str], dict[str, tuple[str, ...]]]:
+        """The derived numbers, and the derived categorical features with their categories."""
+        categories = derived_categories(self.plan)
+        numbers = [name for name in self._derived if name not in categories]
+        return numbers, {name: categories[name] for name in self._derived if name in categories}
 
     @functools.cached_property
     def _derived(self) -> dict[str, None]:

@@ -4,64 +4,67 @@ from collections.abc import Iterator, Mapping
 from itertools import pairwise
 
 import numpy as np
-import polars as pl
 
 from jaxdomain.features.activity import PERIODS, activity, tenure_share
 from jaxdomain.features.newest import newest
 from jaxdomain.features.plan import MAX_SHARES, SummaryPlan, duration, quoted
 from jaxdomain.features.summary import FieldSummaries, Summaries, Summary
-from jaxdomain.features.timelines import Timelines, changes, pair_keys
+from jaxdomain.features.timelines import Timelines, changes
 from jaxdomain.schema import main_amount
 from jaxdomain.tables.coded import Coded
+from jaxdomain.tables.columns import Columns
 
 MAX_SUMMARIES = 500
 
 
 def summarise(
-    plan: SummaryPlan, events: Timelines, fields: pl.DataFrame, candidates: Mapping[str, Coded]
+    plan: SummaryPlan, events: Timelines, fields: Columns, candidates: Mapping[str, Coded]
 ) -> Iterator[FieldSummaries]:
     """All summaries of one table's events, in order of priority."""
-    visit_starts = np.flatnonzero(events.is_first | changes(np.floor(events.times / plan.unit)))
-    coded = {name: Coded.of(fields[name]) for name, field in plan.fields.items() if not field.is_numeric}
+    (visit_starts,) = (events.is_first | changes(np.floor(events.times / plan.unit))).nonzero()
+    coded = {name: fields.coded(name) for name, field in plan.fields.items() if not field.is_numeric}
     main = main_amount(plan.fields)
 
     yield FieldSummaries(None, activity(plan, events, events.only(visit_starts)))
     if main is not None:
-        yield FieldSummaries(main, _volume(plan, events, fields[main], visit_starts))
+        yield FieldSummaries(main, _volume(plan, events, main, fields.numbers(main), visit_starts))
     for name, field in plan.fields.items():
         if field.type == "amount":
-            yield FieldSummaries(name, _amount(events, fields[name], plan.windows if name == main else [plan.recent]))
+            windows = plan.windows if name == main else [plan.recent]
+            yield FieldSummaries(name, _amount(events, fields.numbers(name), quoted(name), windows))
         elif not field.is_numeric:
             yield FieldSummaries(name, _variety(plan, events, coded[name]))
         elif field.per is None:
-            yield FieldSummaries(name, _number(plan, events, fields[name].to_numpy(), quoted(name)))
+            yield FieldSummaries(name, _number(plan, events, fields.numbers(name), quoted(name)))
     for name in plan.per:
-        yield FieldSummaries(name, _per_category(plan, events, fields[name], coded[str(plan.fields[name].per)]))
+        units = coded[str(plan.fields[name].per)]
+        yield FieldSummaries(name, _per_category(plan, events, name, fields.numbers(name), units))
     for name in plan.shares:
         yield FieldSummaries(name, _shares(plan, events, coded[name]))
     if plan.newest:
         yield from newest(plan, events, fields, coded, candidates)
 
 
-def _amount(events: Timelines, column: pl.Series, windows: list[int]) -> Summaries:
-    name = quoted(column.name)
-    known, values = events.known(column.to_numpy())
+def _amount(events: Timelines, amounts: np.ndarray, name: str, windows: list[int]) -> Summaries:
+    known, values = events.known(amounts)
     sum_before = known.sums(values)
     total = sum_before(known.ends)
     yield from _levels(known, values, name)
     yield Summary(f"sum of {name}", total)
-    yield Summary(f"share of zero {name}", known.only(np.flatnonzero(values == 0)).count / known.count)
-    negative = np.flatnonzero(values < 0)
-    outflow = known.only(negative).total(-values[negative])
+    yield Summary(f"share of zero {name}", known.where(values == 0).count / known.count)
+    negative = values < 0
+    outflow = known.where(negative).total(-values[negative])
     yield Summary(f"negative share of {name}", outflow / (total + 2 * outflow))
     for window in windows:
         yield Summary(f"sum of {name} in last {duration(window)}", total - sum_before(known.since(window)))
 
 
-def _volume(plan: SummaryPlan, events: Timelines, column: pl.Series, visit_starts: np.ndarray) -> Summaries:
+def _volume(
+    plan: SummaryPlan, events: Timelines, field: str, amounts: np.ndarray, visit_starts: np.ndarray
+) -> Summaries:
     """How an amount's volume moves and how steady it is. Signs are dropped: a ratio of net sums would mean little."""
-    name = f"{quoted(column.name)} volume"
-    values = np.abs(np.nan_to_num(column.to_numpy()))
+    name = f"{quoted(field)} volume"
+    values = np.fmax(np.abs(amounts), 0)  # which makes a missing one 0
     sum_before = events.sums(values)
     total = sum_before(events.ends)
     recent = {window: total - sum_before(events.since(window)) for window in plan.windows}
@@ -130,11 +133,10 @@ def _levels(events: Timelines, values: np.ndarray, name: str) -> Summaries:
     yield Summary(f"std of {name}", std)
 
 
-def _per_category(plan: SummaryPlan, events: Timelines, column: pl.Series, categories: Coded) -> Summaries:
+def _per_category(plan: SummaryPlan, events: Timelines, field: str, values: np.ndarray, categories: Coded) -> Summaries:
     """Summarises a number once for each category that gives it its unit."""
-    values = column.to_numpy()
-    for category, rows in _rows_of(categories, plan.per[column.name]):
-        name = f"{quoted(column.name)} for {quoted(category)}"
+    for category, rows in _rows_of(categories, plan.per[field]):
+        name = f"{quoted(field)} for {quoted(category)}"
         own = events.only(rows)
         yield Summary(f"events of {name}", own.count, category)
         yield Summary(f"events of {name} in last {duration(plan.late)}", own.count_within(plan.late), category)
@@ -144,9 +146,7 @@ def _per_category(plan: SummaryPlan, events: Timelines, column: pl.Series, categ
 
 def _variety(plan: SummaryPlan, events: Timelines, column: Coded) -> Summaries:
     name = quoted(column.name)
-    _, rows = np.unique(pair_keys(events.owners, column.codes), return_index=True)
-    rows = np.sort(rows)
-    novelties = events.only(rows[column.codes[rows] >= 0])
+    novelties = events.novelties(column.codes)
     yield Summary(f"distinct {name}", novelties.count)
     yield Summary(f"distinct {name} per event", novelties.count / events.count)
     yield Summary(f"new {name} in last {duration(plan.recent)}", novelties.count_within(plan.recent))

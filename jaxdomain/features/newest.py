@@ -1,19 +1,17 @@
 """Summaries of the newest few events, and of how often and how lately the user had their values."""
 
 import dataclasses
-import functools
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
-import polars as pl
 
 from jaxdomain.features.plan import SummaryPlan, quoted, what_recurs
 from jaxdomain.features.popularity import Popularity
 from jaxdomain.features.summary import FieldSummaries, Summaries, Summary
-from jaxdomain.features.timelines import Timelines, changes, pair_keys
-from jaxdomain.histories import search_sorted_runs
+from jaxdomain.features.timelines import Timelines, changes
 from jaxdomain.tables.coded import Coded
+from jaxdomain.tables.columns import Columns
 
 LAST = {1: "last", 2: "2nd last", 3: "3rd last"}
 SPANS = (3, 10)  # in events
@@ -37,19 +35,22 @@ class _Measure(NamedTuple):
 def newest(
     plan: SummaryPlan,
     events: Timelines,
-    fields: pl.DataFrame,
+    fields: Columns,
     coded: Mapping[str, Coded],
     candidates: Mapping[str, Coded],
 ) -> Iterator[FieldSummaries]:
     """The summaries of the newest events. `candidates` has each example's value for each of `plan.candidates`."""
     numbers = [name for name, field in plan.fields.items() if field.is_numeric and field.per is None]
     numbers.sort(key=lambda name: plan.fields[name].type != "amount")
+    measured = {
+        name: _measure(plan, name, fields.numbers(name)) for name in plan.fields if plan.fields[name].is_numeric
+    }
     outcomes = list(_outcomes(plan, coded))
 
     yield FieldSummaries(None, _pace(plan, events))
     for name, popularity in plan.popularity.items():
         own_numbers = [number for number, field in plan.fields.items() if field.per == name]
-        measures = [_measure(plan, fields[number]) for number in (own_numbers + numbers)[:MAIN_NUMBERS]]
+        measures = [measured[number] for number in (own_numbers + numbers)[:MAIN_NUMBERS]]
         measures += [outcome for outcome in outcomes if outcome.field != name]
         lookup = _Lookup(plan, events, coded[name], popularity, measures)
         if name in candidates:
@@ -61,15 +62,15 @@ def newest(
             measures = []
         else:
             what = f"first word of {quoted(name)}"
-            measures = [_measure(plan, fields[number]) for number in numbers[:1]]
-        lookup = _Lookup(plan, events, what_recurs(fields[name]), popularity, measures)
+            measures = [measured[number] for number in numbers[:1]]
+        lookup = _Lookup(plan, events, what_recurs(fields, name, plan.fields[name]), popularity, measures)
         yield FieldSummaries(name, lookup.of_last_event(what))
     for name, categories in plan.small.items():
         yield FieldSummaries(name, _last_categories(events, coded[name], categories))
     for outcome in outcomes:
         yield FieldSummaries(outcome.field, _recent_means(events, outcome))
     for place, name in enumerate(numbers):
-        yield FieldSummaries(name, _number(plan, events, fields[name], place))
+        yield FieldSummaries(name, _number(plan, events, fields.numbers(name), measured[name], place))
 
 
 def categories_of(plan: SummaryPlan) -> dict[str, tuple[str, ...]]:
@@ -101,10 +102,12 @@ class _Lookup:
         events = self.events
         last = self.column.with_codes(np.fmax(events.last(self.column.codes), -1).astype(np.int64))
         yield from self._past(f"same {name}", last, np.maximum(events.ends - 1, events.starts), is_last_event=True)
-        yield Summary(f"run of same {name}", np.where(last.codes < 0, np.nan, _run(events, changes(self._keys))))
+        run = _run(events, events.is_first | changes(self.column.codes))
+        yield Summary(f"run of same {name}", np.where(last.codes < 0, np.nan, run))
 
     def _past(self, what: str, values: Coded, stops: np.ndarray, is_last_event: bool) -> Summaries:
-        same, rows = self._events_with(values, stops)
+        codes = values.map(lambda value: self.column.numbers.get(value, -1), -1)
+        same, rows = self.events.with_code(self.column.codes, codes, stops)
         num_earlier = stops - self.events.starts
         count = np.where(values.codes >= 0, same.count, np.nan)
         popularity = self.popularity.share(values)
@@ -124,32 +127,6 @@ class _Lookup:
             else:
                 yield Summary(f"last {measure.name} with earlier {what}", known.last(measured))
 
-    def _events_with(self, values: Coded, stops: np.ndarray) -> tuple[Timelines, np.ndarray]:
-        """Timelines in which each example sees its events with its value before its stop, and their own indices."""
-        events = self.events
-        keys = self._keys[self._order]
-        unseen = len(self.column.distinct)
-        codes = values.map(lambda value: self.column.numbers.get(value, unseen), -1)
-        wanted = pair_keys(events.example_owners.astype(np.int64), codes)
-
-        starts = keys.searchsorted(wanted)
-        ends = search_sorted_runs(self._order, starts, keys.searchsorted(wanted, "right"), stops)
-        ends = np.where((values.codes >= 0) & (stops > events.starts), ends, starts)
-        same = Timelines(keys, events.times[self._order], starts, ends, events.now)
-        if len(starts) == 1:  # the sums of all other values would be wasted on one example
-            own = np.arange(starts[0], ends[0])
-            return same.only(own), self._order[own]
-        return same, self._order
-
-    @functools.cached_property
-    def _keys(self) -> np.ndarray:
-        return pair_keys(self.events.owners, self.column.codes)
-
-    @functools.cached_property
-    def _order(self) -> np.ndarray:
-        """The events by user, value and time."""
-        return np.argsort(self._keys, kind="stable")
-
 
 def _pace(plan: SummaryPlan, events: Timelines) -> Summaries:
     times = events.times
@@ -159,7 +136,8 @@ def _pace(plan: SummaryPlan, events: Timelines) -> Summaries:
     mean_gap = (events.last(times) - events.last(times, 11)) / 10
     yield Summary(f"mean {plan.units} before last 10 events", mean_gap / plan.unit)
 
-    opens_burst = events.is_first | (np.diff(times, prepend=times[:1]) > plan.unit / BURSTS_PER_UNIT)
+    opens_burst = events.is_first.copy()
+    opens_burst[1:] |= times[1:] - times[:-1] > plan.unit / BURSTS_PER_UNIT
     length = _run(events, opens_burst)
     first = np.fmax(events.ends - length, -1).astype(np.int64)
     start = events.at(times, first)
@@ -175,10 +153,9 @@ def _last_categories(events: Timelines, column: Coded, categories: tuple[str, ..
         yield Summary(f"{last} {quoted(column.name)}", np.where(found < 0, np.nan, found))
 
 
-def _number(plan: SummaryPlan, events: Timelines, column: pl.Series, place: int) -> Summaries:
+def _number(plan: SummaryPlan, events: Timelines, numbers: np.ndarray, measure: _Measure, place: int) -> Summaries:
     """Summarises a number's newest values. One that has a later `place` in a wide schema gets fewer summaries."""
-    name = quoted(column.name)
-    measure = _measure(plan, column)
+    name = quoted(measure.field)
     known, values = events.known(measure.values)
     mean, std = known.mean_and_std(values)
     yield Summary(f"last {measure.name} against usual", (known.last(values) - mean) / std)
@@ -188,7 +165,7 @@ def _number(plan: SummaryPlan, events: Timelines, column: pl.Series, place: int)
     if place < SMOOTHED_NUMBERS:
         yield from _recent_means(known, measure._replace(values=values))
     if place < MAIN_NUMBERS:
-        known, values = events.known(column.to_numpy())
+        known, values = events.known(numbers)
         for back in (2, 3):
             yield Summary(f"{LAST[back]} {name}", known.last(values, back))
 
@@ -200,11 +177,11 @@ def _recent_means(events: Timelines, measure: _Measure) -> Summaries:
         yield Summary(f"mean of {measure.name} in last {span} events", mean, measure.category)
 
 
-def _measure(plan: SummaryPlan, column: pl.Series) -> _Measure:
+def _measure(plan: SummaryPlan, field: str, values: np.ndarray) -> _Measure:
     """Amounts are compared by ratio, and the inverse hyperbolic sine is a logarithm that takes zero and signs."""
-    if plan.fields[column.name].type == "amount":
-        return _Measure(column.name, f"log {quoted(column.name)}", np.arcsinh(column.to_numpy()))
-    return _Measure(column.name, quoted(column.name), column.to_numpy())
+    if plan.fields[field].type == "amount":
+        return _Measure(field, f"log {quoted(field)}", np.arcsinh(values))
+    return _Measure(field, quoted(field), values)
 
 
 def _outcomes(plan: SummaryPlan, coded: Mapping[str, Coded]) -> Iterator[_Measure]:
@@ -218,5 +195,5 @@ def _outcomes(plan: SummaryPlan, coded: Mapping[str, Coded]) -> Iterator[_Measur
 
 def _run(events: Timelines, opens: np.ndarray) -> np.ndarray:
     """The number of events from the last one that opens a run, as each user's first must."""
-    firsts = np.flatnonzero(opens)
+    (firsts,) = opens.nonzero()
     return events.ends - events.only(firsts).last(firsts)

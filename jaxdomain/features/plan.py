@@ -20,6 +20,7 @@ from jaxdomain.record import Record
 from jaxdomain.schema import TABLE, Field, main_amount
 from jaxdomain.tables import EventLog, Shard
 from jaxdomain.tables.coded import Coded
+from jaxdomain.tables.columns import Columns
 
 logger = logging.getLogger(__name__)
 
@@ -121,7 +122,10 @@ class SummaryPlan(Record):
             popularity={name: popularity_of(sample.events[name]) for name in followed},
             small={name: common[name] for name in followed if 1 < len(common.get(name, ())) <= MAX_SMALL_VALUES},
             candidates=tuple(name for name in followed if name in given),
-            recurring={name: popularity_of(what_recurs(sample.events[name]).to_series()) for name in recurring},
+            recurring={
+                name: popularity_of(what_recurs(Columns(sample.events), name, fields[name]).to_series())
+                for name in recurring
+            },
         )
 
     def with_popularity(self, newer: "SummaryPlan") -> Self:
@@ -178,13 +182,19 @@ def duration(microseconds: int) -> str:
     return f"{microseconds / unit:.12g} {UNITS[unit]}{'s' if microseconds > unit else ''}"
 
 
-def what_recurs(column: pl.Series) -> Coded:
+def what_recurs(columns: Columns, name: str, field: Field) -> Coded:
     """As text: an amount's exact value, or a text's first word, which names a chain whatever branch or code follows."""
-    if column.dtype != pl.String:
-        return Coded.of(column.alias("").round(4).cast(pl.String))
-    texts = Coded.of(column)
-    words = Coded.of_list("", [match[0].lower() if (match := _WORD.search(text)) else None for text in texts.distinct])
-    return Coded("", np.append(words.codes, -1)[texts.codes], words.distinct)
+    if field.is_numeric:
+        return Coded.of(pl.Series(columns.numbers(name), nan_to_null=True).round(4).cast(pl.String))
+    column = columns.coded(name)
+    words = Coded.of_list("", list(map(_first_word, column.distinct)))
+    return Coded("", np.append(words.codes, -1)[column.codes], words.distinct)
+
+
+@functools.lru_cache(maxsize=2**14)  # a service meets the same shops again and again
+def _first_word(text: str) -> str | None:
+    match = _WORD.search(text)
+    return match[0].lower() if match else None
 
 
 def quoted(text: str) -> str:

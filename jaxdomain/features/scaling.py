@@ -1,6 +1,7 @@
 """Raw feature values to what the head reads: bounded normal scores, and ids."""
 
 import functools
+from collections.abc import Sequence
 from statistics import NormalDist
 from typing import Self
 
@@ -49,6 +50,31 @@ class Scaler(Record):
     @functools.cached_property
     def _arrays(self) -> tuple[np.ndarray, np.ndarray]:
         return np.array(self.knots), np.array(self.scores)
+
+
+class RowScaler:
+    """Many scalers for one example. It takes the steps of `np.interp`, for all features at once."""
+
+    def __init__(self, scalers: Sequence[Scaler]) -> None:
+        shape = len(scalers), len(_LEVELS)
+        self._rows = np.arange(len(scalers))
+        self._knots = np.full(shape, np.inf)
+        self._scores = np.full(shape, np.nan)
+        self._slopes = np.zeros(shape)
+        self._highest = np.zeros(len(scalers))
+        for row, scaler in enumerate(scalers):
+            if count := len(scaler.knots):
+                self._knots[row, :count] = scaler.knots
+                self._scores[row, :count] = scaler.scores
+                self._slopes[row, : count - 1] = np.diff(scaler.scores) / np.diff(scaler.knots)
+                self._highest[row] = scaler.knots[-1]
+
+    def encode(self, values: np.ndarray) -> np.ndarray:
+        """What each scaler's `encode` gives for its value."""
+        values = np.minimum(np.maximum(values, self._knots[:, 0]), self._highest)
+        below = self._rows, (self._knots[:, 1:] <= values[:, None]).sum(axis=1)
+        with np.errstate(invalid="ignore"):  # a feature that was always missing has no knots
+            return (self._slopes[below] * (values - self._knots[below]) + self._scores[below]).astype(np.float32)
 
 
 class Vocabulary(Record):

@@ -6,8 +6,10 @@ from functools import cached_property
 
 import numpy as np
 
+from jaxdomain.histories import search_sorted_runs
 
-@dataclass(frozen=True)
+
+@dataclass(eq=False)
 class Timelines:
     """Events sorted by user and time, and examples that each see the events from `starts` up to `ends`.
 
@@ -35,10 +37,33 @@ class Timelines:
         ends = events.searchsorted(self.ends)
         return Timelines(self.owners[events], self.times[events], starts, ends, self.now)
 
+    def where(self, mask: np.ndarray) -> "Timelines":
+        """The same examples, seeing only the events at which this mask is true."""
+        return self.only(mask.nonzero()[0])
+
+    def novelties(self, codes: np.ndarray) -> "Timelines":
+        """Only the events at which a user has a code for the first time. -1 does not count."""
+        _, rows = np.unique(pair_keys(self.owners, codes), return_index=True)
+        return self.only(np.sort(rows[codes[rows] >= 0]))
+
     def known(self, values: np.ndarray) -> tuple["Timelines", np.ndarray]:
         """Only the events whose value is not NaN, and their values."""
-        rows = np.flatnonzero(~np.isnan(values))
+        (rows,) = (values == values).nonzero()
         return (self, values) if len(rows) == len(values) else (self.only(rows), values[rows])
+
+    def with_code(self, codes: np.ndarray, wanted: np.ndarray, stops: np.ndarray) -> tuple["Timelines", np.ndarray]:
+        """Timelines in which each example sees its events before its stop that have its `wanted` code; -1 has none.
+
+        Also returns where each of their events is among these.
+        """
+        keys = pair_keys(self.owners, codes)
+        order = np.argsort(keys, kind="stable")  # by user, code and time
+        keys = keys[order]
+        own_keys = pair_keys(self.example_owners.astype(np.int64), wanted)
+        starts = keys.searchsorted(own_keys)
+        ends = search_sorted_runs(order, starts, keys.searchsorted(own_keys, "right"), stops)
+        ends = np.where((wanted >= 0) & (stops > self.starts), ends, starts)
+        return Timelines(keys, self.times[order], starts, ends, self.now), order
 
     @cached_property
     def count(self) -> np.ndarray:
@@ -83,8 +108,6 @@ class Timelines:
 
     def from_first(self, values: np.ndarray) -> np.ndarray:
         """Per event: its value minus its user's first. This centres sums of squares without looking ahead."""
-        if self._is_one_user:
-            return values - values[:1]
         firsts, lengths = self._users
         return values - np.repeat(values[firsts], lengths)
 
@@ -117,11 +140,6 @@ class Timelines:
         return [(total - sum_before(start)) / (self.ends - start) for start in starts]
 
     def _scan(self, operation: np.ufunc, values: np.ndarray, empty: float) -> Callable[[np.ndarray], np.ndarray]:
-        if self._is_one_user:
-            running = np.empty(len(values) + 1)
-            running[0] = empty
-            operation.accumulate(values, dtype=np.float64, out=running[1:])
-            return lambda stops: running[stops * (stops > self.starts)]
         sources, blocks, shifts = self._layout
         running = np.empty(len(sources) + 1)
         running[-1] = empty
@@ -130,10 +148,6 @@ class Timelines:
             block = running[start:stop].reshape(-1, width)
             operation.accumulate(block, axis=1, out=block)
         return lambda stops: running[np.where(stops > self.starts, stops - 1 + shifts, -1)]
-
-    @cached_property
-    def _is_one_user(self) -> bool:
-        return not len(self.owners) or bool(self.owners[0] == self.owners[-1])
 
     @cached_property
     def _layout(self) -> tuple[np.ndarray, list[tuple[int, int, int]], np.ndarray]:

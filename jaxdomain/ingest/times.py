@@ -1,10 +1,12 @@
 """Times as people and programs write them, to microseconds since 1970."""
 
+import contextlib
 import datetime
 import re
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
+import numpy as np
 import polars as pl
 
 from jaxdomain.config.durations import DAY, SECOND
@@ -18,6 +20,7 @@ Clock = Literal["naive", "zoned", "epoch"]
 """Times without a zone are taken as written. Those with one are in UTC, and so are counts since 1970."""
 
 _ISO = r"^[12][0-9]{3}-[0-9]{2}-[0-9]{2}(?:[T ][0-9]{2}:[0-9]{2}:[0-5][0-9](?:\.[0-9]+)?)?$"
+_PLAIN = re.compile(r"[12][0-9]{3}-[0-9]{2}-[0-9]{2}(?:[T ][0-9]{2}:[0-9]{2}(?::[0-9]{2}(?:\.[0-9]{1,6})?)?)?")
 # A workbook holds a time of day as a time on its day zero.
 _TIME_OF_DAY = r"(?i)^(?:1899-12-3[01] )?([0-9]{1,2}:[0-9]{2}(?::[0-9]{2}(?:[.,][0-9]+)?)?(?: ?[ap]\.?m\.?)?)$"
 DAY_AND_CLOCK = r"^(-?[0-9]{1,5})(?: days?,?)? \+?([0-9]{1,2}:[0-9]{2}.*)$"
@@ -57,6 +60,14 @@ def parse_times(
         clock = pl.lit("zoned")
     parsed = parsed.with_columns(time=time, clock=clock)
     return parsed["time"].alias(""), parsed["clock"].alias("")
+
+
+def read_plain_iso(values: Sequence[Any]) -> np.ndarray | None:
+    """These as microseconds, if all are ISO texts without a zone. A service cannot wait for the general reader."""
+    if set(map(type, values)) <= {str} and all(map(_PLAIN.fullmatch, set(values))):
+        with contextlib.suppress(ValueError):
+            return np.array(values, "datetime64[us]").astype(np.int64)
+    return None
 
 
 def are_plain(values: pl.Series) -> bool:

@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import decimal
+import functools
 import re
 import unicodedata
 from collections.abc import Callable, Sequence
@@ -39,7 +40,7 @@ def as_text(values: pl.Series) -> pl.Series:
     """Stripped strings, null where empty. 7, 7.0 and "7.0" all become "7", and True and "TRUE" become "true"."""
     if values.dtype.is_integer() or values.dtype == pl.Boolean:
         return values.cast(pl.String)
-    if values.dtype == pl.String and len(values) <= FEW_ROWS and all(map(_is_tidy, set(values.to_list()))):
+    if values.dtype == pl.String and len(values) <= FEW_ROWS and all(map(is_tidy, set(values.to_list()))):
         return values
     if values.dtype == pl.Duration:
         values = values.dt.total_microseconds() / 1e6
@@ -48,8 +49,9 @@ def as_text(values: pl.Series) -> pl.Series:
     return per_distinct(values.cast(pl.String), _tidy)
 
 
-def _is_tidy(text: str | None) -> bool:
-    """Whether `_tidy` would surely leave it as it is."""
+@functools.lru_cache(maxsize=2**12)  # a service meets the same shops again and again
+def is_tidy(text: str | None) -> bool:
+    """Whether `as_text` would surely leave it as it is."""
     return text is None or (
         text.isprintable() and not _MAY_CHANGE.search(text) and unicodedata.is_normalized("NFC", text)
     )

@@ -1,6 +1,5 @@
 """Cutoffs: reading them on the log's clock, and finding a column of them that the config does not name."""
 
-import contextlib
 import datetime
 import re
 from collections.abc import Sequence
@@ -13,7 +12,7 @@ from jaxdomain.config.tables import ORDERS
 from jaxdomain.errors import InputError
 from jaxdomain.ingest.names import listing
 from jaxdomain.ingest.reader import Table
-from jaxdomain.ingest.times import Clock, parse_times, show
+from jaxdomain.ingest.times import Clock, parse_times, read_plain_iso, show
 from jaxdomain.ingest.values import as_text
 from jaxdomain.tables.dates import known_before
 from jaxdomain.tables.log import EventLog
@@ -21,7 +20,6 @@ from jaxdomain.tables.log import EventLog
 Moment = str | datetime.date
 """A date or a time, as an object or in ISO's spelling."""
 
-_PLAIN = re.compile(r"[12][0-9]{3}-[0-9]{2}-[0-9]{2}(?:[T ][0-9]{2}:[0-9]{2}(?::[0-9]{2}(?:\.[0-9]{1,6})?)?)?")
 _MONTH_OR_COMPACT_DATE = r"^(?:19|20)\d\d[-/]?(?:0[1-9]|1[0-2])(?:0[1-9]|[12]\d|3[01])?$"
 _EPOCH_OR_EXCEL = r"^(?:1\d{9}(?:\d{3}){0,3}|[34]\d{4})(?:\.\d+)?$"
 _NAMED_LIKE_A_TIME = re.compile(r"cut|as.?of|snapshot|date|time|stamp|(?<![a-z])(?:ts|at|on)$")
@@ -31,9 +29,8 @@ _SAMPLE_ROWS = 1000
 
 def parse_cutoffs(texts: Sequence[str], log: EventLog, name: str) -> np.ndarray:
     """Reads ISO dates or times as microseconds on the log's clock. `name` is what to call them in a message."""
-    if log.clock == "naive" and all(map(_PLAIN.fullmatch, texts)):  # a service cannot wait for the general reader
-        with contextlib.suppress(ValueError):
-            return np.array(texts, "datetime64[us]").astype(np.int64)
+    if log.clock == "naive" and (plain := read_plain_iso(texts)) is not None:
+        return plain
     times, clocks = parse_times(pl.Series(texts), None, log.parsing.time_zone)
     for text, time, clock in zip(texts, times, clocks, strict=True):
         if time is None or not text.strip()[:4].isdigit() or len(text.strip()) < 8:

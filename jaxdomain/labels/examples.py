@@ -12,6 +12,8 @@ from jaxdomain.storage import digest
 from jaxdomain.tables.log import Shard, checksum
 
 NO_CUTOFF = int(np.iinfo(np.int64).max)
+_FIRST_USER = pl.DataFrame({"user": [0]})  # made once, since a service cannot wait for them
+_NO_FEATURES = pl.DataFrame(height=1)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -66,7 +68,7 @@ class Examples:
     def of_one(cls, cutoff: int, limit: int, count: int | None = None) -> Self:
         """One example of a log's first user, with no label and no features."""
         return cls(
-            keys=pl.DataFrame({"user": [0]}),
+            keys=_FIRST_USER,
             users=np.zeros(1, np.int64),
             groups=np.zeros(1, np.int64),
             cutoffs=np.array([cutoff], np.int64),
@@ -74,7 +76,7 @@ class Examples:
             labels=None,
             splits=np.array(["test"]),
             weights=np.ones(1, np.float32),
-            features=pl.DataFrame(height=1),
+            features=_NO_FEATURES,
             counts=None if count is None else np.array([count], np.int64),
         )
 

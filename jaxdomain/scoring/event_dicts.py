@@ -122,7 +122,7 @@ def only_user(tables: Sequence[EventTable], events: Mapping[str | None, Sequence
     users: dict[str, Any] = {}
     for table in tables:
         own = events[table.name]
-        for key in {key for key in set().union(*own) if fold(key) == fold(table.schema.user)}:
+        for key in {key for key in set().union(*own) if fold(str(key)) == fold(table.schema.user)}:
             users |= {str(user): user for event in own if (user := event.get(key)) is not None}
     if len(users) > 1:
         ids = as_text(pl.Series(list(users))).drop_nulls()

@@ -19,9 +19,10 @@ from jaxdomain.ingest.names import listing
 from jaxdomain.ingest.reader import Table
 from jaxdomain.ingest.times import Clock
 from jaxdomain.ingest.values import from_objects
-from jaxdomain.labels import NO_CUTOFF, Examples, subject_of
+from jaxdomain.labels import NO_CUTOFF, Examples, FeatureKind, subject_of
 from jaxdomain.saved import SavedModel
 from jaxdomain.scoring.event_dicts import Event, EventTable, only_user, sort_into_tables
+from jaxdomain.scoring.plain_events import plain_numbers, plain_shard, plain_texts, plain_times
 from jaxdomain.scoring.request import Cutoff
 from jaxdomain.tables import EventLog, Shard
 from jaxdomain.tables.dates import place_dated_events
@@ -30,6 +31,7 @@ from jaxdomain.tables.log import Partition
 from jaxdomain.tables.sources import UNTIMED, Source, dtype_of, tables_of
 
 _NAME = "the list of events"
+_USERS = pl.Series(["0"])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +43,7 @@ class OneUserReader:
     def read(self, events: Any, cutoff: Cutoff, features: Any) -> tuple[EventLog, Examples]:
         """A log of the one user, and their example."""
         try:
-            log = self._log(sort_into_tables(events, [table.name for table in self._tables]))
+            log = self._log(events)
             example = subject_of(self.saved.config.labels, cutoff=cutoff).example_of_one(log)
             example = dataclasses.replace(example, features=self._features(features))
         except UnicodeEncodeError as error:  # JSON can spell half of a character
@@ -56,7 +58,27 @@ class OneUserReader:
             )
         return log, example
 
-    def _log(self, events: Mapping[str | None, Sequence[Event]]) -> EventLog:
+    def _log(self, events: Any) -> EventLog:
+        schema, parsing = self.saved.tokenizer.schema, self.saved.config.parsing
+        clock: Clock = "naive"
+        shard: Shard | None = None if self.saved.config.zoned else plain_shard(events, schema, parsing)
+        if shard is None:
+            shard, clock = self._read_tables(sort_into_tables(events, [table.name for table in self._tables]))
+        else:
+            only_user(self._tables, {None: events})
+        return EventLog(
+            schema=schema,
+            parsing=parsing,
+            name=_NAME,
+            users=_USERS,
+            ids=_USERS,
+            start=0,
+            end=0,
+            clock=clock,
+            partitions=[Partition.of(shard)],
+        )
+
+    def _read_tables(self, events: Mapping[str | None, Sequence[Event]]) -> tuple[Shard, Clock]:
         user = only_user(self._tables, events)
         frames, readers = [], []
         for table in self._tables:
@@ -73,26 +95,14 @@ class OneUserReader:
             frame = pl.DataFrame(schema={"time": pl.Int64, **types})
         if schema.time == ROW_ORDER and not any(ROW_ORDER in event for event in events[None]):
             frame = frame.with_columns(time=np.arange(len(frame)) * SECOND)
-
-        users = pl.Series(["0"])
-        return EventLog(
-            schema=schema,
-            parsing=self.saved.config.parsing,
-            name=_NAME,
-            users=users,
-            ids=users,
-            start=0,
-            end=0,
-            clock=self._clock(readers),
-            partitions=[Partition.of(self._shard(frame))],
-        )
+        return self._shard(frame), self._clock(readers)
 
     def _parse(self, table: EventTable, events: Sequence[Event], user: Any) -> tuple[pl.DataFrame, Table]:
         """The events' times and the whole log's fields, and the reader that parsed them."""
         schema = table.schema
         columns: dict[str, Any] = table.columns(events, user)
         if schema.time in columns:  # it is read twice
-            columns[schema.time] = from_objects(columns[schema.time])
+            columns[schema.time] = _times(columns[schema.time], table.parsing)
         reader = Table(_NAME, [in_memory(_NAME, list(columns), list(columns.values()))], table.parsing, "events")
         for join, dimension in table.joins:
             reader = dimension.attach(reader, join.column or join.key)
@@ -127,6 +137,9 @@ class OneUserReader:
         if not isinstance(values, Mapping | None):
             raise InputError(f"Give the features as a dict, with the keys {listing(kinds)}.")
         values = values or {}
+        plain = {name: _plain_feature(kind, values[name]) for name, kind in kinds.items() if name in values}
+        if all(plain.get(name) is not None for name in kinds):
+            return pl.DataFrame(plain)
         part = in_memory("the features", list(map(str, values)), [[value] for value in values.values()])
         table = Table(part.name, [part], self._feature_parsing, "labels")
         if missing := [name for name in kinds if not table.has(name)]:
@@ -160,3 +173,17 @@ class OneUserReader:
             )
             for name, schema, parsing in tables_of(tokenizer.schema, self.saved.config.parsing)
         ]
+
+
+def _times(values: list[Any], parsing: Parsing) -> pl.Series:
+    plain = plain_times(values, parsing)
+    return from_objects(values) if plain is None else pl.Series(plain.astype("datetime64[us]"))
+
+
+def _plain_feature(kind: FeatureKind, value: Any) -> pl.Series | None:
+    """A feature's column, if the reader of tables would leave its value as it is."""
+    if kind == "numeric":
+        numbers = plain_numbers([value])
+        return None if numbers is None else pl.Series(numbers, nan_to_null=True)
+    texts = plain_texts("", [value])
+    return None if texts is None else pl.Series(texts.distinct or [None], dtype=pl.String)

@@ -12,7 +12,7 @@ def calendar_part(times: np.ndarray, part: str) -> np.ndarray:
         return times // HOUR - 24 * days
     if part == "weekday":
         return (days + 3) % 7 + 1  # day 0 was a Thursday
-    if len(days) > 1 and np.ptp(days) < len(days) // 2:  # NumPy's calendar is slow, so each day is looked at once
+    if days.size > 1 and np.ptp(days) < len(days) // 2:  # NumPy's calendar is slow, so each day is looked at once
         return calendar_part(np.arange(days.min(), days.max() + 1) * DAY, part)[days - days.min()]
     dates = days.astype("datetime64[D]")
     if part == "month":

@@ -15,8 +15,10 @@ from jaxdomain.errors import InputError
 from jaxdomain.histories import search_sorted_runs
 from jaxdomain.ingest.joins import Dimension
 from jaxdomain.ingest.times import Clock
+from jaxdomain.ingest.values import FEW_ROWS
 from jaxdomain.schema import TABLE, Schema
 from jaxdomain.storage import digest
+from jaxdomain.tables.columns import Columns
 from jaxdomain.tables.sources import Source
 
 Result = TypeVar("Result")
@@ -63,6 +65,15 @@ class Shard:
     def owners(self) -> np.ndarray:
         """Each event's user, counted from the shard's first."""
         return np.repeat(np.arange(self.num_users), np.diff(self.offsets))
+
+    @property
+    def columns(self) -> Columns:
+        """The fields in NumPy. A large shard does not keep them."""
+        return self._columns if len(self.times) <= FEW_ROWS else Columns(self.fields)
+
+    @functools.cached_property
+    def _columns(self) -> Columns:
+        return Columns(self.fields)
 
     def owns(self, users: np.ndarray) -> np.ndarray:
         """Which of these indices into the log's users lie in this shard."""

@@ -22,7 +22,6 @@ from jaxdomain.ingest.values import index_in
 from jaxdomain.record import Record
 from jaxdomain.tables import Shard
 from jaxdomain.tables.calendar import calendar_part
-from jaxdomain.tables.coded import Coded
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _GAPS = (
@@ -99,8 +98,8 @@ class Sign(_FieldEncoder):
         return [f"[{_quote(self.field)}:sign={sign}]" for sign in ("missing", "unseen", "-", "0", "+")]
 
     def encode(self, shard: Shard) -> np.ndarray:
-        signs = np.sign(column_of(shard, self.field).to_numpy())
-        return np.nan_to_num(FIRST_VALUE + 1 + signs, nan=MISSING).astype(int)
+        signs = np.sign(shard.columns.numbers(self.field))
+        return np.where(np.isnan(signs), MISSING, FIRST_VALUE + 1 + signs).astype(int)
 
 
 class Bins(_FieldEncoder):
@@ -114,7 +113,7 @@ class Bins(_FieldEncoder):
         return _ranges(self.edges)
 
     def encode(self, shard: Shard) -> np.ndarray:
-        values = rounded(column_of(shard, self.field), self.magnitude).to_numpy()
+        values = shard.columns.rounded(self.field, self.magnitude)
         return np.where(np.isnan(values), MISSING, FIRST_VALUE + np.searchsorted(self.edges, values, side="right"))
 
 
@@ -129,8 +128,8 @@ class BinsPer(_FieldEncoder):
         return [f"{_quote(category)}:{span}" for category, edges in self.edges.items() for span in _ranges(edges)]
 
     def encode(self, shard: Shard) -> np.ndarray:
-        values = rounded(column_of(shard, self.field)).to_numpy()
-        codes = Coded.of(column_of(shard, self.per)).places(list(self.edges))
+        values = shard.columns.rounded(self.field)
+        codes = shard.columns.coded(self.per).places(list(self.edges))
         firsts = np.cumsum([FIRST_VALUE, *(len(edges) + 1 for edges in self.edges.values())])
         ids = np.append(firsts[:-1], UNSEEN)[codes]
         for nth_edges in itertools.zip_longest(*self.edges.values(), (), fillvalue=np.inf):
@@ -148,7 +147,7 @@ class Category(_FieldEncoder):
         return [_quote(value) for value in self.values]
 
     def encode(self, shard: Shard) -> np.ndarray:
-        return Coded.of(column_of(shard, self.field)).map(lambda value: self._ids.get(value, UNSEEN), MISSING)
+        return shard.columns.coded(self.field).map(lambda value: self._ids.get(value, UNSEEN), MISSING)
 
     @functools.cached_property
     def _ids(self) -> dict[str, int]:
@@ -178,7 +177,7 @@ class Text(_FieldEncoder):
         ]
 
     def encode(self, shard: Shard) -> Pieces:
-        coded = Coded.of(column_of(shard, self.field))
+        coded = shard.columns.coded(self.field)
         ids = [np.array([MISSING], np.int32)]
         lengths = [0, 1]
         for start in range(0, len(coded.distinct), _TEXTS_AT_ONCE):
@@ -250,11 +249,6 @@ def _pieces(bpe: tokenizers.Tokenizer, text: str) -> list[int]:
 def column_of(shard: Shard, field: str) -> pl.Series:
     """A field's column without its name, which polars would take for a pattern if it looked like one."""
     return shard.fields.get_column(field).alias("")
-
-
-def rounded(values: pl.Series, magnitude: bool = False) -> pl.Series:
-    """Rounds to six digits, so that a value has the same bin whether its file held it in 32 bits, 64 or as text."""
-    return (values.abs() if magnitude else values).round_sig_figs(6)
 
 
 def _ranges(edges: tuple[float, ...]) -> list[str]:

@@ -17,6 +17,7 @@ from jaxdomain.errors import InputError
 from jaxdomain.labels import Holdout
 from jaxdomain.schema import Field, Schema, vector_fields
 from jaxdomain.tables import EventLog, Shard
+from jaxdomain.tables.columns import rounded
 from jaxdomain.tokenizer import encoders
 from jaxdomain.tokenizer.encoders import Encoder
 from jaxdomain.tokenizer.scales import Scale, Scales
@@ -148,7 +149,7 @@ def _count(shard: Shard, name: str, field: Field) -> pl.DataFrame:
     """How many events have each number, or how many users have each category or text."""
     values = encoders.column_of(shard, name)
     if field.is_numeric:
-        frame = pl.DataFrame({"value": encoders.rounded(values, magnitude=field.type == "amount")})
+        frame = pl.DataFrame({"value": rounded(values, magnitude=field.type == "amount")})
     else:
         frame = pl.DataFrame({"value": values, "user": shard.owners}).unique().drop("user")
     frame = frame.with_columns(per=encoders.column_of(shard, field.per) if field.per else pl.lit(False)).drop_nulls()

@@ -9,7 +9,7 @@ import scipy.special
 from jaxdomain.record import Record
 from jaxdomain.schema import Schema
 from jaxdomain.tables import Shard
-from jaxdomain.tokenizer.encoders import column_of, rounded
+from jaxdomain.tokenizer.encoders import column_of
 
 _MAX_SCORE = 3.5
 _LEVELS = scipy.special.ndtr(np.linspace(-_MAX_SCORE, _MAX_SCORE, 29))
@@ -53,11 +53,11 @@ class Scales(Record):
         encoded, sizes = np.zeros((len(shard.times), len(self.fields) + 1), np.float16), None
         for column, (name, scale) in enumerate(self.fields.items()):
             field = schema.fields[name]
-            values = rounded(column_of(shard, name), magnitude=field.type == "amount").to_numpy()
+            values = shard.columns.rounded(name, magnitude=field.type == "amount")
             if isinstance(scale, Scale):
                 encoded[:, column] = scale.encode(values)
                 if field.type == "amount" and sizes is None:
-                    sizes = np.nan_to_num(values) / scale.median
+                    sizes = np.fmax(values, 0) / scale.median
                 continue
             units = column_of(shard, str(field.per)).to_frame("unit").with_row_index()
             for (unit,), rows in units.partition_by("unit", as_dict=True).items():

@@ -56,6 +56,13 @@ def test_an_example_alone_with_only_its_past_gets_exactly_the_same(fitted, schem
     assert_frame_equal(featurizer.compute(log, examples), raw[row], check_exact=True)
 
 
+def test_every_example_alone_is_encoded_to_the_last_bit_as_among_all(fitted, log, examples):
+    featurizer, raw = fitted
+    alone = [featurizer.features(log, examples.take([row])) for row in range(len(examples))]
+    for found, expected in zip(zip(*alone, strict=True), featurizer.encode(raw), strict=True):
+        np.testing.assert_array_equal(np.concatenate(found), expected, strict=True)
+
+
 def test_held_out_events_and_shard_boundaries_change_nothing_fitted(fit, events, labels):
     labels = labels.with_columns(split=pl.when(pl.col("user") == 12).then(pl.lit("test")).otherwise("split"))
     later = events.with_columns(

@@ -18,6 +18,7 @@ from jaxdomain.features.scaling import Vocabulary
 from jaxdomain.labels import Holdout, read_examples, read_unlabelled
 from jaxdomain.schema import Schema
 from jaxdomain.tables import read_events
+from jaxdomain.tables.columns import Columns
 from tests.synthetic import make_events, make_labels
 
 NAN = float("nan")
@@ -104,7 +105,7 @@ def brute_force(plan, history, example):
     followed = {f"'{field}'": (history[field], popular) for field, popular in plan.popularity.items()}
     for field, popular in plan.recurring.items():
         followed["first word of " * (field != "amount") + f"'{field}'"] = (
-            what_recurs(history[field]).to_series(),
+            what_recurs(Columns(history), field, plan.fields[field]).to_series(),
             popular,
         )
     for name, ((*earlier, value), popular) in followed.items():

@@ -2,7 +2,7 @@ import numpy as np
 import polars as pl
 import pytest
 
-from jaxdomain.features.scaling import Scaler, Vocabulary
+from jaxdomain.features.scaling import RowScaler, Scaler, Vocabulary
 
 
 def test_a_heavy_tail_becomes_normal_in_the_same_order():
@@ -27,6 +27,14 @@ def test_a_rare_flag_survives_with_its_zeros_at_the_centre(ones):
 @pytest.mark.parametrize(("train", "expected"), [([7.0, 7.0], [0, np.nan]), ([np.nan], [np.nan, np.nan])])
 def test_a_feature_that_never_varied_stays_as_it_was(train, expected):
     np.testing.assert_array_equal(Scaler.fit(np.array(train)).encode(np.array([9.0, np.nan])), expected)
+
+
+def test_a_row_is_scaled_as_its_columns_are():
+    trains = [], [5.0], [0, 0, 0, 1.0], np.random.default_rng(0).lognormal(size=1000)
+    scalers = [Scaler.fit(np.array(train)) for train in trains]
+    for value in (np.nan, -1e30, 0, 0.3, 1, 5, 1e30, *scalers[-1].knots):
+        expected = [scaler.encode(np.array([value])).item() for scaler in scalers]
+        np.testing.assert_array_equal(RowScaler(scalers).encode(np.full(len(scalers), value)), expected)
 
 
 def test_a_category_needs_distinct_users_not_rows():

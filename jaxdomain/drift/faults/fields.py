@@ -16,8 +16,9 @@ from jaxdomain.drift.shares import Judge, against, effective_users, normalize
 from jaxdomain.ingest.names import listing, quote
 from jaxdomain.schema import TABLE
 from jaxdomain.tables import Shard
+from jaxdomain.tables.columns import rounded
 from jaxdomain.tokenizer import DomainTokenizer
-from jaxdomain.tokenizer.encoders import Bins, BinsPer, Category, Text, column_of, rounded
+from jaxdomain.tokenizer.encoders import Bins, BinsPer, Category, Text, column_of
 
 _COMMON = 0.15
 """A share that does not fall to nothing by itself."""
