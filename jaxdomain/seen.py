@@ -153,9 +153,11 @@ class Seen:
         ends = np.where(has_cutoff, examples.cutoffs, log.end + 1) + max(microseconds(config.horizon) - 1, 0)
         is_train = examples.splits == "train"
         is_valid = examples.splits == "valid"
+        # Users without an example are spared too, such as those whose examples `leave_out` has taken away.
+        spared = Reach.of(_hashed(loosely(log.users), log), np.full(len(log.users), NEVER))
         return cls(
-            trained=Reach.of(users, np.where(is_train, ends, NEVER)),
-            chosen=Reach.of(users[~is_train], np.where(is_valid, ends, NEVER)[~is_train]),
+            trained=spared.merge(Reach.of(users, np.where(is_train, ends, NEVER))),
+            chosen=spared.merge(Reach.of(users, np.where(is_valid, ends, NEVER))),
             exhausted_log=log.end if (examples.cutoffs[is_train] > log.end).any() else NEVER,
         )
 
@@ -181,6 +183,10 @@ class Seen:
             self.chosen.merge(*(each.chosen for each in others)),
             max(each.exhausted_log for each in (self, *others)),
         )
+
+    def without_events(self) -> "Seen":
+        """The part of the record that is of labels."""
+        return dataclasses.replace(self, events=Reach())
 
     def without_names(self) -> "Seen":
         """The record for an export, which says nothing of any one user."""

@@ -116,6 +116,14 @@ def test_a_record_without_names_still_knows_its_own_test_users_and_later_times()
     assert 0.25 < seen.chosen.spared.passes(hash_ids(map(str, range(1000, 2000)))).mean() < 0.6
 
 
+def test_a_record_without_names_knows_that_the_labels_of_examples_that_were_left_out_are_unseen():
+    table = examples_on(35, SPLITS, OLD_LOG)
+    kept = table.take(~IS_TEST | (USERS < 40))
+    labels = Seen.of_labels(OLD_LOG, kept, jd.LabelsConfig()).without_names()
+    assert not labels.covers(OLD_LOG, table).any()
+    assert labels.covers(OLD_LOG, examples_on(35, SPLITS[::-1], OLD_LOG))[SPLITS[::-1] == "test"].all()
+
+
 def test_the_users_word_counts_only_where_no_record_was_kept():
     unknown = Seen().assuming(ALWAYS, has_head=True)
     assert unknown.covers(NEW_LOG, examples_on(95)).all()

@@ -173,11 +173,12 @@ class TorchScorer(Scorer):
         examples = read_examples(source, log, config, features=features, feature_kinds=self.saved.featurizer.given)
         if split not in examples.splits:
             raise InputError(f"No example has the split {split!r}. Use: {', '.join(np.unique(examples.splits))}.")
-        # Held-out examples that the model has seen show that the table is split otherwise than in training, so that
+        # Held-out labels that the model has learned show that the table is split otherwise than in training, so that
         # its train examples would include the run's test ones.
         if split != "train" or not given.model_fields_set & _KEYS_OF_SPLITTING:
             remedy = "Split the table as in training, or to train on another split, name that in `config=`."
-            examples = self.seen.leave_out(log, examples, "the model", remedy, is_vouched=True)
+            seen = self.seen.without_events() if split == "train" else self.seen
+            examples = seen.leave_out(log, examples, "the model", remedy, is_vouched=True)
         if split == "train":
             self._lessons.append(_Lesson(Seen.of_labels(log, examples, config), self._weights()))
         return examples.take(examples.splits == split)
