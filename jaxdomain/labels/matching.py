@@ -19,6 +19,7 @@ from jaxdomain.tables.log import EventLog
 Delay = str | datetime.timedelta | None
 
 _RESULT_COLUMNS = {"cutoff", "label", "split", "score", "prediction", "embedding"}
+_NEGATIVE = r"^-[0-9]+$"  # its sign is no punctuation
 _SHORT_PREFIX = 2  # a longer one, as in guest12, says that it is another kind of user
 
 
@@ -100,7 +101,7 @@ def _check_unknown_ids(unknown: pl.Series, name: str, log: EventLog) -> None:
     """
     if log.parsing.id_spelling == "exact":
         return
-    strangers = _anatomy(unknown)
+    strangers = _anatomy(unknown.filter(~unknown.str.contains(_NEGATIVE)))
     known = _anatomy(log.users)
     strangers = strangers.join(known.select("form").unique(), on="form", how="anti", maintain_order="left")
     pairs = strangers.join(known.unique("core", keep="none"), on="core", suffix="_known", maintain_order="left")

@@ -201,6 +201,10 @@ def test_ids_in_another_spelling_are_not_scored_as_new_users(schema, ids, messag
     assert read_unlabelled(pl.DataFrame({"user": ["C17", "18"]}), exact).users.tolist() == [0, -1]
 
 
+def test_a_negative_id_is_no_other_spelling_of_a_user(log):
+    assert read_unlabelled(pl.DataFrame({"user": [1, -1]}), log).users.tolist() == [1, -1]
+
+
 def test_exact_ids_match_no_other_spelling(schema):
     events = pl.DataFrame({"user": ["AB", "CD"], "time": date(2024, 1, 1), "amount": 1.0, "shop": "a"})
     asked = pl.DataFrame({"user": ["ab", "CD"]})
