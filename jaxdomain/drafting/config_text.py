@@ -11,7 +11,7 @@ from jaxdomain.config.model import ModelConfig
 from jaxdomain.config.presets import Preset
 from jaxdomain.drafting.proposal import Proposal
 from jaxdomain.ingest.times import show
-from jaxdomain.labels import Examples
+from jaxdomain.labels import Examples, subject_of
 from jaxdomain.schema import Field
 from jaxdomain.tables import EventLog
 from jaxdomain.tables.sources import Source
@@ -93,7 +93,7 @@ def labels_section(
     lines.append(_line("task", task.task, f"{len(examples):,} examples"))
     if isinstance(task.positive, str):
         lines.append(_line("positive", task.positive, f"the class whose chance is scored, not {task.classes[0]!r}"))
-    if config.horizon is None and config.column is None:
+    if config.horizon is None and subject_of(config).takes_cutoffs:
         lines.append("# horizon: 28d  # how far a label looks ahead, so that no label reaches into a later split")
     lines += [f"# {_comment(note)}" for note in examples.notes]
     if features:

@@ -12,6 +12,7 @@ from jaxdomain.ingest.reader import Table
 from jaxdomain.labels import Examples
 from jaxdomain.labels.outcomes import Told
 from jaxdomain.labels.splits import SPELLINGS
+from jaxdomain.labels.subjects import subject_of_table
 from jaxdomain.tables.log import EventLog
 
 _MEDS_LABELS = ("boolean_value", "integer_value", "float_value", "categorical_value")
@@ -24,10 +25,8 @@ def propose_columns(
 
     Dates that may be the cutoff are never passed over without asking.
     """
-    keys = [config.user or log.schema.user, config.cutoff, config.label_column, config.split]
-    by_event = config.column is not None or (log.parsing.id is not None and table.has(log.parsing.id))
-    if by_event:
-        keys += [log.parsing.id or log.schema.user, log.schema.user, log.schema.time]
+    subject = subject_of_table(table, log, config)
+    keys = [*subject.reserved_columns(log), log.parsing.id or log.schema.user]
     names, _ = readable_columns(table)
     names = [name for name in names if fold(name) not in map(fold, keys) and not UNNAMED.fullmatch(name)]
     columns = sample_columns(table, names) if names else []
@@ -37,7 +36,7 @@ def propose_columns(
         return key not in config.model_fields_set and not table.has(key)
 
     likely = [column for column in dates if not column.is_called(words.STANDING_TIME)]
-    if likely and is_open("cutoff") and has_cutoffs and not by_event:
+    if likely and is_open("cutoff") and has_cutoffs and subject.takes_cutoffs:
         config = config.replace(cutoff=_choose_cutoff(likely, table))
     splits = list(filter(_holds_splits, columns))
     if is_open("split") and len(splits) == 1:

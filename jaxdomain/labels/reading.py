@@ -27,7 +27,7 @@ from jaxdomain.labels.outcomes import refuse_giveaways
 from jaxdomain.labels.run_split import RunSplit
 from jaxdomain.labels.segments import segment_columns, with_segments
 from jaxdomain.labels.splits import assign_splits, with_given_splits
-from jaxdomain.labels.subjects import Found, Subject, subject_of
+from jaxdomain.labels.subjects import Found, Subject, subject_of, subject_of_table
 from jaxdomain.labels.table import FeatureKind, Roles, WantedFeatures, read_table
 from jaxdomain.tables.log import EventLog
 
@@ -183,13 +183,11 @@ class _Tables:
     def labelled(
         cls, source: Any, features: Any, log: EventLog, config: LabelsConfig, since: Moment | None = None
     ) -> Self:
-        """The given tables, or else the config's. A label table that has event ids and no cutoffs labels events."""
+        """The given tables, or else the config's."""
         source = config.path if source is None else source
         features = config.features if features is None else features
         table = None if source is None else open_labels(source, log, config)
-        if table is not None and log.parsing.id and table.has(log.parsing.id) and not table.has(config.cutoff):
-            config = config.replace(column=config.label_column)
-        return cls.open(subject_of(config, since=since), log, table, features)
+        return cls.open(subject_of_table(table, log, config, since), log, table, features)
 
     @property
     def given(self) -> list[Table]:

@@ -39,6 +39,8 @@ class Subject(abc.ABC):
     """The key of `labels` that names the label column."""
     needs_event_ids: ClassVar[bool]
     """Whether the log must be read with its ids."""
+    takes_cutoffs: ClassVar[bool]
+    """Whether a label table may have cutoffs, and so a horizon is worth stating."""
 
     @abc.abstractmethod
     def key_columns(self, log: EventLog) -> list[str]:
@@ -103,11 +105,19 @@ def subject_of(config: LabelsConfig, *, cutoff: Moment | None = None, since: Mom
     return Events(config, since=since)
 
 
+def subject_of_table(table: Table | None, log: EventLog, config: LabelsConfig, since: Moment | None = None) -> Subject:
+    """As `subject_of`, but a label table that has event ids and no cutoffs labels events, whatever the config says."""
+    if table is not None and log.parsing.id and table.has(log.parsing.id) and not table.has(config.cutoff):
+        config = config.replace(column=config.label_column)
+    return subject_of(config, since=since)
+
+
 class UsersAtCutoffs(Subject):
     """An example is a user and a cutoff, and sees that user's events before it."""
 
     label_key = "label"
     needs_event_ids = False
+    takes_cutoffs = True
 
     def key_columns(self, log: EventLog) -> list[str]:
         return [self.config.user or log.schema.user, self.config.cutoff]
@@ -186,6 +196,7 @@ class Events(Subject):
 
     label_key = "column"
     needs_event_ids = True
+    takes_cutoffs = False
 
     def key_columns(self, log: EventLog) -> list[str]:
         return [name for name in (log.parsing.id, log.schema.time) if name is not None]
