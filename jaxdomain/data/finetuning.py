@@ -49,7 +49,7 @@ class FinetuneDataset(grain.MapDataset[dict[str, np.ndarray]]):
     - `input_ids`, int [T, S], and `attention_mask`, int [T]: its newest events before the cutoff;
     - `tabular_features`, float [F]: the given features in their order, scaled, or as ids if categorical;
     - `summaries`, float: the same for the features derived from its history;
-    - `labels`: its class number, or its value in a regression.
+    - `labels`: its class number, or the value of a quantity.
 
     Training reads `rows`, in which examples may share the Transformer's work.
     """

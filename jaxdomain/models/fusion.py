@@ -36,7 +36,7 @@ class JointFusionModel(nn.Module):
     Attributes:
         config: The Transformer's shape.
         head_config: The head's shape.
-        num_outputs: 1 for a binary label or a regression, otherwise the number of classes.
+        num_outputs: 1 for a binary label or a quantity, otherwise the number of classes.
         cardinalities: How many ids each categorical feature has.
         dtype: The type of the Transformer's activations.
         remat: Whether the backward pass recomputes each layer.

@@ -23,7 +23,7 @@ class Head(nn.Module):
 
     Attributes:
         config: The sizes of the layers.
-        num_outputs: 1 for a binary label or a regression, otherwise the number of classes.
+        num_outputs: 1 for a binary label or a quantity, otherwise the number of classes.
         cardinalities: How many ids each categorical feature has.
     """
 
