@@ -67,7 +67,7 @@ def upload(path: storage.PathLike, model_id: str, *, private: bool = True) -> st
 
 
 def _check_holds_no_personal_table(folder: storage.PathLike) -> None:
-    saved, _ = read_export(folder)
+    saved = read_export(folder).saved
     for held, allowed in zip(saved.dimensions, saved.stored_dimensions(), strict=True):
         if len(held.frame) > len(allowed.frame):
             raise InputError(

@@ -21,6 +21,7 @@ class OneTimeline(Timelines):
 
     starts: Any = _ZERO
     ends: Any
+    count: Any
     now: Any
 
     def __init__(self, times: np.ndarray, now: np.float64) -> None:

@@ -37,11 +37,11 @@ class PlainShard(Shard):
         return vars(self)["_columns"]
 
     @property
-    def fields(self) -> pl.DataFrame:  # type: ignore[override]
+    def fields(self) -> pl.DataFrame:
         return self.columns.frame
 
     @functools.cached_property
-    def keys(self) -> pl.DataFrame:  # type: ignore[override]
+    def keys(self) -> pl.DataFrame:
         return pl.DataFrame()
 
 

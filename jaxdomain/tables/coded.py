@@ -49,7 +49,7 @@ class Coded:
     def with_codes(self, codes: np.ndarray) -> "Coded":
         """Other rows of the same values, with only those that they have. One row may be given as a scalar."""
         if not codes.ndim:
-            return Coded(self.name, np.minimum(codes, 0), [self.distinct[codes]] if codes >= 0 else [])
+            return Coded(self.name, np.minimum(codes, 0), [self.distinct[int(codes)]] if codes >= 0 else [])
         used, codes = np.unique(np.append(codes, -1), return_inverse=True)
         return Coded(self.name, codes[:-1] - 1, [self.distinct[code] for code in used[1:].tolist()])
 
