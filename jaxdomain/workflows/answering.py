@@ -43,7 +43,8 @@ class Answering:
         return self.finetuning_with(config.finetune.replace(output_dir=config.output))
 
     def finetuning_with(self, config: FinetuneConfig) -> Finetuning:
-        base = self.spec.base or SavedModel.load(self.question.prepared.results.folder / PRETRAINED)
+        run = self.question.prepared
+        base = SavedModel.load(run.results.folder / PRETRAINED) if run.spec.pretrains else self.spec.base
         return Finetuning.of_run(self.spec, self.question.datasets(), base, config)
 
     def finetune(self, pretrained: str) -> str:
@@ -80,7 +81,8 @@ class Answering:
     @property
     def _is_brief(self) -> bool:
         config = self.question.prepared.spec.config
-        return self.question.name != next(iter(config.asked)) and "mode" not in config.finetune.model_fields_set
+        is_further = self.question.name != next(iter(config.asked))
+        return self.spec.is_quick or (is_further and "mode" not in config.finetune.model_fields_set)
 
     def _sharing_head(self) -> SharingHeadStage | None:
         """The head's stage of one of several questions. `labels` has no other to keep its embeddings for."""

@@ -22,6 +22,7 @@ from jaxdomain.tasks import Task
 from jaxdomain.tokenizer.unseen import unseen_shares, unseen_warnings
 from jaxdomain.training.log import LogRecord
 from jaxdomain.workflows.prepared import PreparedQuestion
+from jaxdomain.workflows.quick import mark_as_quick
 
 logger = logging.getLogger(__name__)
 
@@ -51,6 +52,8 @@ def evaluate(
     if len(datasets) > 1:
         metrics["all"] = _measure_splits(predictions, dataset.target)
         _tell_of_sample(metrics, dataset, stored)
+    if question.spec.is_quick:
+        mark_as_quick(metrics)
     record_test(folder / MODEL, metrics, dataset.examples)
     write_report(metrics, folder, predictions)
     return metrics

@@ -1,6 +1,7 @@
 """`jaxdomain run`: the stages in turn, each of which is skipped if its result is current. And each stage by itself."""
 
 import contextlib
+import dataclasses
 import functools
 import logging
 from collections.abc import Iterator, Mapping
@@ -28,6 +29,7 @@ from jaxdomain.workflows.head import unrecorded
 from jaxdomain.workflows.prepare import prepare
 from jaxdomain.workflows.prepared import Prepared
 from jaxdomain.workflows.pretraining import Pretraining
+from jaxdomain.workflows.quick import shortened
 from jaxdomain.workflows.resolved import record_config
 from jaxdomain.workflows.results import StageResults
 from jaxdomain.workflows.sequence import reach_last_stage
@@ -46,6 +48,7 @@ def run(
     config: RunConfig | storage.PathLike,
     until: StageName | None = None,
     *,
+    quick: bool = False,
     synthetic: bool = False,
     backbone: Any = None,
     objectives: Mapping[str, Any] = {},
@@ -55,6 +58,7 @@ def run(
     Args:
         config: A YAML file, or a `RunConfig`.
         until: The last stage to run.
+        quick: Gives a first answer in about a minute, in the folder `quick` inside the config's `output`.
         synthetic: Makes the report say that the data is made up.
         backbone: A Flax module to take the place of the Transformer's layers.
         objectives: Your own, by their names.
@@ -63,13 +67,13 @@ def run(
         The content of metrics.json, if it got as far as `evaluate`. With `questions`, each one's by its name. If any
         question fails, its error is raised once the others have finished.
     """
-    with _opened(config, until, backbone, objectives) as pipeline:
+    with _opened(config, until, backbone, objectives, quick) as pipeline:
         metrics = {}
         if until != "prepare":
             pretrained = pipeline.pretrain(is_last=until == "pretrain")
         if until not in ("prepare", "pretrain"):
             if not pipeline.config.asked:
-                return None if pipeline.spec.base else pipeline.evaluate_forecasts(pretrained)
+                return pipeline.evaluate_forecasts(pretrained) if pipeline.spec.pretrains else None
             metrics = pipeline.answer(pretrained, evaluates=until != "finetune", synthetic=synthetic)
         pipeline.failures.check(len(pipeline.config.asked))
         return metrics.get(UNNAMED, metrics) or None
@@ -123,7 +127,11 @@ def _chosen(config: RunConfig, question: str | None) -> str:
 
 @contextlib.contextmanager
 def _opened(
-    config: RunConfig | storage.PathLike, until: StageName | None, backbone: Any, objectives: Mapping[str, Any]
+    config: RunConfig | storage.PathLike,
+    until: StageName | None,
+    backbone: Any,
+    objectives: Mapping[str, Any],
+    quick: bool = False,
 ) -> Iterator["_Pipeline"]:
     """Joins the other hosts, locks the run's folder and prepares its data."""
     file = None
@@ -131,6 +139,8 @@ def _opened(
         file, config = config, RunConfig.read(config)
     if not config.asked and until == "finetune":
         raise InputError("Fine-tuning needs labels. Add `labels` or `questions` to the config.")
+    if quick:
+        config = shortened(config)
     check_run_overwrites(config, file)
     training.hosts.initialize(config.distributed)
     results = StageResults(storage.as_path(config.output))
@@ -138,6 +148,7 @@ def _opened(
         on_first_host(lambda: stack.enter_context(storage.lock(results.folder)))
         settings = keep_settings(config.output, config.sections)
         spec = RunSpec.of(_with_resolved_questions(config), settings, backbone, objectives)
+        spec = dataclasses.replace(spec, is_quick=quick)
         _check(spec, until)
         on_first_host(results.remove_drafts)
         contents = on_first_host(lambda: prepare(spec, results, needs_valid=until in (None, "evaluate")))
@@ -182,10 +193,9 @@ class _Pipeline:
         return Pretraining.of_run(self.spec, prepared.log, prepared.holdout, prepared.corpora)
 
     def pretrain(self, is_last: bool) -> str:
-        if self.spec.base is not None:
-            logger.info("pretrain: skipped; the tokenizer and the Transformer are %s.", self.config.finetune.pretrained)
-            assert self.spec.origin_digest is not None
-            return self.spec.origin_digest
+        if not self.spec.pretrains:
+            logger.info("pretrain: skipped; the Transformer is %s.", self.config.finetune.pretrained or "untrained")
+            return self.spec.origin_digest or "untrained"
         results, fingerprint = self.results, fingerprints.of_pretrained(self.prepared)
         content = on_first_host(lambda: results.current(PRETRAINED, fingerprint))
         if content is None:

@@ -28,6 +28,7 @@ from jaxdomain.tables.sources import open_sources
 from jaxdomain.tasks import fit_task
 from jaxdomain.tokenizer import DomainTokenizer
 from jaxdomain.workflows.earlier import EarlierRun
+from jaxdomain.workflows.quick import sampled
 
 NO_OBJECTIVE = "In pretrain.objectives, every objective has a weight of 0. Give one of them a weight."
 
@@ -43,6 +44,7 @@ class RunSpec:
         earlier: The models of `init_from`, which both stages continue.
         backbone: A Flax module to take the place of the Transformer's layers.
         objectives: The caller's own, by their names.
+        is_quick: Whether the run is one for a first answer.
     """
 
     config: RunConfig
@@ -51,6 +53,7 @@ class RunSpec:
     earlier: EarlierRun | None
     backbone: Any
     objectives: Mapping[str, Any]
+    is_quick: bool = False
 
     @classmethod
     def of(
@@ -81,6 +84,12 @@ class RunSpec:
     def origin(self) -> SavedModel | None:
         """The pre-trained model whose shape and tokens this run takes, if it starts from one."""
         return self.earlier.pretrained if self.earlier else self.base
+
+    @property
+    def pretrains(self) -> bool:
+        """A quick run with labels does without, unless it continues another run's model, whose vocabulary may grow."""
+        is_skipped = self.is_quick and bool(self.config.asked) and self.earlier is None
+        return self.base is None and not is_skipped
 
     @functools.cached_property
     def origin_digest(self) -> str | None:
@@ -150,6 +159,8 @@ class RunSpec:
             key = "init_from" if self.earlier else "finetune.pretrained"
             remedy = f"Remove {key} to train anew, hold out the users that it held out, or add later cutoffs."
             examples = self.seen.leave_out(log, examples, f"the model of {key}", remedy)
+        if self.is_quick:
+            examples = sampled(examples)
         assert examples.labels is not None
         task = fit_task(examples.labels, examples.splits == "train", labels, self.recipe.infers_totals)
         return Labelled(examples, task, holdout)

@@ -24,6 +24,7 @@ from jaxdomain.tables import EventLog
 from jaxdomain.tokenizer.unseen import unseen_shares, unseen_warnings
 from jaxdomain.workflows.next_events import rank_next_events
 from jaxdomain.workflows.prepared import Prepared
+from jaxdomain.workflows.quick import mark_as_quick
 
 _MAX_CUTOFFS = 5000
 _ACTIVE_PERIODS = 3
@@ -48,6 +49,8 @@ def evaluate_forecasts(prepared: Prepared, users: np.ndarray, saved: SavedModel,
     else:
         metrics = without_forecasts("No user was held out to judge the model on. Set pretrain.eval_share above 0.", run)
     metrics["fingerprint"] = fingerprint
+    if prepared.spec.is_quick:
+        mark_as_quick(metrics)
     write_report(metrics, folder)
     return metrics
 

@@ -52,6 +52,16 @@ def test_a_run_writes_its_results(finished):
     assert metrics["facts"]["Data"]["Unseen values"] == "0.0% of 'kind', 0.0% of 'size'"
 
 
+def test_a_quick_run_says_what_it_is_and_leaves_the_full_one_alone(config, tmp_path, cli):
+    full, quick = contents(tmp_path / "run"), tmp_path / "run/quick"
+    printed = cli("run", config, "--quick").out
+    assert "This is a quick run" in printed and f"{quick}/report.html" in printed
+    assert "This is a quick run" in (quick / "report.html").read_text(encoding="utf-8")
+    assert (quick / "model").exists() and not (quick / "pretrained").exists()
+    shutil.rmtree(quick)
+    assert contents(tmp_path / "run") == full
+
+
 @pytest.mark.parametrize("stage", ["pretrain", "finetune"])
 def test_the_resolved_config_warms_up_as_the_run_did(finished, stage):
     configs = map(RunConfig.read, (finished / f"resolved.{stage}.yaml", finished.parent / "config.yaml"))

@@ -11,7 +11,7 @@ FUNCTIONS: dict[str, Callable[..., None]] = {
     "demo": running.demo,
     "init": drafting.init,
     "tokenize": drafting.tokenize,
-    "run": running.stages_until(None),
+    "run": running.run,
     "prepare": running.stages_until("prepare"),
     "pretrain": running.stages_until("pretrain"),
     "finetune": running.stages_until("finetune"),

@@ -21,36 +21,51 @@ def demo(output: str = "runs/demo") -> None:
     _run(set_up(output), synthetic=True)
 
 
-def stages_until(last: str | None) -> Callable[..., None]:
-    """The command that runs a config's stages up to `last`, or all of them."""
+def run(config: Config, /, keys: RunFlags, quick: bool = False) -> None:
+    """Runs all stages.
+
+    Args:
+        quick: Gives a first answer in about a minute, with little or no pre-training, in the folder OUTPUT/quick.
+    """
+    _run(_read(config, keys), quick=quick)
+
+
+def stages_until(last: str) -> Callable[..., None]:
+    """The command that runs a config's stages up to `last`."""
 
     def command(config: Config, /, keys: RunFlags) -> None:
-        from jaxdomain.ingest.overwrites import check_run_overwrites
-
-        settings = RunConfig.read(config, keys)
-        check_run_overwrites(settings, config)
-        _run(settings, last)
+        _run(_read(config, keys), last)
 
     return command
 
 
-def _run(config: RunConfig, until: Any = None, synthetic: bool = False) -> None:
+def _read(path: str, keys: RunFlags) -> RunConfig:
+    from jaxdomain.ingest.overwrites import check_run_overwrites
+
+    config = RunConfig.read(path, keys)
+    check_run_overwrites(config, path)
+    return config
+
+
+def _run(config: RunConfig, until: Any = None, quick: bool = False, synthetic: bool = False) -> None:
     from jaxdomain.training import enable_compilation_cache
-    from jaxdomain.workflows.pipeline import run
+    from jaxdomain.workflows import pipeline
+    from jaxdomain.workflows.quick import quick_output
 
     if until != "prepare":
         process.keep_freed_memory()
         enable_compilation_cache(process.cache_folder())
-    metrics = run(config, until, synthetic=synthetic)
+    metrics = pipeline.run(config, until, quick=quick, synthetic=synthetic)
+    output = quick_output(config) if quick else config.output
     if metrics is None:
-        print(f"The results are in {config.output}.")
+        print(f"The results are in {output}.")
         return
     if config.questions:
         for name, own in metrics.items():
             print(f"{name}: ", end="")
             print_verdict(own)
-        print(f"The models are in {config.output}/questions, and the list of reports is {config.output}/index.html.")
+        print(f"The models are in {output}/questions, and the list of reports is {output}/index.html.")
         return
     print_verdict(metrics)
     model = "pretrained" if config.labels is None else "model"
-    print(f"The model is {config.output}/{model}, and the report is {config.output}/report.html.")
+    print(f"The model is {output}/{model}, and the report is {output}/report.html.")
