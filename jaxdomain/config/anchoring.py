@@ -51,6 +51,10 @@ class ModelKind(Protocol):
     def experts(self) -> tuple[str, ...]:
         """The kinds of members in its head."""
 
+    @property
+    def item_part(self) -> int | None:
+        """The part of a large catalogue whose items users seldom repeat, if the model was shaped for such a log."""
+
     def embedding_size(self, hidden_size: int) -> int:
         """The width of the embedding at an anchor."""
 
@@ -74,6 +78,7 @@ class Plain:
     num_numbers = 0
     horizons = ()
     experts = ("joint",)
+    item_part = None
 
     def embedding_size(self, hidden_size: int) -> int:
         return hidden_size

@@ -77,6 +77,12 @@ class DomainTransformerConfig(Record):
         return self.anchoring or Plain()
 
     @property
+    def default_kind(self) -> Anchoring:
+        """The `anchoring`, for code that a plain language model never reaches."""
+        assert self.anchoring is not None, "only the default model gets here"
+        return self.anchoring
+
+    @property
     def row_cost(self) -> float:
         """The time that a row takes, against one without visits. An event costs about a third of one layer."""
         return 1 + (self.kind.visit_size - 1) / (3 * self.num_layers)

@@ -9,7 +9,7 @@ from typing import Protocol
 
 import numpy as np
 
-from jaxdomain.batch import Anchors, Features
+from jaxdomain.batch import Features
 from jaxdomain.rows.windows import WindowRows
 
 Arrays = dict[str, np.ndarray]
@@ -45,7 +45,7 @@ def row_inputs(rows: WindowRows, numbers: Iterable[int]) -> Arrays:
     items = []
     for number in numbers:
         row, anchors = rows[number]
-        items.append(row._asdict() | (anchors._asdict() if isinstance(anchors, Anchors) else {"newest": anchors}))
+        items.append(row._asdict() | rows.layout.named_anchors(anchors))
     return {name: _batch([item[name] for item in items]) for name in items[0]}
 
 

@@ -23,12 +23,11 @@ class PretrainingDataset:
 
     def __init__(self, saved: SavedModel, log: EventLog, holdout: Holdout) -> None:
         shape = saved.config.transformer
-        assert shape.anchoring is not None
         self._has_forecast = "objectives_forecast" in saved.params
         self._rows: list[tuple[Observed, Pieces]] = []
         for shard in log.shards():
             if len(holdout.apply(shard).times):
-                timeline = Timeline(saved.tokenizer.encode_shard(shard), shape.anchoring, shape.context)
+                timeline = Timeline(saved.tokenizer.encode_shard(shard), shape.default_kind, shape.context)
                 users = np.arange(shard.num_users)
                 observed = Observed.of(timeline, Holdout(holdout.limits[shard.first_user + users]), users)
                 self._rows += [(observed, pieces) for pieces in _packed(observed)]

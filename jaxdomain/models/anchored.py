@@ -32,8 +32,7 @@ class AnchoredTransformer(Transformer):
 
     @property
     def anchoring(self) -> Anchoring:
-        assert isinstance(self.config.kind, Anchoring)
-        return self.config.kind
+        return self.config.default_kind
 
     def setup(self) -> None:
         super().setup()

@@ -58,6 +58,9 @@ class Timeline(Layout):
         row = self.row(*pieces)
         return row.events, self.anchors(row, newest, cutoffs)
 
+    def named_anchors(self, anchors: Anchors) -> dict[str, np.ndarray]:
+        return anchors._asdict()
+
     def named_inputs(self, row: Events, anchors: Anchors) -> dict[str, np.ndarray]:
         (idle,), (calendar,) = anchors.idle, anchors.calendar
         return {"values": row.values, "places": row.places, "elapsed": row.elapsed, "idle": idle, "calendar": calendar}

@@ -51,6 +51,10 @@ class Layout(abc.ABC):
         """A row of these pieces, and its anchors: each stands at a cutoff, and sees the row up to its newest entry."""
 
     @abc.abstractmethod
+    def named_anchors(self, anchors: Any) -> dict[str, np.ndarray]:
+        """The anchors of `inputs`, by the names that an exported graph takes them under."""
+
+    @abc.abstractmethod
     def named_inputs(self, row: Any, anchors: Any) -> dict[str, np.ndarray]:
         """What the PyTorch module takes beside the ids, from the `inputs` of a row with one example."""
 
@@ -64,6 +68,9 @@ class PlainLayout(Layout):
 
     def inputs(self, pieces: Pieces, newest: np.ndarray, cutoffs: np.ndarray) -> tuple[Tokens, np.ndarray]:
         return self.histories.tokens_of(pieces, self.length), newest
+
+    def named_anchors(self, anchors: np.ndarray) -> dict[str, np.ndarray]:
+        return {"newest": anchors}
 
     def named_inputs(self, row: Tokens, anchors: np.ndarray) -> dict[str, np.ndarray]:
         return {}

@@ -160,8 +160,7 @@ def _embed(model: JointFusionModel) -> Any:
 
 @functools.lru_cache(maxsize=32)
 def _answer(shape: DomainTransformerConfig, name: str) -> Any:
-    assert shape.anchoring is not None, "only the default model has objectives that answer"
-    model = PretrainingModel(shape, {name: OBJECTIVES[name](shape.anchoring)})
+    model = PretrainingModel(shape, {name: OBJECTIVES[name](shape.default_kind)})
     return lambda params, batch: model.apply({"params": params}, *batch, method="answer")
 
 

@@ -119,8 +119,8 @@ def _known_values(saved: SavedModel, field: str) -> pl.Series:
 
 def _ranker(predictor: Predictor, field: str) -> Ranker:
     saved, backend = predictor.saved, predictor.backend
-    anchoring = saved.config.transformer.anchoring
-    assert saved.catalogue is not None and anchoring is not None
+    anchoring = saved.config.transformer.default_kind
+    assert saved.catalogue is not None
     part = rankable_fields(saved)[field]
     stock = saved.catalogue[part]
     layer = output_layer(backend.token_weights(), anchoring, part, saved.tokenizer.value_ids(field), stock)

@@ -6,25 +6,27 @@ Such a log has few events for each item's embedding, so the usual settings learn
 import numpy as np
 
 from jaxdomain.batch import FIRST_VALUE
+from jaxdomain.config.anchoring import Anchoring
 from jaxdomain.config.model import DomainTransformerConfig
 from jaxdomain.config.recipe import Discovery
 from jaxdomain.data import Corpus
 
 
 def shaped_for_discovery(shape: DomainTransformerConfig, corpus: Corpus, recipe: Discovery) -> DomainTransformerConfig:
-    """A new model's shape, which is changed only if the corpus is of this kind. Dropout that was set stays."""
-    if shape.anchoring is None or (part := _item_part(shape, corpus, recipe.max_repeats)) is None:
+    """A new default model's shape, which is changed only if the corpus is of this kind. Dropout that was set stays."""
+    anchoring = shape.default_kind
+    part = _item_part(corpus.tokenizer.describe(anchoring), corpus, recipe.max_repeats)
+    if part is None:
         return shape
-    shape = shape.replace(anchoring=shape.anchoring.replace(item_part=part, input_scale=recipe.input_scale))
+    shape = shape.replace(anchoring=anchoring.replace(item_part=part, input_scale=recipe.input_scale))
     if shape.dropout or shape.embedding_dropout is not None:
         return shape
     return shape.replace(dropout=recipe.dropout, embedding_dropout=recipe.embedding_dropout)
 
 
-def _item_part(shape: DomainTransformerConfig, corpus: Corpus, max_repeats: float) -> int | None:
+def _item_part(anchoring: Anchoring, corpus: Corpus, max_repeats: float) -> int | None:
     """The part of the largest category field, if it is too large for a softmax and users seldom repeat its values."""
-    assert shape.anchoring is not None
-    anchoring, histories = corpus.tokenizer.describe(shape.anchoring), corpus.histories
+    histories = corpus.histories
     large = [part for part in anchoring.categories if part not in anchoring.small_parts]
     if not large:
         return None

@@ -8,6 +8,7 @@ import flax.linen as nn
 from jaxdomain.batch import LossFn
 from jaxdomain.config.anchoring import Anchoring
 from jaxdomain.config.model import DomainTransformerConfig
+from jaxdomain.config.recipe import Discovery
 from jaxdomain.config.stages import PretrainConfig
 from jaxdomain.data import Corpus, PackedDataset
 from jaxdomain.errors import InputError
@@ -21,6 +22,7 @@ from jaxdomain.rows.visits import fit_visits
 from jaxdomain.schema import vector_fields
 from jaxdomain.tokenizer import DomainTokenizer
 from jaxdomain.training.devices import AXIS
+from jaxdomain.workflows.discovery import shaped_for_discovery
 from jaxdomain.workflows.spec import NO_OBJECTIVE
 
 
@@ -32,6 +34,13 @@ class Lesson(NamedTuple):
     rows_of: Callable[[PackedDataset], Any]
     inputs_of: Callable[[Any], tuple[Any, ...]]
     """Takes from those rows what `init_params` needs."""
+    recommends: bool = False
+    """Whether the weights learn what `recommend` asks of them."""
+
+
+def shaped_without_labels(shape: DomainTransformerConfig, corpus: Corpus, recipe: Discovery) -> DomainTransformerConfig:
+    """The shape of a new model in a run that has no labels. A plain language model's stays as it is."""
+    return shape if shape.anchoring is None else shaped_for_discovery(shape, corpus, recipe)
 
 
 def fitted_anchoring(shape: DomainTransformerConfig, corpus: Corpus, length: int) -> Anchoring | None:
@@ -78,7 +87,9 @@ def lesson_for(
         return ObjectiveRows.pack(observed, objectives, config.seed)
 
     module = PretrainingModel(shape, objectives, model.dtype, model.remat)
-    return Lesson(module, objective_loss, rows_of, inputs_of=lambda rows: (rows[0],))
+    return Lesson(
+        module, objective_loss, rows_of, inputs_of=lambda rows: (rows[0],), recommends="next_event" in objectives
+    )
 
 
 def _check_only_next_event(config: PretrainConfig, own: Mapping[str, Objective]) -> None:

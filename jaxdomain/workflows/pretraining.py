@@ -25,9 +25,8 @@ from jaxdomain.saved import Params, SavedConfig, SavedModel
 from jaxdomain.seen import Seen
 from jaxdomain.tables import EventLog
 from jaxdomain.workflows import fingerprints
-from jaxdomain.workflows.discovery import shaped_for_discovery
 from jaxdomain.workflows.earlier import EarlierRun
-from jaxdomain.workflows.kinds import Lesson, lesson_for
+from jaxdomain.workflows.kinds import Lesson, lesson_for, shaped_without_labels
 from jaxdomain.workflows.shaping import configure, init_params
 from jaxdomain.workflows.spec import RunSpec
 from jaxdomain.workflows.stage import Stage, Weights, join_rows
@@ -86,7 +85,7 @@ class Pretraining(Stage):
         self.shape = model.config
         self.flops_per_row = self.shape.flops_per_position * self.shape.context
         next_event = {}
-        if sizing.discovery and self.shape.anchoring and self.shape.anchoring.item_part is not None:
+        if sizing.discovery and self.shape.kind.item_part is not None:
             next_event = sizing.discovery.model_dump(include={"num_others", "later_weights", "hidden_time"})
             sizing = sizing.for_discovery()
         with_values = sizing.pretraining(config, num_rows=1)  # the rows decide only the length
@@ -116,7 +115,7 @@ class Pretraining(Stage):
         tokenizer = corpora.first.tokenizer
         shape = spec.transformer(tokenizer.vocab_size, tokenizer.field_slots)
         if not spec.config.asked and spec.origin is None and spec.sizing.discovery is not None:
-            shape = shaped_for_discovery(shape, corpora.first, spec.sizing.discovery)
+            shape = shaped_without_labels(shape, corpora.first, spec.sizing.discovery)
         packed = functools.partial(PackedDataset, block_size=shape.context)
         datasets = corpora.map(packed, first=pack(corpora.first, shape.context))
         return cls(
@@ -187,12 +186,11 @@ class Pretraining(Stage):
 
     def _catalogue(self) -> Catalogue | None:
         """What `recommend` needs beside the weights, if those learn what the next event is."""
-        anchoring = self.shape.anchoring
-        if anchoring is None or not self.config.objectives.next_event:
+        if not self._lesson.recommends:
             return None
         first = self.datasets.first
         samples = self.datasets.map(lambda each: _sample(each, each.users), first=_sample(first, self._trained_users))
-        return Catalogue.fit(samples, first.corpus.tokenizer, anchoring, self.min_users)
+        return Catalogue.fit(samples, first.corpus.tokenizer, self.shape.default_kind, self.min_users)
 
 
 def _sample(dataset: PackedDataset, trained_users: np.ndarray) -> Sample:

@@ -24,8 +24,7 @@ class Objectives(nn.ModuleDict):
         shape = saved.config.transformer
         for name, twin in _TWINS.items():
             if f"objectives_{name}" in saved.params:
-                assert shape.anchoring is not None, "only the default model has these heads"
-                self[name] = twin(shape.anchoring, shape.hidden_size)
+                self[name] = twin(shape.default_kind, shape.hidden_size)
 
     def loss(self, model: AnchoredEncoder, stock: PreTrainedModel, batch: Mapping[str, Tensor]) -> Float[Tensor, ""]:
         """The mean loss of a batch of a `PretrainingDataset`'s rows."""
