@@ -27,7 +27,7 @@ COMMANDS = {
     "compare": "Print one table of several runs, on the same test examples.",
     "export": "Convert a saved model or a checkpoint to PyTorch and ONNX.",
     "import": "Convert an export, perhaps trained further, back to a saved model.",
-    "plan": "Compile for a TPU slice, without one, and say whether the run fits.",
+    "plan": "Compile for TPUs or GPUs, without any, and say whether the run fits.",
     "selftest": "Check this machine's kernels, a save and a resume, and print its MFU.",
 }
 

@@ -168,7 +168,7 @@ def plan_scoring(tuning: Finetuning, topology: Topology) -> ScoringPlan:
     rows = tuning.first_rows.windows
     num_rows = rows_per_device(device.platform, rows.layout.length, rows.layout.capacity)
 
-    def embed(transformer: PyTree, batch: PyTree) -> jax.Array:
+    def embed(transformer: PyTree, batch: PyTree) -> PyTree:
         return model.apply({"params": {"transformer": transformer}}, *batch, method="embed")
 
     weights = jax.tree.map(lambda x: shape_of(x, on_chip), jax.eval_shape(tuning.make_transformer))
@@ -180,7 +180,6 @@ def plan_scoring(tuning: Finetuning, topology: Topology) -> ScoringPlan:
 
 def plan_stage(stage: Stage, topology: Topology, search: bool = True) -> StagePlan:
     """Compiles the step as configured, and with `search` bisects the micro-batches that divide a device's rows."""
-    assert stage.flops_per_row is not None
     total = stage.config.rows_per_device
     usual = stage.config.per_device_batch_size
 

@@ -5,6 +5,7 @@ and need more shared memory than a container has by default. These talk over pip
 """
 
 import contextlib
+import dataclasses
 import os
 import pickle
 import queue
@@ -13,7 +14,7 @@ import subprocess
 import sys
 import traceback
 from collections.abc import Callable, Generator, Iterator, Sequence
-from typing import IO, Any, NamedTuple, Self
+from typing import IO, Any, Self
 
 import cloudpickle
 import grain
@@ -28,7 +29,8 @@ WORKERS_PER_CHIP = 2
 _SPARE_CORES = 2  # for the loop itself, and for the runtime's transfers
 
 
-class Workers(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Workers:
     """Who makes batches ahead of the step. With a count of 0, the loop makes each when it needs it."""
 
     count: int = 0

@@ -54,7 +54,7 @@ def init_transformer(shape: DomainTransformerConfig, seed: int, row: Any, anchor
     return jax.device_get(jax.jit(transformer.initial_weights)(jax.random.key(seed), *inputs))
 
 
-def draw(init: Callable[..., Params], seed: int, *inputs: Any) -> Params:
+def draw(init: Callable[..., Any], seed: int, *inputs: Any) -> Params:
     """Runs a module's `init`. It runs once, and optimizing it would take a CPU far longer than running it."""
     key = jax.random.key(seed)
     if isinstance(key, jax.core.Tracer):  # only the shapes are wanted
