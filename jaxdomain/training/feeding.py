@@ -91,7 +91,8 @@ class _Process:
         self._unsent = pickled_batches
         variables = {"JAX_PLATFORMS": "cpu", "OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
         self._process: Any = subprocess.Popen(
-            [sys.executable, "-c", f"import {__name__} as feeding; feeding.serve()"],
+            # Without -P, a file of the working folder, such as a user's select.py, would hide the module of its name.
+            [sys.executable, "-P", "-c", f"import {__name__} as feeding; feeding.serve()"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=os.environ | variables,

@@ -1,5 +1,6 @@
 import os
 import signal
+import sys
 import threading
 import types
 
@@ -65,6 +66,15 @@ def test_a_worker_outlives_a_request_to_stop_and_its_death_is_an_error():
     assert next(ahead).tolist() == [7]
     with pytest.raises(RunError, match=r"ended with the status -9.*dataloader_num_workers"):
         next(ahead)
+
+
+@pytest.mark.slow
+def test_a_file_in_the_working_folder_hides_no_module_from_a_worker(tmp_path, monkeypatch):
+    (tmp_path / "joblib.py").write_text("raise SystemExit(1)")
+    monkeypatch.setattr(sys, "path", [os.path.abspath(folder) for folder in sys.path])
+    monkeypatch.chdir(tmp_path)
+    batches = Batches(grain.MapDataset.range(1).map(np.int64), 1, np.arange(1))
+    assert [batch.tolist() for batch in read_ahead(batches, range(1), Workers(1, are_processes=True))] == [[0]]
 
 
 def test_rows_that_cannot_be_sent_name_the_remedy():
