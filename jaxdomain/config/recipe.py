@@ -102,7 +102,7 @@ class Discovery(Record):
     """A log is of that kind if at most this share of its events repeat an item of their user."""
     input_scale: float = 8.0
     dropout: float = 0.2
-    embedding_dropout: float = 0.5
+    embedding_dropout: float | None = 0.5
     num_others: int = 512
     later_weights: tuple[float, ...] = (0.5, 0.3, 0.18)
     hidden_time: float = 0.5

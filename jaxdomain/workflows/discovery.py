@@ -13,15 +13,13 @@ from jaxdomain.data import Corpus
 
 
 def shaped_for_discovery(shape: DomainTransformerConfig, corpus: Corpus, recipe: Discovery) -> DomainTransformerConfig:
-    """A new default model's shape, which is changed only if the corpus is of this kind. Dropout that was set stays."""
+    """A new default model's shape, which is changed only if the corpus is of this kind."""
     anchoring = shape.default_kind
     part = _item_part(corpus.tokenizer.describe(anchoring), corpus, recipe.max_repeats)
     if part is None:
         return shape
-    shape = shape.replace(anchoring=anchoring.replace(item_part=part, input_scale=recipe.input_scale))
-    if shape.dropout or shape.embedding_dropout is not None:
-        return shape
-    return shape.replace(dropout=recipe.dropout, embedding_dropout=recipe.embedding_dropout)
+    anchoring = anchoring.replace(item_part=part, input_scale=recipe.input_scale)
+    return shape.replace(anchoring=anchoring, dropout=recipe.dropout, embedding_dropout=recipe.embedding_dropout)
 
 
 def _item_part(anchoring: Anchoring, corpus: Corpus, max_repeats: float) -> int | None:

@@ -134,7 +134,10 @@ def of_pretrained(prepared: "Prepared") -> Fingerprint:
     """For a run's `pretrained`."""
     config = prepared.spec.config.pretrain
     ignored = set() if config.keep_best or config.early_stopping_patience else {"eval_steps"}
-    return _of_saved_model(prepared, config, ignored, start=None)
+    fingerprint = _of_saved_model(prepared, config, ignored, start=None)
+    if discovery := prepared.spec.discovery:  # under which a dropout of 0 differs from one that was left unset
+        return {**fingerprint, "dropout": discovery.dropout}
+    return fingerprint
 
 
 def of_model(question: "PreparedQuestion", pretrained: str) -> Fingerprint:

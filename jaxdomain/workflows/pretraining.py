@@ -114,8 +114,8 @@ class Pretraining(Stage):
         """The stage that a run's config describes, on this log."""
         tokenizer = corpora.first.tokenizer
         shape = spec.transformer(tokenizer.vocab_size, tokenizer.field_slots)
-        if not spec.config.asked and spec.origin is None and spec.sizing.discovery is not None:
-            shape = shaped_without_labels(shape, corpora.first, spec.sizing.discovery)
+        if spec.discovery is not None:
+            shape = shaped_without_labels(shape, corpora.first, spec.discovery)
         packed = functools.partial(PackedDataset, block_size=shape.context)
         datasets = corpora.map(packed, first=pack(corpora.first, shape.context))
         return cls(

@@ -11,7 +11,7 @@ from jaxdomain.config.durations import microseconds
 from jaxdomain.config.fields import edits_to_match
 from jaxdomain.config.model import MAY_DIFFER, DomainTransformerConfig, ModelConfig, nearest_preset
 from jaxdomain.config.questions import UNNAMED, question_folder
-from jaxdomain.config.recipe import Recipe
+from jaxdomain.config.recipe import Discovery, Recipe
 from jaxdomain.config.run import RunConfig
 from jaxdomain.config.settings import Settings
 from jaxdomain.config.sizing import Sizing
@@ -111,6 +111,16 @@ class RunSpec:
             return Sizing(self.recipe, self.config.model.preset)
         preset = nearest_preset(self.origin.config.transformer, self.recipe)
         return Sizing(self.recipe, preset, share=self.recipe.refresh_share if self.earlier else 1)
+
+    @property
+    def discovery(self) -> Discovery | None:
+        """The numbers that shape a new model without labels, if its log is of a catalogue without repeats."""
+        discovery, model = self.sizing.discovery, self.config.model
+        if discovery is None or self.config.asked or self.origin is not None:
+            return None
+        if "dropout" in model.model_fields_set or model.embedding_dropout is not None:
+            return discovery.replace(dropout=model.dropout, embedding_dropout=model.embedding_dropout)
+        return discovery
 
     def transformer(self, vocab_size: int, field_slots: tuple[int, ...] = (1,)) -> DomainTransformerConfig:
         """Returns the config's shape, or that of the other run's model with the keys that may differ from it."""

@@ -23,9 +23,10 @@ def test_a_large_catalogue_without_repeats_is_regularised(tmp_path):
     assert len(stage.rows[0].targets["next_event"]) == 512
 
 
-def test_keys_that_were_set_stay(tmp_path):
-    stage = stage_for(tmp_path, ITEMS, model={"dropout": 0.1}, pretrain={"weight_decay": 0, "eval_share": 0})
-    assert (stage.shape.dropout, stage.shape.embedding_dropout, stage.config.weight_decay) == (0.1, None, 0)
+@pytest.mark.parametrize("dropout", [0, 0.1])
+def test_keys_that_were_set_stay(tmp_path, dropout):
+    stage = stage_for(tmp_path, ITEMS, model={"dropout": dropout}, pretrain={"weight_decay": 0, "eval_share": 0})
+    assert (stage.shape.dropout, stage.shape.embedding_dropout, stage.config.weight_decay) == (dropout, None, 0)
     assert stage.config.early_stopping_patience is None
 
 
