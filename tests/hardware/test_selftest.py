@@ -30,7 +30,6 @@ def test_a_resume_must_reach_the_same_weights_without_repeating_a_step(weight, h
 @pytest.mark.slow
 def test_a_cpu_passes(monkeypatch):
     monkeypatch.setitem(SHAPES, "tiny", SHAPE | {"context": 16})
-    monkeypatch.setattr(selftest, "_HALF", 2)
     monkeypatch.setattr(selftest, "matmul_peak", lambda dtype: 1e9)
     device, *checks, speed = selftest.selftest()
     assert device.startswith("4 x cpu") and [line[:3] for line in checks] == ["ok:"] * 4
