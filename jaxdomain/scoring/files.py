@@ -21,12 +21,12 @@ from jaxdomain.ingest.finding import version_of
 from jaxdomain.ingest.overwrites import check_overwrites
 from jaxdomain.scoring.jobs import DividedJob
 from jaxdomain.scoring.loading import load_model, models_in
+from jaxdomain.scoring.one_table import Workloads
 from jaxdomain.scoring.products import Product
 from jaxdomain.scoring.questions import choose
 from jaxdomain.scoring.request import Request
 from jaxdomain.scoring.scorer import Scorer
 from jaxdomain.scoring.workload import log_warnings
-from jaxdomain.scoring.workloads import Workloads
 from jaxdomain.tables import check_output, write_table
 
 logger = logging.getLogger(__name__)

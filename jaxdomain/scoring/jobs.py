@@ -17,10 +17,10 @@ from jaxdomain.labels import Examples
 from jaxdomain.scoring.blocks import by_partition
 from jaxdomain.scoring.caveats import with_caveats
 from jaxdomain.scoring.loading import load_model
+from jaxdomain.scoring.one_table import Workloads, side_by_side
 from jaxdomain.scoring.predictor import Predictor
 from jaxdomain.scoring.products import Product
 from jaxdomain.scoring.workload import in_order
-from jaxdomain.scoring.workloads import Workloads, side_by_side
 from jaxdomain.tables import EventLog, write_table
 from jaxdomain.tables.log import Partition
 

@@ -9,11 +9,11 @@ from jaxdomain.config.questions import UNNAMED
 from jaxdomain.config.tables import Parsing
 from jaxdomain.errors import InputError
 from jaxdomain.ingest.names import listing
+from jaxdomain.scoring.one_table import Workloads, naming
 from jaxdomain.scoring.products import Scores
 from jaxdomain.scoring.request import Cutoff, Request
 from jaxdomain.scoring.scorer import Scored, Scorer
 from jaxdomain.scoring.workload import log_warnings
-from jaxdomain.scoring.workloads import Workloads, naming
 
 Model = TypeVar("Model")
 
