@@ -73,11 +73,12 @@ def _meets(values: pl.Series, name: str, condition: Condition) -> pl.Series:
 
 def _listed(condition: str | tuple[str, ...], name: str, dtype: pl.DataType) -> pl.Series:
     """The values that a condition lists, as the log would hold them."""
-    texts = as_text(pl.Series([condition] if isinstance(condition, str) else condition))
-    values = texts.cast(dtype, strict=False)
+    given = pl.Series([condition] if isinstance(condition, str) else condition)
+    values = as_text(given).cast(dtype, strict=False)
     if values.has_nulls():
         expected = "numbers, or a range such as {min: 20}" if dtype.is_numeric() else "values that are not empty"
-        raise InputError(f"labels.rule.where gives '{name}' {quote(condition)}. Give it {expected}.")
+        wrong = given.filter(values.is_null())[0]
+        raise InputError(f"labels.rule.where gives '{name}' {quote(wrong)}. Give it {expected}.")
     return values
 
 

@@ -6,6 +6,7 @@ from typing import Self
 import numpy as np
 import polars as pl
 
+from jaxdomain.config.durations import microseconds
 from jaxdomain.config.labels import LabelsConfig
 from jaxdomain.errors import InputError
 from jaxdomain.ingest.values import as_text
@@ -48,7 +49,11 @@ class RunSplit:
             train_on_every_class(splits, examples)
         elif config.horizon is None and not examples.are_events:
             raise InputError(f"The run is split by time, so train labels may tell of the test period. {SET_HORIZON}")
-        note = f"The examples take the run's split: {describe_sizes(splits)}."
+        how = "the run's split"
+        if not _has_valid_and_test(splits, examples.cutoffs, microseconds(config.horizon)):
+            splits[~is_train] = _halves(examples.groups[~is_train])
+            how += ", but what it holds out is divided by user, so that they have both valid and test"
+        note = f"The examples take {how}: {describe_sizes(splits)}."
         return examples.noting(note), dataclasses.replace(table, splits=splits)
 
     def fingerprint(self) -> str:
@@ -84,6 +89,21 @@ def _periods_of(examples: Examples) -> dict[str, int]:
     last_train = examples.cutoffs[examples.splits == "train"].max(initial=np.iinfo(np.int64).min)
     starts = {name: examples.cutoffs[examples.splits == name].min(initial=NO_CUTOFF) for name in ("valid", "test")}
     return {name: int(start) for name, start in starts.items() if last_train < start < NO_CUTOFF}
+
+
+def _has_valid_and_test(splits: np.ndarray, cutoffs: np.ndarray, horizon: int) -> bool:
+    """Whether both keep some examples, once the valid ones whose horizon reaches into a later test are left out."""
+    valid, test = cutoffs[splits == "valid"], cutoffs[splits == "test"]
+    if not len(valid) or not len(test):
+        return False
+    is_test_later = valid.max() < test.min()
+    return bool(not is_test_later or valid.min() + horizon <= test.min())
+
+
+def _halves(users: np.ndarray) -> np.ndarray:
+    """Makes every other one of these users valid, and the rest test."""
+    _, places = np.unique(users, return_inverse=True)
+    return np.where(places % 2, "test", "valid")
 
 
 def _hashed(ids: pl.Series, config: LabelsConfig, periods: dict[str, int]) -> np.ndarray:

@@ -215,7 +215,7 @@ def _remedy(holdout: Holdout) -> str:
     anew = "run the config with another output, which pre-trains anew and hides what all its questions need."
     if holdout.split is None:
         return f"This run had no labels when it pre-trained, so it held nothing out. To ask this question, {anew}"
-    return f"Remove any split column and split keys from this question, so that it takes the run's split, or {anew}"
+    return f"Remove any split column or keys, so that this question takes the run's split. If it has none, {anew}"
 
 
 def _model_keys(saved: SavedModel, like: ModelConfig) -> dict[str, Any]:
