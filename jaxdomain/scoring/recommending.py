@@ -142,7 +142,8 @@ def _holds_whole_numbers(log: EventLog, field: str) -> bool:
         column = field.removeprefix(f"{source.name}.") if source.name else field
         if column in source.schema.fields:
             chunk = next(iter(source.table.chunks([column], _SAMPLED_ROWS, peek=True)), None)
-            return chunk is not None and chunk.raw[column].dtype.is_signed_integer()
+            dtype = pl.Null() if chunk is None else chunk.raw[column].dtype
+            return dtype.is_integer() and dtype != pl.UInt64  # whose values may be too large for the results' type
     return False
 
 

@@ -71,6 +71,10 @@ def test_the_command_writes_the_logs_own_values_in_order(folder, table, cli, tmp
     assert (np.diff(table["score"].to_numpy().reshape(USERS, 5)) <= 0).all()
 
 
+def test_unsigned_ids_stay_numbers(scorer, table):
+    assert scorer.recommend(LOG.cast({"item": pl.UInt32}), field="item", cutoff=CUTOFF, top=5).equals(table)
+
+
 def test_it_knows_the_favourite_and_the_next_aisle(scorer, table):
     favourites = LOG.group_by("user").agg(pl.col("item").mode().min())
     assert len(table.join(favourites, on=["user", "item"])) > 0.9 * USERS
