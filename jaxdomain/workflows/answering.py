@@ -50,7 +50,7 @@ class Answering:
     def finetune(self, pretrained: str) -> str:
         results, fingerprint = self.results, fingerprints.of_model(self.question, pretrained)
         on_first_host(lambda: self._take_over_from_labels(fingerprint))
-        if content := on_first_host(lambda: results.current(MODEL, fingerprint)):
+        if content := on_first_host(lambda: self._current_model(fingerprint)):
             logger.info("finetune: finished already.")
             return content
         tuning = self.finetuning
@@ -83,6 +83,16 @@ class Answering:
         config = self.question.prepared.spec.config
         is_further = self.question.name != next(iter(config.asked))
         return self.spec.is_quick or (is_further and "mode" not in config.finetune.model_fields_set)
+
+    def _current_model(self, fingerprint: Fingerprint) -> str | None:
+        """The digest of the question's model, if it is current. No fingerprint says which of two classes it scores."""
+        content = self.results.current(MODEL, fingerprint)
+        task, _ = self.question.examples.fitted
+        if content is None or task.positive is None:
+            return content
+        trained = SavedModel.load(self.results.folder / MODEL).config.target
+        assert trained is not None
+        return None if trained.classes == task.classes[::-1] else content
 
     def _sharing_head(self) -> SharingHeadStage | None:
         """The head's stage of one of several questions. `labels` has no other to keep its embeddings for."""

@@ -19,7 +19,7 @@ from jaxdomain.ingest.names import listing
 from jaxdomain.ingest.overwrites import check_run_overwrites
 from jaxdomain.provenance import Fingerprint
 from jaxdomain.saved import SavedModel
-from jaxdomain.storage.runs import PREDICTIONS, PRETRAINED
+from jaxdomain.storage.runs import INDEX, PREDICTIONS, PRETRAINED, QUESTION_LIST
 from jaxdomain.training.hosts import on_first_host
 from jaxdomain.workflows import fingerprints
 from jaxdomain.workflows.answering import Answering
@@ -220,15 +220,19 @@ class _Pipeline:
         return metrics
 
     def list_questions(self) -> None:
-        """Brings the list and the page of the run's questions up to date, if it has any."""
+        """Brings the list and the page of the run's questions up to date. A run that has none keeps neither."""
 
         def write() -> None:
             listed = QuestionList(names=tuple(self.config.questions), failures=self.failures.reasons)
             listed.write(self.results.folder)
             write_index(self.results.folder, listed)
 
-        if self.config.questions:
-            on_first_host(write)
+        def remove() -> None:
+            if (self.results.folder / QUESTION_LIST).exists():
+                for name in (INDEX, QUESTION_LIST):
+                    (self.results.folder / name).unlink(missing_ok=True)
+
+        on_first_host(write if self.config.questions else remove)
 
     def evaluate_forecasts(self, pretrained: str) -> dict[str, Any]:
         def write() -> dict[str, Any]:

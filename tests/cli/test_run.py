@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 import pytest
 
+import jaxdomain as jd
 from jaxdomain.cli import main
 from jaxdomain.config.run import RunConfig
 from jaxdomain.saved import SavedModel, weights_digest
@@ -50,6 +51,21 @@ def test_a_run_writes_its_results(finished):
     metrics = json.loads((finished / "metrics.json").read_text())
     assert metrics["test"]["without_transformer"]["auc"] != metrics["test"]["auc"]
     assert metrics["facts"]["Data"]["Unseen values"] == "0.0% of 'kind', 0.0% of 'size'"
+
+
+def test_a_run_that_is_to_score_the_other_class_is_fine_tuned_anew(config, tmp_path, cli):
+    assert SavedModel.load(tmp_path / "run/model").config.target.positive == 1
+    assert "pretrain: finished already" in cli("finetune", config, "--labels.positive", 0).err
+    assert SavedModel.load(tmp_path / "run/model").config.target.positive == 0
+    assert "finetune: finished already" in cli("finetune", config, "--labels.positive", 0).err
+
+
+def test_a_run_whose_questions_give_way_to_labels_no_longer_lists_them(tmp_path):
+    config = RunConfig.read(write_run(tmp_path))
+    jd.run(config.replace(labels=None, questions={"first": config.labels}), "prepare")
+    assert (tmp_path / "run/questions.json").exists()
+    jd.run(config, "prepare")
+    assert not (tmp_path / "run/questions.json").exists() and not (tmp_path / "run/index.html").exists()
 
 
 def test_a_quick_run_says_what_it_is_and_leaves_the_full_one_alone(config, tmp_path, cli):
