@@ -31,6 +31,7 @@ def fix_holdout(spec: RunSpec, log: EventLog) -> tuple[Holdout | None, dict[str,
     questions = spec.config.questions
     split, examples = None, dict[str, Examples]()
     for name in sorted(questions, key=lambda name: not _may_have_split(questions[name])):
+        logger.info("prepare: reading the question '%s'.", name)
         with contextlib.suppress(InputError):  # it is raised again, and reported, when that question is prepared
             examples[name] = spec.asking(name).read_examples(log, split)
             split = split or RunSplit.of(log, examples[name], questions[name])

@@ -8,6 +8,7 @@ from typing import Any
 from etils import epath
 
 from jaxdomain import storage, workers
+from jaxdomain.config.questions import UNNAMED
 from jaxdomain.data.prepared import Folder, shards_to_tokenize, write_examples, write_tokens
 from jaxdomain.data.tokenized import Shards, write_histories
 from jaxdomain.errors import ChangedError, DamagedError, InputError
@@ -81,7 +82,7 @@ def _prepare_questions(root: epath.Path, prepared: Prepared, needs_valid: bool) 
     failures = Failures(contents["failures"])
     for name in spec.config.asked:
         with failures.catching(name):
-            folder = _prepare_examples(root, prepared, spec.asking(name), holdout, read.pop(name, None))
+            folder = _prepare_examples(root, prepared, name, holdout, read.pop(name, None))
             if needs_valid and not sum(prepared.examples_in(folder).counts("valid")):
                 raise InputError(_NO_VALID)
             contents["examples"][name] = folder
@@ -105,12 +106,14 @@ def _holdout_of_questions(root: epath.Path, prepared: Prepared) -> tuple[Holdout
 
 
 def _prepare_examples(
-    root: epath.Path, prepared: Prepared, question: RunSpec, holdout: Holdout | None, read: Examples | None
+    root: epath.Path, prepared: Prepared, name: str, holdout: Holdout | None, read: Examples | None
 ) -> str:
     """`holdout` is that of a run with questions, and `read` the question's examples, if they are at hand."""
-    log_name = prepared.contents["events"]
+    question, log_name = prepared.spec.asking(name), prepared.contents["events"]
 
     def write(folder: epath.Path) -> dict[str, Any]:
+        if name != UNNAMED:
+            logger.info("prepare: the examples and features of the question '%s'.", name)
         log = prepared.log
         examples = question.read_examples(log, holdout.split if holdout else None) if read is None else read
         labelled = question.label(log, examples, holdout)

@@ -99,11 +99,7 @@ def test_a_question_that_is_added_trains_alone_and_leaves_the_rest_as_it_was(cli
     assert printed.err.count("finetune: finished already") == 2 and "pretrain: finished already" in printed.err
     assert "share their features" in printed.err and printed.err.count("takes embeddings") >= 2
     assert [each.name for each in (run / "questions/later/checkpoints").iterdir()] == ["head"]
-    assert [line.partition(":")[0] for line in printed.out.splitlines() if ": " in line and "warning" not in line] == [
-        "given",
-        ODD_NAME,
-        "later",
-    ]
+    assert all(f"{name}: " in printed.out for name in ("given", ODD_NAME, "later")) and "index.html" in printed.out
     for name in ("pretrained", "tokens", "holdout", "checkpoints", "questions/given", f"questions/{ODD_NAME}"):
         assert contents(run / name) == contents(finished / name)
     assert held_out(run, "later") == held_out(run, "given")
