@@ -32,6 +32,8 @@ class Workloads:
         predictors = _of_one_subject(predictors, request)
         each: dict[str, Workload] = {}
         for name, predictor in predictors.items():
+            if name != UNNAMED:
+                logger.info("Checking the input for the question '%s'.", name)
             with naming(name):
                 each[name] = workload = Workload.read(predictor, product, request)
                 first = next(iter(each.values()))

@@ -73,7 +73,7 @@ class Questions(Mapping[str, Scorer]):
         """One user's `score_NAME` for each question, for a service. `features` holds those of all questions."""
         given = {name: scorer.saved.featurizer.given for name, scorer in self.items() if scorer.saved.featurizer}
         known = {feature for each in given.values() for feature in each}
-        scores = {}
+        scores: dict[str, Any] = {}
         for name, scorer in self.items():
             # A key that no question knows stays, so that it is refused.
             own = features and {key: each for key, each in features.items() if key in given[name] or key not in known}

@@ -68,7 +68,7 @@ class Workload:
         caveats = find_caveats(saved, product, log, examples, everyone)
         if caveats is not None:
             for caveat, count in caveats.drop_nulls().value_counts().sort(CAVEAT).rows():
-                logger.info(f"{count:,} of {len(examples):,} examples are marked '{caveat}' in the column '{CAVEAT}'.")
+                logger.info(f"{count:,} of {len(examples):,} examples have the {CAVEAT} '{caveat}'.")
         return cls(
             predictor=predictor, product=product, log=log, examples=examples, inspection=inspection, caveats=caveats
         )

@@ -136,7 +136,9 @@ def _tables_of(question: RunSpec) -> list[str]:
 def _prepare_histories(root: epath.Path, prepared: Prepared) -> None:
     """Adds to the contents the tokens of all partitions that the token store does not hold."""
     contents = prepared.contents
-    shards = {name: prepared.examples_in(name).own_shards() for name in contents["examples"].values()}
+    shards: dict[str, Shards] = {
+        name: prepared.examples_in(name).own_shards() for name in contents["examples"].values()
+    }
     shards[contents["events"]] = shards_to_tokenize(prepared.log)
     for name, own in shards.items():
         if own:

@@ -10,12 +10,18 @@ import yaml
 from polars.testing import assert_frame_equal
 
 import jaxdomain as jd
+from jaxdomain import storage
 from jaxdomain.cli import main
+from jaxdomain.config.settings import Settings
 from jaxdomain.labels import read_unlabelled
 from jaxdomain.saved import SavedModel
 from jaxdomain.scoring import blocks
 from jaxdomain.tables import events as reading
 from jaxdomain.training.reporting import Reporter
+from jaxdomain.workflows.prepare import prepare
+from jaxdomain.workflows.prepared import Prepared
+from jaxdomain.workflows.results import StageResults
+from jaxdomain.workflows.spec import RunSpec
 from tests.synthetic import CUTOFFS, SCHEMA, START, make_events, make_labels, write_run
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("leave_the_process_alone")]
@@ -129,6 +135,18 @@ def test_a_run_that_is_split_by_time_hides_the_period_and_gives_it_to_later_ques
     errors = cli("prepare", write_questions(tmp_path, {"first": first, "weekly": weekly, "given": "given"})).err
     assert "take the run's split" in errors and "nothing is fitted on events from 2024-02-19" in errors
     assert errors.count("Left out 8 of the 24") == 2  # the first cutoff of those that `given` holds out
+
+
+def test_questions_in_partitions_share_their_features(tmp_path):
+    config = write_questions(tmp_path, {"given": "given", "later": flipped(tmp_path)})
+    config = jd.RunConfig.read(config, {"partitions": {"examples": 12, "events": 60}, "finetune": {"summaries": True}})
+    spec, results = RunSpec.of(config, Settings()), StageResults(storage.as_path(config.output))
+    prepared = Prepared(spec, results, prepare(spec, results, needs_valid=True))
+    given, later = (list(prepared.question(name).datasets()) for name in config.questions)
+    assert len(given) > 1 and prepared.log.shuffled
+    for first, second in zip(given, later, strict=True):
+        assert_frame_equal(second.raw_features, second.featurizer.compute(second.corpus.log, second.examples))
+        assert (first.labels != second.labels).all()
 
 
 def test_a_run_without_labels_has_seen_everything_and_says_what_to_do(cli, tmp_path):
