@@ -29,8 +29,8 @@ from jaxdomain.schema import Schema
 from jaxdomain.versions import upgrade_progress
 from jaxdomain.workflows import fingerprints
 from jaxdomain.workflows.prepare import prepare
-from jaxdomain.workflows.prepared import Prepared
 from jaxdomain.workflows.results import StageResults
+from jaxdomain.workflows.run_data import Prepared
 from jaxdomain.workflows.spec import RunSpec
 
 FORMATS = sorted((pathlib.Path(__file__).parent / "formats").iterdir())

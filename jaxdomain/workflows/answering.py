@@ -16,8 +16,8 @@ from jaxdomain.workflows.embeddings import SharingHeadStage
 from jaxdomain.workflows.evaluate import evaluate
 from jaxdomain.workflows.finetuning import HEAD_STAGE, LAST_STAGE, Finetuning
 from jaxdomain.workflows.head import without_transformer
-from jaxdomain.workflows.prepared import PreparedQuestion, embeddings_name
 from jaxdomain.workflows.resolved import record_config
+from jaxdomain.workflows.run_data import PreparedQuestion, embeddings_name
 from jaxdomain.workflows.sequence import finetune
 
 logger = logging.getLogger(__name__)

@@ -21,8 +21,8 @@ from jaxdomain.storage.runs import MODEL
 from jaxdomain.tasks import Task
 from jaxdomain.tokenizer.unseen import unseen_shares, unseen_warnings
 from jaxdomain.training.log import LogRecord
-from jaxdomain.workflows.prepared import PreparedQuestion
 from jaxdomain.workflows.quick import mark_as_quick
+from jaxdomain.workflows.run_data import PreparedQuestion
 
 logger = logging.getLogger(__name__)
 

@@ -22,8 +22,8 @@ from jaxdomain.workflows.spec import RunSpec
 
 if TYPE_CHECKING:
     from jaxdomain.workflows.finetuning import FinetuningStage
-    from jaxdomain.workflows.prepared import Prepared, PreparedQuestion
     from jaxdomain.workflows.pretraining import Pretraining
+    from jaxdomain.workflows.run_data import Prepared, PreparedQuestion
 
 _NOT_OF_A_STAGE = {
     *TrainConfig.model_fields,  # the loop judges these itself

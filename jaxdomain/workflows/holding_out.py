@@ -16,8 +16,8 @@ from jaxdomain.labels.run_split import RunSplit
 from jaxdomain.storage.runs import CHECKPOINTS, HOLDOUT, MODEL, PREPARED, PRETRAINED, TOKENS
 from jaxdomain.tables import EventLog
 from jaxdomain.workflows import fingerprints
-from jaxdomain.workflows.prepared import EXAMPLES, HOLDOUT_KIND, STORE_KIND, Prepared
 from jaxdomain.workflows.results import StageResults, changed_parts
+from jaxdomain.workflows.run_data import EXAMPLES, HOLDOUT_KIND, STORE_KIND, Prepared
 from jaxdomain.workflows.spec import RunSpec
 
 logger = logging.getLogger(__name__)

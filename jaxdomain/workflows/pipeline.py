@@ -27,11 +27,11 @@ from jaxdomain.workflows.failures import Failures
 from jaxdomain.workflows.finetuning import check_mode
 from jaxdomain.workflows.head import unrecorded
 from jaxdomain.workflows.prepare import prepare
-from jaxdomain.workflows.prepared import Prepared
 from jaxdomain.workflows.pretraining import Pretraining
 from jaxdomain.workflows.quick import shortened
 from jaxdomain.workflows.resolved import record_config
 from jaxdomain.workflows.results import StageResults
+from jaxdomain.workflows.run_data import Prepared
 from jaxdomain.workflows.sequence import reach_last_stage
 from jaxdomain.workflows.spec import RunSpec
 from jaxdomain.workflows.stage import Stage

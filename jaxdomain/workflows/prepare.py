@@ -24,8 +24,8 @@ from jaxdomain.tokenizer.unseen import describe_unseen, unseen_shares, unseen_wa
 from jaxdomain.workflows import fingerprints
 from jaxdomain.workflows.failures import Failures
 from jaxdomain.workflows.holding_out import earlier_holdout, fix_holdout, has_learned, keep_holdout
-from jaxdomain.workflows.prepared import EVENTS, EXAMPLES, HISTORIES, STORE_KIND, Contents, Prepared, embeddings_name
 from jaxdomain.workflows.results import StageResults, changed_parts
+from jaxdomain.workflows.run_data import EVENTS, EXAMPLES, HISTORIES, STORE_KIND, Contents, Prepared, embeddings_name
 from jaxdomain.workflows.spec import RunSpec
 
 logger = logging.getLogger(__name__)

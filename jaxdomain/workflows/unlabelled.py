@@ -23,8 +23,8 @@ from jaxdomain.scoring.pretrained import Forecasts
 from jaxdomain.tables import EventLog
 from jaxdomain.tokenizer.unseen import unseen_shares, unseen_warnings
 from jaxdomain.workflows.next_events import rank_next_events
-from jaxdomain.workflows.prepared import Prepared
 from jaxdomain.workflows.quick import mark_as_quick
+from jaxdomain.workflows.run_data import Prepared
 
 _MAX_CUTOFFS = 5000
 _ACTIVE_PERIODS = 3

@@ -19,8 +19,8 @@ from jaxdomain.scoring import blocks
 from jaxdomain.tables import events as reading
 from jaxdomain.training.reporting import Reporter
 from jaxdomain.workflows.prepare import prepare
-from jaxdomain.workflows.prepared import Prepared
 from jaxdomain.workflows.results import StageResults
+from jaxdomain.workflows.run_data import Prepared
 from jaxdomain.workflows.spec import RunSpec
 from tests.synthetic import CUTOFFS, SCHEMA, START, make_events, make_labels, write_run
 
