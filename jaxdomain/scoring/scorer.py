@@ -1,4 +1,4 @@
-"""Scoring from Python. The same code serves a JAX model and its PyTorch export."""
+"""Scoring from Python. The same code serves a JAX model and its exports."""
 
 import dataclasses
 import functools

@@ -11,6 +11,8 @@ import pytest
 from polars.testing import assert_frame_equal
 
 import jaxdomain as jd
+from jaxdomain import storage
+from jaxdomain.config.questions import QuestionList
 from jaxdomain.converting import export_to_torch
 from jaxdomain.export import to_torch, write_export
 from jaxdomain.labels import read_examples
@@ -112,6 +114,17 @@ def test_a_scorer_trains_in_the_trainer_and_saves_its_new_weights(torch, exports
     assert_frame_equal(jd.load(tmp_path / "again").predict(events, table), after)
     assert "eval_loss" in (exports(task).path / "README.md").read_text()
     assert "eval_loss" not in (tmp_path / "again" / "README.md").read_text()
+
+
+def test_the_export_of_a_run_scores_every_question(torch, untrained, in_jax, events, labels, tmp_path):
+    run = storage.as_path(tmp_path / "run")
+    for name in ("spend", "size"):
+        untrained("regression")[0].save(run / "questions" / name / "model")
+    QuestionList(names=("spend", "size")).write(run)
+    scores = jd.load(export_to_torch(run, tmp_path / "export").path).predict(events, labels["regression"])
+    expected = in_jax("regression").predict(events, labels["regression"])["score"]
+    for column in ("score_spend", "score_size"):
+        np.testing.assert_allclose(scores[column], expected, atol=1e-5)
 
 
 def test_padding_on_either_side_changes_nothing(torch, exports, events, labels):
