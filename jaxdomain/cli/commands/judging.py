@@ -57,4 +57,6 @@ def compare(runs: tuple[str, ...], /) -> None:
 
 def print_verdict(metrics: dict[str, Any]) -> None:
     sentences = [metrics[key] for key in ("question", "frequency", "verdict") if metrics.get(key)]
+    if "ranking" in metrics:
+        sentences.append(metrics["ranking"]["verdict"])
     print("\n".join([*sentences, *(f"warning: {warning}" for warning in metrics["warnings"])]))
