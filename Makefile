@@ -5,7 +5,7 @@ CUDA = $(VENV)-cuda
 BIN = $(VENV)/bin
 WORKERS = -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test quick lint test-newest plan plan-tpu plan-gpu notebooks
+.PHONY: demo test quick lint site test-newest plan plan-tpu plan-gpu notebooks
 
 demo: $(VENV)/.main
 	$(BIN)/jaxdomain demo
@@ -16,7 +16,10 @@ test: $(VENV)/.test
 quick: $(VENV)/.test
 	$(BIN)/pytest $(WORKERS) -m "not slow"
 
-lint: $(VENV)/.test
+site: $(VENV)/.test
+	$(BIN)/mkdocs build
+
+lint: $(VENV)/.test site
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

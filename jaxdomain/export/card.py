@@ -38,7 +38,7 @@ model, tokenizer = AutoModelForCausalLM.from_pretrained("DIR"), AutoTokenizer.fr
 """
 
 _ONNX = """`jd.load` scores with these graphs wherever `onnxruntime` is installed, and then needs no PyTorch.
-docs/serving.md in jaxdomain describes their inputs.
+docs/reference/serving.md in jaxdomain describes their inputs.
 
 """
 

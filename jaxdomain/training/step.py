@@ -56,7 +56,7 @@ def train_step(
         state: Flax's `TrainState`, or a subclass.
         batch: Any pytree of arrays that lead with the batch axis.
         key: The same key may be given at every step: step, micro-batch and device are folded into it.
-        loss_fn: See the top of this module.
+        loss_fn: From `(params, apply_fn, batch, key)` to `(loss_sum, weight, aux)`, where `aux` is a dict of more sums.
         num_microbatches: Runs the batch in this many parts, one after another, to save memory.
         axis_name: The mapped axis to add up over, inside `jax.pmap` or `jax.shard_map`.
         penalty_fn: A penalty on the weights. It is reported as `penalty`, and is no part of `loss`.

@@ -78,7 +78,7 @@ def test_the_graphs_take_the_inputs_that_the_guide_describes(graphs, in_jax, eve
     (scores,) = head.run(["scores"], {"embeddings": embeddings[:, 0], **features})
     assert scores.item() == pytest.approx(in_jax("visits").predict(events, labels["visits"])["score"][47], abs=1e-5)
 
-    guide = (ROOT / "docs" / "serving.md").read_text(encoding="utf-8")
+    guide = (ROOT / "docs" / "reference" / "serving.md").read_text(encoding="utf-8")
     names = [each.name for graph in (embed, head) for each in (*graph.get_inputs(), *graph.get_outputs())]
     assert [name for name in names if f"`{name}`" not in guide] == []
 

@@ -16,6 +16,7 @@ from jaxdomain.export import to_torch
 from jaxdomain.objectives.objective import ObjectiveBatch
 from jaxdomain.objectives.outcomes import Flows, Outcomes
 from tests.export.test_scorer import whole_batch
+from tests.export.test_stock import GUIDE, code_of
 
 pytestmark = pytest.mark.slow
 
@@ -81,6 +82,16 @@ def test_the_loss_and_its_gradients_are_those_of_jax(torch, exported, pretrained
     for name, gradient in to_torch(gradients).items():
         assert gradient.any(), name
         np.testing.assert_allclose(parameters[name].grad, gradient, atol=1e-3 * np.abs(gradient).max(), err_msg=name)
+
+
+def test_the_guides_loop_of_pretraining_runs(torch, exported, events, labels, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(exported.path, "pretrained-torch")
+    events.write_parquet("events.parquet")
+    labels["binary"].write_parquet("labels.parquet")
+    (block,) = [block for block in code_of(GUIDE) if "pretrained-torch" in block]
+    exec(block.replace("2025-03-01", CUTOFF), {"jd": jd, "torch": torch})
+    assert (tmp_path / "pretrained-torch-2" / "objectives.safetensors").exists()
 
 
 def train(torch, scorer, dataset):

@@ -12,6 +12,8 @@ from jaxdomain.converting import export_to_torch
 from jaxdomain.saved import SavedModel
 from tests.reference import ROOT
 
+GUIDE = ROOT / "docs" / "guides" / "pytorch.md"
+
 pytestmark = pytest.mark.slow
 
 
@@ -35,6 +37,10 @@ def flat(transformers, pretrained, tmp_path_factory):
     folder = tmp_path_factory.mktemp("flat")
     pretrained.save(folder / "model")
     return export_to_torch(folder / "model", folder / "export").path
+
+
+def code_of(page):
+    return re.findall(r"^```py(?:thon)?\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
 
 
 def jax_logits(saved, input_ids):
@@ -114,8 +120,8 @@ def test_the_code_in_the_docs_and_in_the_card_runs(exports, flat, events, labels
         shutil.copytree(folder, name)
     for name, table in {"events": events, "labels": labels["binary"], "examples": labels["binary"]}.items():
         table.write_parquet(f"{name}.parquet")
-    for page in (ROOT / "docs" / "export.md", tmp_path / "DIR" / "README.md"):
-        blocks = re.findall(r"^```py(?:thon)?\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+    for page in (GUIDE, ROOT / "docs" / "reference" / "export.md", tmp_path / "DIR" / "README.md"):
+        blocks = [block for block in code_of(page) if "pretrained-torch" not in block]  # test_pretrained runs that one
         assert blocks
         exec(compile("\n".join(blocks), page.name, "exec"), {})
     assert (tmp_path / "cards-torch-2" / "head.safetensors").exists()

@@ -1,0 +1,61 @@
+site_name: jaxdomain
+site_dir: build/site
+use_directory_urls: false # so that the site can be read from a disk
+strict: true
+theme: readthedocs
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+nav:
+  - README.md
+  - tutorial.md
+  - model.md
+  - Guides:
+      - guides/data.md
+      - guides/labels.md
+      - guides/questions.md
+      - guides/no-labels.md
+      - guides/scoring.md
+      - guides/serving.md
+      - guides/refresh.md
+      - guides/tpu.md
+      - guides/gpu.md
+      - guides/python.md
+      - guides/own-loop.md
+      - guides/own-parts.md
+      - guides/pytorch.md
+  - Reference:
+      - reference/commands.md
+      - reference/config.md
+      - reference/python.md
+      - reference/inputs.md
+      - reference/tables.md
+      - reference/scale.md
+      - reference/labels.md
+      - reference/events.md
+      - reference/questions.md
+      - reference/model.md
+      - reference/tokenizer.md
+      - reference/features.md
+      - reference/runs.md
+      - reference/training.md
+      - reference/resume.md
+      - reference/hardware.md
+      - reference/pods.md
+      - reference/report.md
+      - reference/refresh.md
+      - reference/scoring.md
+      - reference/drift.md
+      - reference/recommend.md
+      - reference/serving.md
+      - reference/research.md
+      - reference/client.md
+      - reference/extending.md
+      - reference/trainer.md
+      - reference/export.md
+      - reference/formats.md
+  - The project:
+      - benchmarks.md
+      - architecture.md
