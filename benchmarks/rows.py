@@ -21,9 +21,13 @@ import numpy as np
 import jaxdomain as jd
 from jaxdomain.config.durations import DAY
 from jaxdomain.histories import Histories
-from jaxdomain.objectives.objective import Observed, Timeline
 from jaxdomain.objectives.pretraining import OBJECTIVES
 from jaxdomain.objectives.rows import ObjectiveRows
+
+try:
+    from jaxdomain.objectives.observed import Observed, Timeline
+except ImportError:  # in the release that this file also runs under
+    from jaxdomain.objectives.objective import Observed, Timeline
 
 HERE = pathlib.Path(__file__).resolve()
 VISITS = {"events": 0, "visits": DAY}
@@ -43,7 +47,8 @@ def cases_of(data: pathlib.Path, name: str, context: int) -> list[dict[str, Any]
     cases = []
     for layout, visit in VISITS.items():
         anchoring = fit_visits(tokenizer.describe(jd.Anchoring(visit=visit)), corpus.histories, corpus.holdout, context)
-        cases.append({"layout": layout, "anchoring": anchoring.model_dump(), "histories": vars(corpus.histories)})
+        keys = anchoring.model_dump(exclude_defaults=True)  # a release may lack the newer ones
+        cases.append({"layout": layout, "anchoring": keys, "histories": vars(corpus.histories)})
     return cases
 
 
