@@ -23,6 +23,7 @@ RATIO_EDGES = 2.0 ** np.array([-20, -2, -1, -0.5, 0, 0.5, 1, 2])
 MAX_SHARES = 24
 MAX_SAMPLE = 8192  # events of one history, or a very busy user's rows would each cost as much as all of it
 POSITIONS_PER_CUTOFF = 4
+MAX_CUTOFFS = 128  # in a row. More would cost the host and the read-out much, and tell little that is new
 LEAST_TENURE = 0.02  # in long histories: added to the time that a rate is taken over
 MAX_RATIO = 100  # of a total to the user's rate, beyond which one cutoff would swamp a step
 TOTALS_WEIGHT = 0.01  # which keeps their loss out of the gradient's norm
@@ -60,7 +61,7 @@ def draw_outcomes(observed: Observed, row: Row, rng: np.random.Generator) -> Out
     Where a cutoff falls must not depend on what follows it, as it would if it were drawn within a gap.
     """
     anchoring = observed.timeline.anchoring
-    count = max(observed.timeline.length // POSITIONS_PER_CUTOFF, 1)
+    count = int(np.clip(observed.timeline.length // POSITIONS_PER_CUTOFF, 1, MAX_CUTOFFS))
     shortest, middle = anchoring.horizons[0], anchoring.horizons[len(anchoring.horizons) // 2]
 
     # An entry is as likely as the gap before it is long, so that a burst does not draw all the cutoffs.
@@ -198,8 +199,9 @@ class _Sample:
     def count_ahead(self, columns: list[Int[np.ndarray, " N"]], width: int) -> Int[np.ndarray, "E H fields width"]:
         """For each of some fields, how many events within each horizon fall into each of its columns."""
         running = np.zeros((self._num_marks, len(columns), width), np.uint16)
+        first_cells = self._next_marks * (len(columns) * width)
         for field, own in enumerate(columns):
-            running[:, field] = self._tally(own, width)
+            np.add.at(running.reshape(-1), first_cells + (field * width + own.astype(int)), np.uint16(1))
         # A running count may wrap around. A difference is right all the same, as it is at most `MAX_SAMPLE`.
         np.cumsum(running, axis=0, out=running)
         return self._ahead(running)
@@ -208,12 +210,8 @@ class _Sample:
         self, columns: Int[np.ndarray, " N"], width: int, values: Float[np.ndarray, " N"] | None = None
     ) -> Float[np.ndarray, "E H width"]:
         """The sum of the values, by default ones, that the events within each horizon put into each column."""
-        return self._ahead(self._tally(columns, width, values).cumsum(axis=0))
-
-    def _tally(self, columns: np.ndarray, width: int, values: np.ndarray | None = None) -> np.ndarray:
-        """[marks, width]: what the events since the mark before add to each column."""
-        cells = self._next_marks * width + columns
-        return np.bincount(cells, values, self._num_marks * width).reshape(self._num_marks, width)
+        by_mark = np.bincount(self._next_marks * width + columns, values, self._num_marks * width)
+        return self._ahead(by_mark.reshape(self._num_marks, width).cumsum(axis=0))
 
     def _ahead(self, running: Shaped[np.ndarray, "marks *rest"]) -> Shaped[np.ndarray, "E H *rest"]:
         ahead = running.take(self._ends, axis=0)
