@@ -168,7 +168,7 @@ def _choose_user(
     columns: Sequence[Column], hints: Hints, label_columns: Sequence[str], table: Table
 ) -> tuple[Column | None, str]:
     if given := column_named(columns, hints.user):
-        return given, "as given"
+        return given, "says whose event it is"
     if table.parsing.supplies_user:
         return None, "not a column: the id comes from the config or the file's name"
     time = column_named(columns, hints.time)

@@ -153,7 +153,7 @@ def test_a_damaged_model_is_refused_and_then_made_again_from_its_checkpoint(cli,
     (model / "weights.safetensors").write_bytes(weights)
     assert "damaged" in cli("embed", model, "--events", "e", "--output", config.parent / "out.csv", status=2).err
     assert "model.damaged-1" in cli("finetune", config).err
-    assert contents(model) == contents(finished / "model")
+    assert SavedModel.load(model).digest() == SavedModel.load(finished / "model").digest()
 
 
 def test_another_task_uses_the_frozen_model_and_is_judged_only_on_what_that_never_saw(cli, finished, tmp_path):
