@@ -14,6 +14,7 @@ from polars.testing import assert_frame_equal
 
 import jaxdomain as jd
 from jaxdomain import storage, training
+from jaxdomain.config.questions import UNNAMED
 from jaxdomain.config.settings import Settings
 from jaxdomain.data.store import encode_log
 from jaxdomain.labels import read_examples
@@ -42,9 +43,10 @@ def prepared(config):
 
 def test_partitions_hold_each_example_once_with_its_users_events_and_features(tmp_path):
     stored = prepared(write(tmp_path, finetune={"summaries": True}))
-    first, *_ = datasets = list(stored.datasets())
+    question = stored.question(UNNAMED)
+    first, *_ = datasets = list(question.datasets())
     assert len(datasets) > 4 and len(stored.log.partitions) > 6 and all(map(len, map(first.indices, ("valid", "test"))))
-    order = np.argsort(np.concatenate([stored.examples.places(number) for number in range(len(datasets))]))
+    order = np.argsort(np.concatenate([question.examples.places(number) for number in range(len(datasets))]))
     log = jd.read_events(EVENTS, stored.log.schema)
     examples = read_examples(LABELS, log)
     assert_frame_equal(pl.concat(each.examples.keys for each in datasets)[order], examples.keys)
@@ -60,7 +62,7 @@ def test_a_partition_is_loaded_with_the_tokens_that_were_prepared(tmp_path, monk
     stored = prepared(write(tmp_path))
     with monkeypatch.context() as patch:
         patch.delattr(jd.DomainTokenizer, "encode_shard")
-        corpora = [*stored.corpora, *(dataset.corpus for dataset in stored.datasets())]
+        corpora = [*stored.corpora, *(dataset.corpus for dataset in stored.question(UNNAMED).datasets())]
     assert len(corpora) > 10
     for corpus in corpora:
         np.testing.assert_equal(vars(corpus.histories), vars(encode_log(corpus.log, stored.tokenizer)))
@@ -68,10 +70,10 @@ def test_a_partition_is_loaded_with_the_tokens_that_were_prepared(tmp_path, monk
 
 def test_the_files_are_read_again_only_if_their_listing_has_changed(tmp_path, caplog):
     config, file = write(tmp_path), tmp_path / "log/0.parquet"
-    before, stat, content = prepared(config).names, file.stat(), file.read_bytes()
+    before, stat, content = prepared(config).contents, file.stat(), file.read_bytes()
     file.write_bytes(bytes(len(content)))
     os.utime(file, ns=(stat.st_atime_ns, stat.st_mtime_ns))
-    assert prepared(config).names == before
+    assert prepared(config).contents == before
 
     os.utime(file)
     with pytest.raises(jd.InputError, match="not a complete Parquet file"):
@@ -79,9 +81,11 @@ def test_the_files_are_read_again_only_if_their_listing_has_changed(tmp_path, ca
     shutil.rmtree(tmp_path / "log")
     LABELS[3:].write_parquet(tmp_path / "labels.parquet")
     with caplog.at_level("INFO"):
-        after = prepared(config).names
-    assert "goes on with what it prepared" in caplog.text and after[0] == before[0] and after[1] != before[1]
-    assert sorted(os.listdir(tmp_path / "run/prepared")) == after
+        after = prepared(config).contents
+    assert "goes on with what it prepared" in caplog.text
+    assert after["events"] == before["events"] and after["examples"] != before["examples"]
+    in_use = {after["events"], *after["examples"].values(), *after["histories"].values()}
+    assert set(os.listdir(tmp_path / "run/prepared")) == in_use
     with pytest.raises(jd.InputError, match="does not exist"):
         prepared(config.replace(events=config.events.replace(path=str(tmp_path / "lgo"))))
 
@@ -192,6 +196,6 @@ def test_two_ray_nodes_give_what_one_process_does_even_if_one_is_killed(finished
         folders = [*sorted((run / "prepared").iterdir()), run / "tokens"]
         return [json.loads((folder / "manifest.json").read_text()) for folder in folders]
 
-    assert len(sealed(tmp_path / "run")) == 3 and sealed(tmp_path / "run") == sealed(finished / "run")
+    assert len(sealed(tmp_path / "run")) == 5 and sealed(tmp_path / "run") == sealed(finished / "run")
     expected = jd.load(finished / "run/model").predict(EVENTS, LABELS)
     assert_frame_equal(pl.read_parquet(tmp_path / "scores.parquet"), expected, abs_tol=1e-5)
