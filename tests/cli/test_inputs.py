@@ -24,6 +24,16 @@ def test_every_command_has_help(cli, command):
     assert f"jaxdomain {command}" in cli(command, "--help").out
 
 
+def test_memory_is_set_up_before_any_library_starts_its_threads():
+    code = """
+import sys
+from jaxdomain.cli import main, process
+process.keep_freed_memory = lambda: print(sorted({"jax", "polars"} & set(sys.modules)))
+main(["run", "missing.yaml"])
+"""
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "[]\n"
+
+
 def test_help_imports_nothing_heavy():
     code = "import sys, jaxdomain.cli.commands; print(sorted({'jax', 'numpy', 'polars', 'torch'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "[]\n"

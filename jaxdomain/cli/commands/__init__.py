@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import tyro
 
+from jaxdomain.cli import process
 from jaxdomain.cli.commands import converting, drafting, hardware, judging, running, scoring
 from jaxdomain.cli.flags import as_switches, spread_tables
 
@@ -28,9 +29,12 @@ FUNCTIONS: dict[str, Callable[..., None]] = {
     "plan": hardware.plan,
     "selftest": hardware.selftest,
 }
+_TRAINING = {"demo", "run", "pretrain", "finetune", "evaluate", "selftest"}
 
 
 def dispatch(name: str, flags: list[str], summary: str) -> None:
+    if name in _TRAINING:
+        process.keep_freed_memory()  # now, since the command's imports start threads
     command = FUNCTIONS[name]
     arguments = as_switches(command, spread_tables(flags))
     tyro.cli(command, args=arguments, prog=f"jaxdomain {name}", description=summary)

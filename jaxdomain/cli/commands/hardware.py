@@ -32,7 +32,6 @@ def selftest(
     from jaxdomain.hardware.selftest import selftest
     from jaxdomain.training import enable_compilation_cache
 
-    process.keep_freed_memory()
     enable_compilation_cache(process.cache_folder())
     for line in selftest(preset, precision):
         print(line, flush=True)

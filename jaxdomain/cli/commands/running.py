@@ -53,7 +53,6 @@ def _run(config: RunConfig, until: Any = None, quick: bool = False, synthetic: b
     from jaxdomain.workflows.quick import quick_output
 
     if until != "prepare":
-        process.keep_freed_memory()
         enable_compilation_cache(process.cache_folder())
     metrics = pipeline.run(config, until, quick=quick, synthetic=synthetic)
     output = quick_output(config) if quick else config.output
