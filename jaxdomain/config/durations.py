@@ -12,6 +12,8 @@ SECOND = 1_000_000
 MINUTE = 60 * SECOND
 HOUR = 60 * MINUTE
 DAY = 24 * HOUR
+LONG_WEEKEND = 5 * DAY
+"""A silence that the log of an ordinary business may have."""
 YEAR = 364 * DAY  # whole weeks, so that a window holds every weekday equally often
 DURATIONS = (
     *(count * unit for unit in (SECOND, MINUTE) for count in (1, 2, 5, 15, 30)),

@@ -5,11 +5,10 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from jaxdomain.config.durations import DAY
+from jaxdomain.config.durations import DAY, LONG_WEEKEND
 from jaxdomain.ingest.times import show
 from jaxdomain.tables.log import EventLog, Shard
 
-_LONG_WEEKEND = 5 * DAY
 _TRICKLE = 0.05
 """A period with no more than this share of the usual events counts as silent."""
 _ENOUGH_EVENTS = 20
@@ -30,7 +29,7 @@ class Gap(NamedTuple):
 
 def tolerated_silence(horizon: int) -> int:
     """The longest silence that a label can bear: a long weekend, but between a tenth and a half of its horizon."""
-    return int(np.clip(_LONG_WEEKEND, horizon // 10, horizon // 2))
+    return int(np.clip(LONG_WEEKEND, horizon // 10, horizon // 2))
 
 
 def find_gaps(log: EventLog, tolerated: int) -> list[Gap]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from jaxdomain.config.durations import DAY, SECOND
+from jaxdomain.config.durations import DAY, LONG_WEEKEND, SECOND
 from jaxdomain.drift.faults.fault import MANY_USERS, STALE_LOG, Fault
 from jaxdomain.drift.profile import Profile
 from jaxdomain.drift.shares import span
@@ -17,7 +17,6 @@ from jaxdomain.tables.log import in_table
 
 _HOLIDAY = 3 * DAY
 """The silence to allow a log that is open every day. One that rests at weekends is allowed twice as long as those."""
-_LONG_WEEKEND = 5 * DAY
 _LATEST_SHARE, _MIN_LATEST, _MAX_LATEST = 0.01, 200, 10_000
 _MAX_STRAGGLERS = 10
 
@@ -64,7 +63,7 @@ def stale_faults(profile: Profile, end: LogEnd) -> Iterator[Fault]:
     for table, usual in profile.table_silences.items():
         if table in end.empty_tables and end.latest.num_users >= MANY_USERS:
             yield Fault(STALE_LOG, f"The table {table} has no events, unlike in training. Check its export.")
-        elif last := _stops(end.by_table[table], log_end, max(_LONG_WEEKEND, 2 * usual * SECOND)):
+        elif last := _stops(end.by_table[table], log_end, max(LONG_WEEKEND, 2 * usual * SECOND)):
             yield Fault(
                 STALE_LOG,
                 f"The table {table} stops at {show(last)}, {span((log_end - last) / SECOND)} before the others. In "
