@@ -3,6 +3,8 @@
 Both answer the questions of `ModelKind`, so code that asks `config.kind` need not know which one it has.
 """
 
+import math
+import operator
 from collections.abc import Iterable
 from typing import Literal, NamedTuple, Protocol
 
@@ -10,7 +12,15 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from jaxdomain.batch import FIRST_VALUE, Part
 from jaxdomain.config.durations import DURATIONS
-from jaxdomain.config.presets import COUNT_SCALES, DURATION_SCALES, EXPERTS, MAX_SOFTMAX, MAX_UNITS, MEAN_SCALES
+from jaxdomain.config.presets import (
+    COUNT_SCALES,
+    DURATION_SCALES,
+    EXPERTS,
+    MAX_SOFTMAX,
+    MAX_UNITS,
+    MEAN_SCALES,
+    NUM_OTHERS,
+)
 from jaxdomain.config.tokenizer import TokenizerConfig
 from jaxdomain.record import Record
 
@@ -18,6 +28,8 @@ GAP_PART = 0
 """The part that tells the time since the event before, and that BOS shares. It has the first slot."""
 ANY_UNIT = -1
 _MAX_HORIZONS = 6
+_LEAST_BASE_LOSS = 0.5  # or a field that hardly ever changes would outweigh all others
+_TOTAL_BASE_LOSS = 6.0  # which sets `next_event` against the other objectives
 
 
 class ModelKind(Protocol):
@@ -121,6 +133,13 @@ class Token(NamedTuple):
     id: int
 
 
+class LossWeights(NamedTuple):
+    """The factors of the terms of `next_event`."""
+
+    small_parts: tuple[float, ...]
+    ranking: float
+
+
 class Anchoring(Record):
     """What a Transformer with event vectors and a read-out knows of its log. Training fills in the keys.
 
@@ -148,6 +167,10 @@ class Anchoring(Record):
     """The part of a large catalogue whose items users seldom repeat, if the model was shaped for such a log."""
     input_scale: PositiveFloat = 1.0
     """The factor of an event's embeddings as an input. A larger one keeps more of them in the layers' output."""
+    num_lags: NonNegativeInt = 3
+    """The model is told which categories of an event equal those of each of so many events before it."""
+    base_losses: tuple[float, ...] | Literal["auto"] = "auto"
+    """What each of the `small_parts` loses under a guess by its base rates. Without these, all weigh the same."""
 
     @property
     def readout(self) -> Literal["anchor"]:
@@ -232,6 +255,25 @@ class Anchoring(Record):
     def has_large_parts(self) -> bool:
         """Whether some field is too large for a softmax, or is text."""
         return not all(_is_small(self.parts[part]) for part in self.field_parts)
+
+    @property
+    def loss_weights(self) -> LossWeights:
+        """Each term is divided by its base loss, so that a field of two values counts as much as one of a thousand.
+
+        Many small parts together still count for more than the ranking, but only by the root of their number.
+        """
+        num_parts = len(self.small_parts)
+        if not self.base_losses or self.base_losses == "auto":
+            return LossWeights((1 / num_parts,) * num_parts, ranking=1.0)
+        weights = [1 / max(loss, _LEAST_BASE_LOSS) / math.sqrt(num_parts) for loss in self.base_losses]
+        total = sum(map(operator.mul, weights, self.base_losses)) + self.has_large_parts
+        scale = _TOTAL_BASE_LOSS / max(total, 1)
+        return LossWeights(tuple(scale * weight for weight in weights), ranking=scale / math.log1p(NUM_OTHERS))
+
+    @property
+    def repeated_slots(self) -> list[int]:
+        """The slots that are compared with those of the `num_lags` events before."""
+        return self.slots(self.categories) if self.num_lags else []
 
     @property
     def measures(self) -> list[Measure]:

@@ -230,9 +230,8 @@ class ModelConfig(Record):
         shapes = SHAPES | recipe.shapes  # the preset may be newer than the run's recipe
         changes = self.model_dump(include=set(DomainTransformerConfig.model_fields), exclude_none=True)
         shape = shapes[self.preset] | changes
-        return DomainTransformerConfig(
-            anchoring=self.anchoring, vocab_size=vocab_size, field_slots=field_slots, **shape
-        )
+        anchoring = self.anchoring and self.anchoring.replace(**recipe.anchoring)
+        return DomainTransformerConfig(anchoring=anchoring, vocab_size=vocab_size, field_slots=field_slots, **shape)
 
     @pydantic.model_validator(mode="after")
     def _check_shape(self) -> Self:

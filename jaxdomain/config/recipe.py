@@ -69,11 +69,13 @@ _PRETRAIN: dict[Preset, StageRecipe] = {
         values=dict(
             gradient_accumulation_steps=1,
             per_device_batch_size=16,
-            learning_rate=4e-3,
+            optimizer="muon",
+            learning_rate=1.2e-2,
+            lr_scheduler_type="linear",
             eval_steps=200,
-            num_epochs=30,
+            num_epochs=10,
         ),
-        length=Length(max_steps=2000, patience=3),
+        length=Length(max_steps=1000, evaluations=4, patience=2),
     ),
     "small": StageRecipe(
         values=dict(gradient_accumulation_steps=1, learning_rate=1e-3),
@@ -93,6 +95,7 @@ _FINETUNE: dict[Preset, StageRecipe] = {
     ),
     **_LARGE,
 }
+_ANCHORING = dict(num_lags=3, base_losses="auto")
 
 
 class Discovery(Record):
@@ -108,7 +111,15 @@ class Discovery(Record):
     hidden_time: float = 0.5
     """This and the two before it are attributes of the objective `next_event`."""
     stage: StageRecipe = StageRecipe(
-        values=_PRETRAIN["tiny"].values | dict(num_epochs=20, weight_decay=0.1, objectives={"forecast": 0.25}),
+        values=dict(
+            gradient_accumulation_steps=1,
+            per_device_batch_size=16,
+            learning_rate=4e-3,
+            eval_steps=200,
+            num_epochs=20,
+            weight_decay=0.1,
+            objectives={"forecast": 0.25},
+        ),
         length=Length(max_steps=8000, min_steps=300, evaluations=8, patience=3),
     )
 
@@ -117,6 +128,8 @@ class Recipe(Record):
     """Every number that training takes from a preset or by rule, and not from a key of the config."""
 
     shapes: dict[Preset, dict[str, Any]] = SHAPES
+    anchoring: dict[str, Any] = _ANCHORING
+    """Keys of a new default model's `Anchoring`."""
     pretrain: dict[Preset, StageRecipe] = _PRETRAIN
     finetune: dict[Preset, StageRecipe] = _FINETUNE
     discovery: Discovery | None = Discovery()

@@ -29,6 +29,8 @@ class TrainConfig(Record):
     """Rows on one device at a time."""
     gradient_accumulation_steps: PositiveInt = 4
     """Micro-batches in one step."""
+    optimizer: Literal["adamw", "muon"] = "adamw"
+    """`muon` trains the dense layers' matrices by Muon, which needs fewer steps, and all other weights by AdamW."""
     learning_rate: PositiveFloat = 3e-4
     """The peak of the schedule."""
     lr_scheduler_type: Literal["cosine", "linear", "constant"] = "cosine"
@@ -38,7 +40,7 @@ class TrainConfig(Record):
     warmup_ratio: Annotated[float, pydantic.Field(ge=0, le=1)] | None = None
     """The warm-up as a share of the run; overrides `warmup_steps`."""
     weight_decay: NonNegativeFloat = 0.01
-    """AdamW's decay; not on norms or biases."""
+    """Decoupled, as in AdamW; not on norms or biases."""
     max_grad_norm: PositiveFloat | None = 1.0
     """Gradients are clipped to this norm."""
     precision: Precision = "auto"

@@ -31,8 +31,8 @@ NAMES = {
     **{
         f"transformer/{path}": "anchored." + re.sub("(kernel|scale)$", "weight", path).replace("/", ".")
         for path in (
-            *("event/values/kernel", "visit/kernel", "next_event/bias", "readout/levels/kernel", "readout/norm/scale"),
-            *("readout/mean_scales", "readout/count_scales"),
+            *("event/values/kernel", "repeats/kernel", "visit/kernel", "next_event/bias", "readout/levels/kernel"),
+            *("readout/norm/scale", "readout/mean_scales", "readout/count_scales"),
             *(f"{dense}/{name}" for dense in ("next_event/when", "readout/clock", "readout/states") for name in _DENSE),
             *(f"{mlp}/{name}" for mlp in ("event/mix", "next_event/query", "readout/mix") for name in _RESIDUAL),
         )

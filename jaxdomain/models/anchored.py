@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 from jaxdomain.batch import Anchors, Events
 from jaxdomain.config.anchoring import GAP_PART, Anchoring
 from jaxdomain.config.presets import NORM_EPSILON
-from jaxdomain.models.events import Encoded, EventVector, Measures, Totals, gather, measure
+from jaxdomain.models.events import Encoded, EventVector, Measures, Totals, gather, measure, repeats
 from jaxdomain.models.expectation import Expectation, NextEvent, field_losses
 from jaxdomain.models.readout import Readout
 from jaxdomain.models.transformer import Transformer
@@ -39,6 +39,7 @@ class AnchoredTransformer(Transformer):
         self.event = EventVector(self.anchoring, self.dtype)
         rate = self.config.embedding_dropout
         self.embedding_dropout = nn.Dropout(self.config.dropout if rate is None else rate)
+        self.repeats = nn.Dense(self.config.hidden_size, use_bias=False, kernel_init=nn.initializers.normal(0.02))
         self.visit = nn.Dense(self.config.hidden_size, use_bias=False, kernel_init=nn.initializers.normal(0.02))
         self.next_event = NextEvent(self.anchoring, self.dtype)
         self.readout = Readout()
@@ -47,8 +48,10 @@ class AnchoredTransformer(Transformer):
         content = self.embed_parts(events.input_ids, self.anchoring.embedded_parts)
         when = self.embed_parts(events.input_ids, self.anchoring.time_parts)
         measures = measure(self.anchoring, events)
-        fields = self.embedding_dropout(content + when, deterministic=not train)
-        vectors = self.event(self.anchoring.input_scale * fields, events, measures)
+        fields = self.anchoring.input_scale * self.embedding_dropout(content + when, deterministic=not train)
+        if self.anchoring.repeated_slots:
+            fields += self.repeats(repeats(self.anchoring, events).astype(fields.dtype))
+        vectors = self.event(fields, events, measures)
 
         x, held = vectors, _one_event_each(events, when, measures)
         if self.anchoring.visit:

@@ -7,9 +7,9 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, Shaped
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
-from jaxdomain.batch import Events
+from jaxdomain.batch import FIRST_VALUE, Events
 from jaxdomain.config.anchoring import ANY_UNIT, Anchoring
 from jaxdomain.config.presets import NORM_EPSILON
 
@@ -72,6 +72,20 @@ def measure(anchoring: Anchoring, events: Events) -> Measures:
     has_unit = (units == wanted_units) | (wanted_units == ANY_UNIT)
     present = has_number & has_unit
     return Measures(sums=values * present, counts=present.astype(values.dtype))
+
+
+def repeats(anchoring: Anchoring, events: Events) -> Bool[Array, "B N R"]:
+    """Whether each category is that of 1, 2, ... events earlier in its history. Attention is slow to learn this."""
+    ids = events.input_ids[..., np.array(anchoring.repeated_slots)]
+    is_known = ids >= constant([anchoring.parts[part].start + FIRST_VALUE for part in anchoring.categories])
+    histories = gather(events.segment_ids, events.places)[..., None]
+
+    def earlier(x: Int[Array, "B N C"], lag: int) -> Int[Array, "B N C"]:
+        return jnp.pad(x, ((0, 0), (lag, 0), (0, 0)))[:, :-lag]
+
+    lags = range(1, anchoring.num_lags + 1)
+    flags = [is_known & (ids == earlier(ids, lag)) & (histories == earlier(histories, lag)) for lag in lags]
+    return jnp.concatenate(flags, axis=-1)
 
 
 class Residual(nn.Module):

@@ -32,7 +32,7 @@ class Surprise(NamedTuple):
 
 
 class NextEventObjective(Objective):
-    """The mean cross-entropy of the small fields and, if some are too large for that, one more term for all fields.
+    """The cross-entropies of the small fields and, if some are too large for that, one more term for all fields.
 
     That term tells the true event from events drawn from the log (as in SASRec: Kang and McAuley, 2018). Nothing
     follows the last event that was observed, so no history is taught to end.
@@ -74,12 +74,12 @@ class NextEventObjective(Objective):
             is_had = None if self.anchoring.item_part is None else already_had(self.anchoring, events, targets)
             later_weights = self.later_weights if train else ()
             ranking, ranking_logged = ranking_losses(encoded, expected.query, others, has_past, is_had, later_weights)
-            losses += ranking
+            losses += self.anchoring.loss_weights.ranking * ranking
             logged |= ranking_logged
         return losses, logged
 
     def small_part_losses(self, encoded: Encoded, expected: Expectation, has_past: Bool[Array, "B N"]) -> Losses:
-        """Each row's cross-entropy, averaged over its events and then over the small parts."""
+        """Each row's cross-entropy, averaged over its events and then weighted over the small parts."""
         events = encoded.events
         opens_visit = gather(encoded.firsts, events.places) == jnp.arange(has_past.shape[1])[None]
         is_gap = constant(self.anchoring.small_parts) == GAP_PART
@@ -88,7 +88,8 @@ class NextEventObjective(Objective):
         by_event = field_losses(self.anchoring, expected.log_probabilities, events.input_ids, events.places)
         sums = jnp.where(counted, by_event, 0).sum(axis=1)
         counts = counted.sum(axis=1)
-        losses = jnp.mean(sums / counts.clip(1), axis=-1)
+        weights = np.float32(self.anchoring.loss_weights.small_parts)
+        losses = jnp.sum(sums / counts.clip(1) * weights[None], axis=-1)
 
         # `answer` needs to know how common each value is. That is learned on the side: it adds a gradient but no loss.
         base_losses = self.common_losses(events.input_ids) * counted

@@ -1,4 +1,4 @@
-"""AdamW, clipping and the learning rate's schedule, all from Optax."""
+"""AdamW or Muon, clipping and the learning rate's schedule, all from Optax."""
 
 import functools
 import logging
@@ -13,6 +13,8 @@ from jaxdomain.errors import InputError
 
 logger = logging.getLogger(__name__)
 
+_LEAST_MATRIX = 32  # a narrower one has too few directions for Muon to even out
+
 
 class ConfiguredOptimizer(optax.GradientTransformationExtraArgs):
     """An optimizer made from a config. Its schedule ends with its run, so a run that continues a state replaces it."""
@@ -21,7 +23,7 @@ class ConfiguredOptimizer(optax.GradientTransformationExtraArgs):
 def make_optimizer(
     config: TrainConfig, num_steps: int, learning_rates: Mapping[str, float] | None = None
 ) -> optax.GradientTransformation:
-    """Clipping, then AdamW. `learning_rates` gives top-level keys of the weights a peak rate of their own."""
+    """Clipping, then AdamW or Muon. `learning_rates` gives top-level keys of the weights a peak rate of their own."""
     warmup = config.warmup_for(num_steps)
     if warmup > num_steps:
         logger.warning(
@@ -31,12 +33,15 @@ def make_optimizer(
             num_steps,
         )
 
-    def adamw(peak: float) -> optax.GradientTransformation:
-        return optax.adamw(make_schedule(config, num_steps, peak), weight_decay=config.weight_decay, mask=_decays)
+    def at_rate(peak: float) -> optax.GradientTransformation:
+        schedule = make_schedule(config, num_steps, peak)
+        if config.optimizer == "muon":
+            return _muon(schedule, config.weight_decay)
+        return optax.adamw(schedule, weight_decay=config.weight_decay, mask=_decays)
 
-    tx = adamw(config.learning_rate)
+    tx = at_rate(config.learning_rate)
     if learning_rates:
-        groups = {key: adamw(peak) for key, peak in learning_rates.items()}
+        groups = {key: at_rate(peak) for key, peak in learning_rates.items()}
         tx = optax.partition(groups | {"": tx}, functools.partial(_groups, learning_rates))
     clip = optax.identity() if config.max_grad_norm is None else optax.clip_by_global_norm(config.max_grad_norm)
     return ConfiguredOptimizer(*optax.chain(clip, tx))
@@ -55,6 +60,24 @@ def make_schedule(config: TrainConfig, num_steps: int, peak: float | None = None
     if not warmup:
         return decay
     return optax.join_schedules([optax.linear_schedule(peak / (warmup + 1), peak, warmup), decay], [warmup])
+
+
+def _muon(schedule: optax.Schedule, weight_decay: float) -> optax.GradientTransformation:
+    """Muon (Jordan et al., 2024), with updates as large as AdamW's (Liu et al., 2025), so that both take one rate.
+
+    The momenta are shorter than usual, to suit runs of some hundred steps.
+    """
+
+    def kind(path: jax.tree_util.KeyPath, leaf: jax.Array) -> str:
+        is_kernel = jax.tree_util.keystr(path[-1:], simple=True) == "kernel" and leaf.ndim >= 2
+        return "matrix" if is_kernel and min(leaf.shape[-2:]) >= _LEAST_MATRIX else "other"
+
+    last_two_axes = functools.partial(jax.tree.map, lambda _: optax.contrib.MuonDimensionNumbers(-2, -1))
+    muon = optax.contrib.muon(
+        schedule, beta=0.9, weight_decay=weight_decay, consistent_rms=0.2, muon_weight_dimension_numbers=last_two_axes
+    )
+    adamw = optax.adamw(schedule, b2=0.98, weight_decay=weight_decay, mask=_decays)
+    return optax.partition({"matrix": muon, "other": adamw}, functools.partial(jax.tree.map_with_path, kind))
 
 
 def _decays(params: PyTree) -> PyTree:

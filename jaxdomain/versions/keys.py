@@ -41,9 +41,10 @@ ADDED: dict[str, dict[str, Any]] = {
     "TokenizerConfig": dict(values=False),
     "ModelConfig": dict(visit=None, readout="last", embedding_dropout=0.0),
     "DomainTransformerConfig": dict(embedding_dropout=0.0),
+    "Anchoring": dict(num_lags=0, base_losses=()),
     "PretrainConfig": dict(keep_best=False),
-    "Recipe": dict(discovery=None),
-    "TrainConfig": dict(step_bounds=None),
+    "Recipe": dict(discovery=None, anchoring=dict(num_lags=0, base_losses=())),
+    "TrainConfig": dict(step_bounds=None, optimizer="adamw"),
     "ObjectivesConfig": dict(next_event=1.0, forecast=1.0, contrastive=0.0),
 }
 """For each key, the value that stands for how things went before it existed."""

@@ -18,7 +18,7 @@ def shaped_for_discovery(shape: DomainTransformerConfig, corpus: Corpus, recipe:
     part = _item_part(corpus.tokenizer.describe(anchoring), corpus, recipe.max_repeats)
     if part is None:
         return shape
-    anchoring = anchoring.replace(item_part=part, input_scale=recipe.input_scale)
+    anchoring = anchoring.replace(item_part=part, input_scale=recipe.input_scale, num_lags=0, base_losses=())
     return shape.replace(anchoring=anchoring, dropout=recipe.dropout, embedding_dropout=recipe.embedding_dropout)
 
 

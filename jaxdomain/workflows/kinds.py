@@ -4,21 +4,26 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import flax.linen as nn
+import jax
+import numpy as np
 
 from jaxdomain.batch import LossFn
 from jaxdomain.config.anchoring import Anchoring
 from jaxdomain.config.model import DomainTransformerConfig
+from jaxdomain.config.presets import POPULARITY_SPEED
 from jaxdomain.config.recipe import Discovery
 from jaxdomain.config.stages import PretrainConfig
 from jaxdomain.data import Corpus, PackedDataset
 from jaxdomain.errors import InputError
 from jaxdomain.models import DomainTransformerForCausalLM
+from jaxdomain.objectives.base_rates import base_logits, base_losses
 from jaxdomain.objectives.causal import causal_lm_loss
 from jaxdomain.objectives.objective import Objective, Observed
 from jaxdomain.objectives.pretraining import PretrainingModel, make_objectives, objective_loss
 from jaxdomain.objectives.rows import ObjectiveRows
 from jaxdomain.rows.anchors import Timeline
 from jaxdomain.rows.visits import fit_visits
+from jaxdomain.saved import Params
 from jaxdomain.schema import vector_fields
 from jaxdomain.tokenizer import DomainTokenizer
 from jaxdomain.training.devices import AXIS
@@ -34,6 +39,8 @@ class Lesson(NamedTuple):
     rows_of: Callable[[PackedDataset], Any]
     inputs_of: Callable[[Any], tuple[Any, ...]]
     """Takes from those rows what `init_params` needs."""
+    primed: Callable[[Params, Any], Params] = lambda params, rows: params
+    """Sets those of the random weights that can be counted from the rows."""
     recommends: bool = False
     """Whether the weights learn what `recommend` asks of them."""
 
@@ -60,7 +67,12 @@ def fitted_anchoring(shape: DomainTransformerConfig, corpus: Corpus, length: int
         )
     if anchoring.parts:  # a pre-trained model's is fitted already
         return anchoring
-    return fit_visits(tokenizer.describe(anchoring), corpus.histories, corpus.holdout, length)
+    anchoring = fit_visits(tokenizer.describe(anchoring), corpus.histories, corpus.holdout, length)
+    if anchoring.base_losses != "auto":
+        return anchoring
+    everyone = np.arange(corpus.histories.num_users)
+    observed = Observed.of(Timeline(corpus.histories, anchoring, length), corpus.holdout, everyone)
+    return anchoring.replace(base_losses=base_losses(observed))
 
 
 def lesson_for(
@@ -88,8 +100,24 @@ def lesson_for(
 
     module = PretrainingModel(shape, objectives, model.dtype, model.remat)
     return Lesson(
-        module, objective_loss, rows_of, inputs_of=lambda rows: (rows[0],), recommends="next_event" in objectives
+        module,
+        objective_loss,
+        rows_of,
+        inputs_of=lambda rows: (rows[0],),
+        primed=_at_base_rates,
+        recommends="next_event" in objectives,
     )
+
+
+def _at_base_rates(params: Params, rows: ObjectiveRows) -> Params:
+    """Starts the guesses at the base rates. Their biases would take hundreds of steps to get there."""
+    logits = base_logits(rows.observed)
+    counted = {"transformer/next_event/bias": logits, "objectives_next_event/popularity": logits / POPULARITY_SPEED}
+
+    def start(path: jax.tree_util.KeyPath, drawn: Any) -> Any:
+        return counted.get(jax.tree_util.keystr(path, simple=True, separator="/"), drawn)
+
+    return jax.tree.map_with_path(start, params)
 
 
 def _check_only_next_event(config: PretrainConfig, own: Mapping[str, Objective]) -> None:

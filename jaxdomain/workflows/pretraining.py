@@ -130,6 +130,7 @@ class Pretraining(Stage):
 
     def make_weights(self) -> Weights:
         fresh = init_params(self.module, self.config.seed, *self._lesson.inputs_of(self._first_rows))
+        fresh = self._lesson.primed(fresh, self._first_rows)
         if self.earlier is None:
             return Weights(fresh)
         return Weights(self.earlier.for_pretraining(fresh, self.untrained.tokenizer))

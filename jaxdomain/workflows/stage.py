@@ -93,7 +93,7 @@ class Stage(abc.ABC):
         return self.config.steps_for(len(self.rows), self.batch_size)
 
     def optimizer(self) -> optax.GradientTransformation:
-        """The one that `run` uses: clipping, then AdamW under a schedule of `num_steps`."""
+        """The one that `run` uses: clipping, then AdamW or Muon under a schedule of `num_steps`."""
         return training.make_optimizer(self.config, self.num_steps, self.learning_rates)
 
     def batches(self) -> Iterator[PyTree]:

@@ -16,6 +16,7 @@ from jaxdomain.errors import InputError
 from jaxdomain.export.twins.events import Encoded, EventVector, Measures, Measuring, PartsEmbedding, Totals
 from jaxdomain.export.twins.expectation import Judged, NextEvent
 from jaxdomain.export.twins.readout import Readout
+from jaxdomain.export.twins.repeats import Repeats
 from jaxdomain.export.twins.transformer import Encoder, PaddedRows, gather, run_layers, spread_over
 
 _NEEDS_MORE = "This model also needs values, places, elapsed, idle and calendar. See `scorer.dataset`."
@@ -41,6 +42,8 @@ class AnchoredEncoder(Encoder):
         self.content = PartsEmbedding(anchoring, anchoring.embedded_parts)
         self.time = PartsEmbedding(anchoring, list(anchoring.time_parts))
         self.measure = Measuring(anchoring)
+        self.loss_weights = anchoring.loss_weights
+        self.repeats = Repeats(anchoring, size) if anchoring.repeated_slots else None
         self.event = EventVector(anchoring, size)
         self.next_event = NextEvent(anchoring, size)
         num_facts = 3 + 2 * len(anchoring.measures)  # those of `pool_visits`
@@ -69,7 +72,10 @@ class AnchoredEncoder(Encoder):
         content = self.content(table, events.input_ids)
         when = self.time(table, events.input_ids)
         measures = self.measure(events)
-        vectors = self.event(self.input_scale * (content + when), events, measures)
+        fields = self.input_scale * (content + when)
+        if self.repeats is not None:
+            fields = fields + self.repeats(events)
+        vectors = self.event(fields, events, measures)
 
         x, held = vectors, _one_event_each(events, when, measures)
         if self.visit is not None:
@@ -151,7 +157,8 @@ class AnchoredEncoder(Encoder):
         events = encoded.events
         by_event, query = self.judge(stock, encoded, events.input_ids, events.places)
         counted = self.counted(encoded)
-        losses = ((by_event * counted).sum(dim=1) / counted.sum(dim=1).clamp(min=1)).mean(dim=-1)
+        by_part = (by_event * counted).sum(dim=1) / counted.sum(dim=1).clamp(min=1)
+        losses = (by_part * by_part.new_tensor(self.loss_weights.small_parts)).sum(dim=-1)
 
         if self.has_large_parts:
             assert others is not None
@@ -161,7 +168,7 @@ class AnchoredEncoder(Encoder):
             ranking = functional.softplus(others_scores - (query * encoded.content).sum(dim=-1))
             shift = (others_scores - math.log(others.shape[-2])) ** 2
             by_event = (ranking + SELF_NORMALISING * shift) * has_past
-            losses = losses + by_event.sum(dim=1) / has_past.sum(dim=1).clamp(min=1)
+            losses = losses + self.loss_weights.ranking * by_event.sum(dim=1) / has_past.sum(dim=1).clamp(min=1)
         return losses
 
     def counted(self, encoded: Encoded) -> Bool[Tensor, "B N P"]:
