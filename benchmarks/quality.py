@@ -1,4 +1,4 @@
-"""Accuracy from `init` and `run` with no edits, beside the report's trees: python benchmarks/quality.py DATA_DIR
+"""Accuracy from `init` and `run` with no edits, beside trees and a GRU: python benchmarks/quality.py DATA_DIR
 
 The metric is the AUC, or for a quantity the RMSE.
 A case is LOG or LOG:VARIANT,VARIANT. Finished runs under --output are reused. Cases that pre-train alike share that
@@ -15,6 +15,7 @@ import shutil
 import numpy as np
 import polars as pl
 from common import Cost, command, save_config
+from next_field import NUM_EXAMPLES, TASKS
 
 import jaxdomain as jd
 from jaxdomain import storage
@@ -41,6 +42,7 @@ PARTS = {
         *(f"{CARDS}:few", f"{GROCERIES}:few", "physionet2019", "stackoverflow_badges", SWAPPED),
         *("rel_f1", "cdnow"),
     ],
+    "next-field": list(TASKS),
     "ablations": [
         start + variant for start in (f"{CARDS}:", f"{CARDS}:few,shared,", f"{SWAPPED}:") for variant in ABLATIONS
     ],
@@ -56,7 +58,9 @@ class Log:
     def tables(self, draw: int | None) -> tuple[pathlib.Path, pathlib.Path]:
         """The events and the labels: all of them, or the few of this draw."""
         events, labels = (self.source / f"{name}.parquet" for name in ("events", "labels"))
-        if not labels.exists():
+        if self.source.name in TASKS:
+            events, labels = self._next_field()
+        elif not labels.exists():
             events, labels = self._with_cutoffs(events)
         if draw is not None:
             table, rng = pl.read_parquet(labels), np.random.default_rng(draw)
@@ -94,6 +98,27 @@ class Log:
             note.write_text(json.dumps(command(stage, save_config(config, folder))))
         return Cost(*json.loads(note.read_text()))
 
+    def gru(self, folder: pathlib.Path) -> np.ndarray:
+        """The GRU's scores of the test examples, from the fields that the run in this folder reads."""
+        import gru
+
+        config = jd.RunConfig.read(folder.with_name(f"{folder.name}.yaml"))
+        user, fields = config.events.user, config.events.fields
+        events = pl.read_parquet(config.events.path).select(*fields, user=user, time=config.events.time)
+        examples = pl.read_parquet(config.labels.path).select("cutoff", "label", "split", user=user)
+        if self.source.name in TASKS:  # every event of a train user is a label, which pre-training sees too
+            every = TASKS[self.source.name].tables(self.source.parent)[1].filter(split="train")
+            examples = pl.concat([examples.filter(pl.col("split") != "train"), every], how="diagonal")
+        scores = gru.scores(events, {name: field.is_numeric for name, field in fields.items()}, examples)
+        return scores[examples["split"] == "test"]
+
+    def _next_field(self) -> tuple[pathlib.Path, pathlib.Path]:
+        events, examples = TASKS[self.source.name].tables(self.source.parent)
+        paths = (self.output / "events.parquet", self.output / "labels.parquet")
+        events.write_parquet(paths[0])
+        examples.sample(NUM_EXAMPLES, seed=0).write_parquet(paths[1])
+        return paths
+
     def _with_cutoffs(self, source: pathlib.Path) -> tuple[pathlib.Path, pathlib.Path]:
         """A log with a label for each event: rows a microsecond apart, and a cutoff after each labelled one."""
         times = pl.col("time").cast(pl.Datetime("us")) + pl.duration(microseconds=pl.int_range(pl.len()).over("user"))
@@ -119,7 +144,7 @@ def test_rows(folder: pathlib.Path) -> pl.DataFrame:
     return jd.load(folder / "model").predict(config.events.path, examples).with_columns(examples["label"])
 
 
-def measure(log: Log, variants: list[str]) -> dict[str, object]:
+def measure(log: Log, variants: list[str], with_gru: bool) -> dict[str, object]:
     folder = log.run(variants)
     saved = SavedModel.load(folder / "model")
     task = saved.config.target
@@ -136,6 +161,10 @@ def measure(log: Log, variants: list[str]) -> dict[str, object]:
     cost = Cost(*json.loads(folder.with_suffix(".cost.json").read_text()))
     test = metrics["test"]
     result = {"valid": metrics["valid"][metric], "test": test[metric], "trees": test["baseline"][metric]}
+    if with_gru:
+        labels = test_rows(folder)["label"].to_numpy()
+        result["GRU"] = task.measure(labels, log.gru(folder)[:, None], np.ones(len(labels)))[metric]
+    result["joint step kept"] = saved.statistics["metrics"]["step"]
     if "total_error" in test:
         result["error of the total"] = test["total_error"]
     result["without the Transformer"] = {
@@ -149,10 +178,12 @@ def main() -> None:
     parser.add_argument("data", type=pathlib.Path)
     parser.add_argument("cases", nargs="*", default=["table"], help=f"cases, or the sets {', '.join(PARTS)}")
     parser.add_argument("--output", type=pathlib.Path, default="runs/quality")
+    parser.add_argument("--gru", action="store_true", help="train the GRU too, which needs PyTorch")
     options = parser.parse_args()
     for case in (case for each in options.cases for case in PARTS.get(each, [each])):
         name, _, variants = case.partition(":")
-        result = measure(Log(options.data / name, options.output / name), variants.split(",") if variants else [])
+        log = Log(options.data / name, options.output / name)
+        result = measure(log, variants.split(",") if variants else [], options.gru)
         rounded = json.loads(json.dumps(result), parse_float=lambda text: round(float(text), 4))
         print(json.dumps({"case": case} | rounded), flush=True)
 
