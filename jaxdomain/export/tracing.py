@@ -4,11 +4,12 @@ import contextlib
 import logging
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import onnx
 import torch
-from onnxscript import ir
+from onnxscript import ir, rewriter
 from torch import Tensor, nn
 
 from jaxdomain.errors import InputError
@@ -21,6 +22,9 @@ from jaxdomain.saved import SavedModel
 OPSET = 20
 MAX_BYTES = 2 * 10**9  # ONNX's format holds no more than 2 GiB in one file
 
+# ONNX Runtime makes one step of an RMS norm's seven, but only if it divides by the root.
+_DIVISION = rewriter.RewriteRule(lambda op, x, y: op.Mul(x, op.Reciprocal(y)), lambda op, x, y: op.Div(x, y))
+
 
 def trace(saved: SavedModel, tensors: Tensors) -> dict[str, bytes]:
     """Each of the model's graphs as the content of a file, which holds all the weights that it needs."""
@@ -30,6 +34,8 @@ def trace(saved: SavedModel, tensors: Tensors) -> dict[str, bytes]:
             "Export it without ONNX, and serve it in PyTorch."
         )
     module, sample = JointFusionModel.of(saved, tensors), Sample.of(saved)
+    module.model.set_attn_implementation("eager")  # the fused kernel is traced with guards that these rows do not need
+    module.model.register_forward_pre_hook(_with_mask, with_kwargs=True)
 
     # The graphs that read rows share most of their work, so they are traced as one and then cut out of it.
     readers = [EMBED, *module.objectives]
@@ -71,8 +77,17 @@ def _trace(module: JointFusionModel, graphs: list[str], inputs: Arrays) -> onnx.
             opset_version=OPSET,
             verbose=False,
         )
+    rewriter.rewrite(program.model, [_DIVISION])
     ir.passes.common.ClearMetadataAndDocStringPass()(program.model)  # which names the files of this machine
     return program.model_proto
+
+
+def _with_mask(stock: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Gives the layers the mask of packed rows, which transformers would take five times as many steps to make."""
+    positions = kwargs["position_ids"][:, None, :, None]
+    places = torch.arange(positions.shape[2])
+    is_seen = (places <= places[:, None]) & (places >= places[:, None] - positions)
+    return args, kwargs | {"attention_mask": torch.where(is_seen, 0.0, -torch.inf)}
 
 
 def _of_open_sizes(inputs: Arrays) -> Arrays:

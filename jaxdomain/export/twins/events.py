@@ -45,11 +45,11 @@ class PartsEmbedding(nn.Module):
 
     def __init__(self, anchoring: Anchoring, parts: list[int]) -> None:
         super().__init__()
-        self.slots = anchoring.slots(parts)
+        self.slots = _constant(anchoring.slots(parts))
         self.slots_by_part = [anchoring.parts[part].slots for part in parts]
 
     def forward(self, table: Float[Tensor, "V D"], input_ids: Int[Tensor, "B N S"]) -> Float[Tensor, "B N D"]:
-        return add_up(table, input_ids[..., self.slots], self.slots_by_part)
+        return add_up(table, input_ids.index_select(-1, self.slots), self.slots_by_part)
 
 
 class Measuring(nn.Module):
@@ -65,10 +65,10 @@ class Measuring(nn.Module):
         self.units = _constant([each.unit for each in measures])
 
     def forward(self, events: Events) -> Measures:
-        has_number = events.input_ids[..., self.slots] >= self.first_bins
-        has_unit = (events.input_ids[..., self.unit_slots] == self.units) | (self.units == ANY_UNIT)
+        has_number = events.input_ids.index_select(-1, self.slots) >= self.first_bins
+        has_unit = (events.input_ids.index_select(-1, self.unit_slots) == self.units) | (self.units == ANY_UNIT)
         present = (has_number & has_unit).to(events.values.dtype)
-        return Measures(sums=events.numbers[..., self.columns] * present, counts=present)
+        return Measures(sums=events.numbers.index_select(-1, self.columns) * present, counts=present)
 
 
 class Residual(nn.Module):

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from jaxdomain.config.anchoring import Anchoring
 from jaxdomain.export.twins.events import Residual
-from jaxdomain.export.twins.transformer import part_losses
+from jaxdomain.export.twins.transformer import within_parts
 
 
 class Judged(NamedTuple):
@@ -42,8 +42,11 @@ class NextEvent(nn.Module):
     ) -> Judged:
         query = self.query(hidden + self.when(when))
         sources = [hidden] + [query] * (len(self.parts) - 1)  # the gap comes first, and must not know `when`
-        losses = []
-        for x, part, slot, bias in zip(sources, self.parts, self.slots, self.bias.split(self.sizes), strict=True):
+        starts = input_ids.new_tensor([part.start for part in self.parts])
+        stops = input_ids.new_tensor([part.stop for part in self.parts])
+        targets = within_parts(input_ids[..., self.slots], starts, stops).split(1, dim=-1)
+        log_chances = []
+        for x, part, ids, bias in zip(sources, self.parts, targets, self.bias.split(self.sizes), strict=True):
             logits = functional.linear(x, table[part.start : part.stop], bias)
-            losses.append(part_losses(logits, input_ids[..., slot, None], part))
-        return Judged(torch.cat(losses, dim=-1), query)
+            log_chances.append(logits.log_softmax(dim=-1).gather(-1, ids))
+        return Judged(-torch.cat(log_chances, dim=-1), query)

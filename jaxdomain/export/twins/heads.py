@@ -101,6 +101,6 @@ class ExpertsHead(Head):
 
         features_members = self.output(self.activate(self.tabular(crossed)))
         joint_members = self.joint_output(self.activate(self.user(vectors) + self.joined(crossed)))
-        linear_inputs = torch.cat([user, numeric.nan_to_num(), torch.ones_like(user[:, :1])], dim=-1)
+        linear_inputs = torch.cat([user, numeric.masked_fill(numeric.isnan(), 0), torch.ones_like(user[:, :1])], dim=-1)
         linear_member = linear_inputs @ self.linear.view(linear_inputs.shape[-1], -1)
         return torch.cat([features_members, joint_members, linear_member[:, None]], dim=1)

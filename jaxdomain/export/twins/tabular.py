@@ -24,7 +24,7 @@ class PLR(nn.Module):
         is_missing = x.isnan()[..., None]
         v = 2 * math.pi * self.frequencies * x[..., None].masked_fill(is_missing, 0)
         periodic = torch.cat([v.cos(), v.sin()], dim=-1)
-        embedded = torch.einsum("nfk,fkd->nfd", periodic, self.kernel) + self.bias
+        embedded = _product_for_each(periodic, self.kernel) + self.bias
         return torch.where(is_missing, self.missing, embedded.relu())
 
 
@@ -49,9 +49,9 @@ class EnsembleDense(nn.Module):
         self.bias = nn.Parameter(torch.zeros(num_members, size))
 
     def forward(self, x: Float[Tensor, "N I"] | Float[Tensor, "N M I"]) -> Float[Tensor, "N M O"]:
-        if x.ndim == 2:  # as one product, which ONNX Runtime is faster at than an einsum
+        if x.ndim == 2:
             return (x @ self.kernel.flatten(1)).unflatten(1, self.bias.shape) + self.bias
-        return torch.einsum("nmi,imo->nmo", x, self.kernel) + self.bias
+        return _product_for_each(x, self.kernel.transpose(0, 1)) + self.bias
 
 
 class DCNv2(nn.Module):
@@ -71,3 +71,8 @@ class DCNv2(nn.Module):
         for layer in self.deep:
             x = self.dropout(layer(x).relu())
         return x
+
+
+def _product_for_each(x: Float[Tensor, "N G I"], kernels: Float[Tensor, "G I O"]) -> Float[Tensor, "N G O"]:
+    """Multiplies each feature or member by its own kernel. ONNX Runtime is slower at an einsum."""
+    return (x.transpose(0, 1) @ kernels).transpose(0, 1)

@@ -94,13 +94,11 @@ def run_layers(
 
 def add_up(table: Float[Tensor, "V D"], input_ids: Int[Tensor, "B T S"], slots: list[int]) -> Float[Tensor, "B T D"]:
     """The sum over fields, which take so many slots each, of the mean embedding of each field's tokens."""
-    by_field = (input_ids != PAD).to(table.dtype).split(slots or [0], dim=-1)
-    shares = torch.cat([_shares(used) for used in by_field], dim=-1)
-    return (functional.embedding(input_ids, table) * shares[..., None]).sum(dim=-2)
-
-
-def _shares(used: Float[Tensor, "B T S"]) -> Float[Tensor, "B T S"]:
-    return used if used.shape[-1] == 1 else used / used.sum(dim=-1, keepdim=True).clamp(min=1)
+    fields = input_ids.new_tensor([field for field, count in enumerate(slots) for _ in range(count)])
+    same_field = (fields[:, None] == fields).to(table.dtype)
+    used = (input_ids != PAD).to(table.dtype)
+    shares = used / (used @ same_field).clamp(min=1)
+    return (shares.unsqueeze(-2) @ functional.embedding(input_ids, table)).squeeze(-2)
 
 
 def gather(x: Shaped[Tensor, "B T *rest"], indices: Int[Tensor, "B E"]) -> Shaped[Tensor, "B E *rest"]:
@@ -116,6 +114,10 @@ def spread_over(x: Shaped[Tensor, "B T *rest"], indices: Int[Tensor, "B E"]) -> 
 
 
 def part_losses(logits: Float[Tensor, "B T W"], ids: Int[Tensor, "B T S"], part: Part) -> Float[Tensor, "B T S"]:
-    """The cross-entropy of each of a part's slots. A value that was added after pre-training counts as unseen."""
-    ids_in_part = torch.where(ids < part.stop, (ids - part.start).clamp(min=0), UNSEEN)
-    return -logits.log_softmax(dim=-1).gather(-1, ids_in_part)
+    """The cross-entropy of each of a part's slots."""
+    return -logits.log_softmax(dim=-1).gather(-1, within_parts(ids, part.start, part.stop))
+
+
+def within_parts(ids: Int[Tensor, "B T S"], starts: Tensor | int, stops: Tensor | int) -> Int[Tensor, "B T S"]:
+    """Counts ids from the starts of their parts. A value that was added after pre-training counts as unseen."""
+    return torch.where(ids < stops, (ids - starts).clamp(min=0), UNSEEN)
