@@ -35,6 +35,7 @@ SHOPS = ["corner shop", "[BOS]", 'a]"b', "Café 東京", "two\nlines", " x ", No
 NOTES = ["tea", "tea and a bun", "[SEP] rent [shop=x]", "ünïcode", None]
 HEAD = jd.HeadConfig(num_members=3, plr_frequencies=3, cross_layers=2, cross_rank=2, deep_sizes=(6, 5), mlp_size=7)
 SHAPES = {"binary": ("event", "rope"), "multiclass": ("flat", "rope"), "regression": ("event", "none")}
+SHAPES["total"] = SHAPES["regression"]  # so that JAX compiles nothing more for it
 ANCHORED = {"visits": ("binary", 7 * DAY), "events": ("multiclass", 0)}
 LENGTHS = {"event": 8, "flat": 32}
 START = datetime.datetime(2024, 1, 1)
@@ -80,6 +81,7 @@ def labels():
         }
     )
     values = {"binary": index % 2, "multiclass": np.array(list("abc"))[index % 3], "regression": rng.normal(5, 2, 48)}
+    values["total"] = index % 5 * 0.75
     values |= {name: values[task] for name, (task, _) in ANCHORED.items()}
     return {task: table.with_columns(label=pl.Series(each)) for task, each in values.items()}
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxdomain as jd
-from tests.export.test_scorer import every_task, whole_batch
+from tests.export.test_scorer import TASKS, every_task, whole_batch
 
 pytestmark = pytest.mark.slow
 
@@ -13,7 +13,7 @@ def first_rows(batch, count):
     return {name: values[:count] for name, values in batch.items()}
 
 
-@every_task
+@pytest.mark.parametrize("task", [*TASKS, "total"])
 def test_an_exported_program_scores_any_number_of_rows(torch, exports, in_jax, events, labels, task):
     """The whole batch has an empty history, and some beyond the context."""
     scorer = jd.load(exports(task).path)

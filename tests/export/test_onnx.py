@@ -34,7 +34,7 @@ def graphs(exports, tmp_path_factory):
     return make
 
 
-@pytest.mark.parametrize("task", ["multiclass", "regression", "visits", "events"])  # each layout and each task
+@pytest.mark.parametrize("task", ["multiclass", "regression", "total", "visits", "events"])  # each layout and task
 def test_the_graphs_score_as_jax_does(graphs, in_jax, events, labels, task, request):
     """The first examples have no events, and the last more than fit the context."""
     path, expected = graphs(task), in_jax(task).predict(events, labels[task])
@@ -48,6 +48,21 @@ def test_the_graphs_score_as_jax_does(graphs, in_jax, events, labels, task, requ
         example = labels[task].row(row, named=True)
         one = scorer.score_one(events.filter(card=example["card"]).to_dicts(), example["cutoff"], example)
         assert one["score"] == pytest.approx(expected["score"][row], abs=1e-5)
+
+
+def test_the_head_graph_itself_gives_a_totals_scores(graphs, in_jax, events, labels):
+    """A scorer takes the graph's logits, but a caller from another language takes its scores."""
+    import onnxruntime
+
+    in_onnx, examples = jd.load(graphs("total")), labels["total"]
+    items = list(in_onnx.dataset(events, examples))
+    inputs = {
+        "embeddings": in_onnx.embed(events, examples)["embedding"].to_numpy(),
+        "numeric": np.array([item["numeric"] for item in items]),
+        "categorical": np.array([item["categorical"] for item in items], np.int64),
+    }
+    (scores,) = onnxruntime.InferenceSession(graphs("total") / "head.onnx").run(["scores"], inputs)
+    np.testing.assert_allclose(scores[:, 0], in_jax("total").predict(events, examples)["score"], atol=1e-5, rtol=0)
 
 
 def test_reasons_are_those_of_pytorch(graphs, exports, events, labels):

@@ -20,7 +20,8 @@ from jaxdomain.models.fusion import head_of
 from jaxdomain.scoring.jax_backend import JaxBackend
 
 pytestmark = pytest.mark.slow
-every_task = pytest.mark.parametrize("task", ["binary", "multiclass", "regression", "visits", "events"])
+TASKS = ["binary", "multiclass", "regression", "visits", "events"]
+every_task = pytest.mark.parametrize("task", TASKS)
 
 
 def jax_model(saved):
