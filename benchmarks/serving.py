@@ -1,7 +1,7 @@
 """`score_one` for one card of some 360 events: python benchmarks/serving.py DATA_DIR --release CHECKOUT
 
 The release trains the default model for a few steps, and this checkout exports it. Each way of scoring then has a
-process of its own, and they take turns. A model under --output is reused.
+process of its own, and they take turns call by call. A model under --output is reused.
 """
 
 import argparse
@@ -20,7 +20,8 @@ from common import CONFIGS, command
 
 NUM_EVENTS = 364
 NUM_LABELS = 1500
-CALLS_PER_TURN = 20
+# JAX computes in other threads than the caller's, which only the first two clocks count.
+CLOCKS = ("wall", "process", "thread")
 
 # For each line that it reads, it times so many calls. This must run in the release too.
 WORKER = """
@@ -28,15 +29,15 @@ import json, pickle, sys, time, jaxdomain
 scorer = jaxdomain.load(sys.argv[1])
 with open(sys.argv[2], "rb") as file:
     requests = pickle.load(file)
+clocks = time.perf_counter, time.process_time, time.thread_time
 for line in sys.stdin:
     name, count = json.loads(line)
-    wall, cpu = [], []
+    taken = []
     for _ in range(count):
-        wall_start, cpu_start = time.perf_counter(), time.process_time()
+        before = [clock() for clock in clocks]
         score = scorer.score_one(*requests[name])["score"]
-        wall.append(time.perf_counter() - wall_start)
-        cpu.append(time.process_time() - cpu_start)
-    print(json.dumps({"score": score, "wall": wall, "cpu": cpu}), flush=True)
+        taken.append([clock() - start for clock, start in zip(clocks, before)])
+    print(json.dumps({"score": score, "seconds": taken}), flush=True)
 """
 
 
@@ -83,14 +84,15 @@ def requests_of_a_card(cards: pathlib.Path) -> dict[str, tuple]:
 
 def report(request: str, turns: dict[str, list[dict]]) -> None:
     """Prints each worker's milliseconds, and compares its median and its score with those of the first."""
-    first = next(iter(turns.values()))
+    seconds = {name: np.concatenate([turn["seconds"] for turn in own]) for name, own in turns.items()}
+    first = next(iter(turns))
     for name, own in turns.items():
         figures = {"times as": request, "scorer": name}
-        for clock in ("wall", "cpu"):
-            median, slowest = np.percentile([turn[clock] for turn in own], [50, 99])
-            speedup = np.median([turn[clock] for turn in first]) / median
-            figures[clock] = {"median": round(1e3 * median, 2), "p99": round(1e3 * slowest, 2), "x": round(speedup, 1)}
-        print(json.dumps(figures | {"score differs by": abs(own[0]["score"] - first[0]["score"])}), flush=True)
+        for clock, taken, by_first in zip(CLOCKS, seconds[name].T, seconds[first].T, strict=True):
+            median, slowest = np.percentile(1e3 * taken, [50, 99]).round(2)
+            speedup = np.median(by_first) / np.median(taken)
+            figures[clock] = {"median": median, "p99": slowest, "x": round(speedup, 1)}
+        print(json.dumps(figures | {"score differs by": abs(own[0]["score"] - turns[first][0]["score"])}), flush=True)
 
 
 def main() -> None:
@@ -98,7 +100,10 @@ def main() -> None:
     parser.add_argument("data", type=pathlib.Path)
     parser.add_argument("--release", type=pathlib.Path, required=True, help="a checkout of the release")
     parser.add_argument("--output", type=pathlib.Path, default="runs/serving")
-    parser.add_argument("--turns", type=int, default=25)
+    parser.add_argument("--turns", type=int, default=200)
+    parser.add_argument(
+        "--calls", type=int, default=1, help="in each turn; the first finds the processor's caches cold"
+    )
     options = parser.parse_args()
     cards, folder = options.data.resolve() / "birmingham_cards", options.output.resolve()
     release, checkout = options.release.resolve(), CONFIGS.parent
@@ -123,7 +128,7 @@ def main() -> None:
         turns = {name: [] for name in workers}
         for _ in range(options.turns):
             for name, worker in workers.items():
-                turns[name].append(worker.time(request, CALLS_PER_TURN))
+                turns[name].append(worker.time(request, options.calls))
         report(request, turns)
     for worker in workers.values():
         worker.process.communicate()
