@@ -26,9 +26,9 @@ class Pieces(NamedTuple):
     lengths: Int[np.ndarray, " pieces"]
 
     def sources(self) -> Sources:
-        positions = concatenated_ranges(np.zeros_like(self.starts), self.lengths)
-        segment_ids = np.repeat(np.arange(1, len(self.lengths) + 1), self.lengths)
-        return Sources(np.repeat(self.starts, self.lengths) + positions, segment_ids, positions)
+        pieces = np.arange(len(self.lengths)).repeat(self.lengths)
+        positions = np.arange(len(pieces)) - (self.lengths.cumsum() - self.lengths)[pieces]
+        return Sources(self.starts[pieces] + positions, pieces + 1, positions)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,9 +124,9 @@ def concatenated_ranges(starts: np.ndarray, counts: np.ndarray, steps: np.ndarra
     [10, 11, 12, 50, 55]
     """
     places = np.arange(counts.sum())
-    first_places = np.cumsum(counts) - counts
+    first_places = counts.cumsum() - counts
     if steps is None:
-        return places + np.repeat(starts - first_places, counts)
+        return places + (starts - first_places).repeat(counts)
     return places * np.repeat(steps, counts) + np.repeat(starts - first_places * steps, counts)
 
 

@@ -15,6 +15,7 @@ from jaxdomain.tables import EventLog, Shard
 from jaxdomain.tables.events import without_strays
 from jaxdomain.tokenizer import MISSING, UNSEEN, DomainTokenizer, Pieces
 
+_NOT_A_TIME = np.iinfo(np.int64).min
 _RECENT_EVENTS = 16
 _MANY_MOMENTS = 50
 
@@ -78,7 +79,7 @@ def active_users(log: EventLog, examples: Examples, profile: Profile) -> np.ndar
 
 def as_times(microseconds: np.ndarray) -> np.ndarray:
     """datetime64, with NaT for `NO_CUTOFF`."""
-    return np.where(microseconds == NO_CUTOFF, np.iinfo(np.int64).min, microseconds).astype("datetime64[us]")
+    return np.where(microseconds == NO_CUTOFF, _NOT_A_TIME, microseconds).astype("datetime64[us]")
 
 
 def _count_fields(log: EventLog, examples: Examples, tokenizer: DomainTokenizer) -> dict[str, FieldCounts]:
@@ -149,7 +150,7 @@ def histories_of(log: EventLog, examples: Examples) -> tuple[np.ndarray, np.ndar
     lengths = np.zeros(len(examples), np.int64)
     last_events = np.full(len(examples), NO_CUTOFF)
     for shard in log.shards():
-        mine = np.flatnonzero(shard.owns(examples.users))
+        (mine,) = shard.owns(examples.users).nonzero()
         starts, ends = examples.locate(shard, mine)
         lengths[mine] = ends - starts
         last_events[mine[ends > starts]] = shard.times[ends[ends > starts] - 1]

@@ -94,7 +94,7 @@ class ExportBackend:
 def _without_padding(inputs: Arrays) -> Arrays:
     """Cuts off the entries and the positions that no row fills. A graph takes any length."""
     lengths = {
-        "entries": np.count_nonzero(inputs["input_ids"][..., 0] != PAD, axis=1).max(),
-        "positions": np.count_nonzero(inputs["segment_ids"], axis=1).max(),
+        "entries": (inputs["input_ids"][..., 0] != PAD).sum(axis=1).max(),
+        "positions": (inputs["segment_ids"] != 0).sum(axis=1).max(),
     }
     return {name: values[:, : lengths.get(AXES[name][1])] for name, values in inputs.items()}

@@ -12,7 +12,8 @@ import numpy as np
 from jaxdomain.config.durations import DAY, HOUR, YEAR
 from jaxdomain.features.plan import SummaryPlan, duration
 from jaxdomain.features.summary import Summaries, Summary, Topic
-from jaxdomain.features.timelines import Timelines, changes
+from jaxdomain.features.timelines import Timelines
+from jaxdomain.tables.calendar import calendar_part
 
 PERIODS = 12
 PERIOD_DECAY = 0.8
@@ -23,7 +24,7 @@ _PERIOD_WEIGHTS = [np.float64(PERIOD_DECAY**back) for back in range(PERIODS)]
 def activity(plan: SummaryPlan, events: Timelines, visits: Timelines) -> Summaries:
     """Summarises the times of a history. `visits` has the first event of each visit."""
     units = plan.units
-    moments = events.where(events.is_first | changes(events.times))
+    moments = events.where(events.opens(events.times))
     yield Summary(f"{units} since first event", events.tenure / plan.unit, topic=Topic.RECENCY)
     yield Summary("visits", visits.count)
     yield Summary(f"share of {units} with a visit", visits.count / (events.tenure / plan.unit + 1))
@@ -39,14 +40,15 @@ def activity(plan: SummaryPlan, events: Timelines, visits: Timelines) -> Summari
     if plan.span > YEAR:
         yield from _seasons(visits)
     if plan.unit == DAY:
-        weekdays = (visits.times // DAY + 3) % 7  # from Monday, since day 0 was a Thursday
-        yield Summary("share of visits at weekends", visits.mean(weekdays >= 5))
-        yield Summary("mean hour of visits", visits.mean(visits.times % DAY / HOUR))
+        times = visits.times.astype(np.int64)
+        yield Summary("share of visits at weekends", visits.mean(calendar_part(times, "weekday") > 5))
+        yield Summary("mean hour of visits", visits.mean(times % DAY / HOUR))
 
 
 def tenure_share(plan: SummaryPlan, events: Timelines, window: int) -> np.ndarray:
     """The part of each history's time that lies in the window, and so the part of a steady activity."""
-    return np.minimum(1, window / (events.tenure + plan.unit))
+    share = window / (events.tenure + plan.unit)
+    return events.choose(share > 1, 1.0, share)
 
 
 def _gaps(plan: SummaryPlan, visits: Timelines) -> Summaries:
@@ -67,8 +69,8 @@ def _gaps(plan: SummaryPlan, visits: Timelines) -> Summaries:
     for window in plan.periods:
         # How often a cutoff placed anywhere in this history would have been followed by such a silence.
         length = window / plan.unit
-        quiet = gaps.total(np.maximum(lengths - length, 0)) + np.maximum(current - length, 0)
-        possible = np.where(tenure > length, tenure - length, np.nan)
+        quiet = gaps.total(np.maximum(lengths - length, 0)) + visits.choose(current > length, current - length, 0.0)
+        possible = visits.choose(tenure > length, tenure - length)
         yield Summary(f"chance of no visit in {duration(window)}", quiet / possible)
 
 
@@ -78,9 +80,10 @@ def _windows(plan: SummaryPlan, events: Timelines, visits: Timelines) -> Summari
         usual = visits.count * tenure_share(plan, visits, window)
         yield Summary(f"visits in last {duration(window)}", count)
         yield Summary(f"visits in last {duration(window)} over usual", (count + 1) / (usual + 1))
+    times = visits.from_first(visits.times)
     for window in plan.windows[::2]:
         yield Summary(f"events in last {duration(window)}", events.count_within(window))
-        logs = visits.reduce(np.logaddexp, visits.from_first(visits.times) / window)
+        logs = visits.reduce(np.logaddexp, times / window)
         yield Summary(f"visits fading over {duration(window)}", np.exp(logs - visits.tenure / window))
 
 
@@ -99,14 +102,14 @@ def _empty_periods(plan: SummaryPlan, visits: Timelines) -> Summaries:
 def _seasons(visits: Timelines) -> Summaries:
     """Summarises what followed this date in up to three earlier years."""
 
-    def count(start: int, stop: int) -> np.ndarray:
+    def count(start: int, stop: int) -> Any:
         by_year = [
-            (visits.since(ago - stop) - visits.since(ago - start)) * (visits.tenure > ago)
+            visits.choose(visits.tenure > ago, visits.since(ago - stop) - visits.since(ago - start), 0)
             for ago in (YEAR, 2 * YEAR, 3 * YEAR)
         ]
-        return np.sum(by_year, axis=0)
+        return sum(by_year)
 
-    known = np.where(visits.tenure > YEAR, 1.0, np.nan)
+    known = visits.choose(visits.tenure > YEAR, 1.0)
     around = count(-SEASON, SEASON)
     for ahead in (14 * DAY, 28 * DAY, 56 * DAY):
         share = (count(0, ahead) + ahead / (2 * SEASON)) / (around + 1)

@@ -9,7 +9,7 @@ import polars as pl
 
 from jaxdomain.config.durations import DAY, HOUR
 from jaxdomain.features.history import MAX_SUMMARIES, summarise
-from jaxdomain.features.newest import LAST, categories_of
+from jaxdomain.features.newest import LAST, Candidates, categories_of
 from jaxdomain.features.one_timeline import OneTimeline
 from jaxdomain.features.plan import MAX_FOLLOWED, SummaryPlan, quoted
 from jaxdomain.features.summary import Description, Summaries, Summary, Topic
@@ -52,13 +52,8 @@ class _Block(NamedTuple):
         return _Block(self.rows[0], OneTimeline(times, self.events.now[0]), fields)
 
 
-class _Derived(NamedTuple):
-    """A summary, with the table and the field that it is of."""
-
-    table: str | None
-    field: str | None
-    name: str
-    summary: Summary
+_Derived = tuple[str, Summary, str | None, str | None]
+"""A summary's full name, the summary, and the table and the field that it is of."""
 
 
 def derive(plan: SummaryPlan | None, log: EventLog, examples: Examples) -> dict[str, pl.Series]:
@@ -74,31 +69,34 @@ def derive_arrays(
     """The derived features in float32, with a category as its place in `derived_categories`, and NaN where missing."""
     columns: dict[str, np.ndarray] = {}
     with np.errstate(all="ignore"):  # 0 / 0 is how a summary of nothing comes out as missing
-        for name, rows, values in _derive_all(plan, log, examples):
-            if wanted is None or name in wanted:
-                if name not in columns:
-                    columns[name] = np.empty(len(examples), np.float32)
-                columns[name][rows] = values
+        for rows, derived in _derive_all(plan, log, examples):
+            for name, summary, _, _ in derived:
+                if wanted is None or name in wanted:
+                    if name not in columns:
+                        columns[name] = np.empty(len(examples), np.float32)
+                    columns[name][rows] = summary.values
     return {name: _without_infinities(values) for name, values in columns.items()}
 
 
 def derive_one(plan: SummaryPlan | None, log: EventLog, example: Examples, names: Iterable[str]) -> np.ndarray:
     """What `derive_arrays` gives for a single example, as one row with these features."""
     with np.errstate(all="ignore"):
-        found = {name: value for name, _, value in _derive_all(plan, log, example)}
-        return _without_infinities(np.array([found[name] for name in names], np.float32))
+        ((_, derived),) = _derive_all(plan, log, example)
+        found = {name: summary.values for name, summary, _, _ in derived}
+        return _without_infinities(np.fromiter(map(found.__getitem__, names), np.float64).astype(np.float32))
 
 
-def _derive_all(plan: SummaryPlan | None, log: EventLog, examples: Examples) -> Iterator[tuple[str, Any, Any]]:
-    """For one block after another: each feature's name, the block's rows, and their values."""
+def _derive_all(
+    plan: SummaryPlan | None, log: EventLog, examples: Examples
+) -> Iterator[tuple[Any, Iterator[_Derived]]]:
+    """For one block after another: its rows, and its features, which are computed as they are read."""
     candidates = {name: Coded.of(as_text(examples.features[name])) for name in plan.candidates} if plan else {}
     for block in _blocks(log, examples):
         block = block.alone() if len(block.rows) == 1 else block
         cutoffs = examples.cutoffs[block.rows]
-        cutoffs = np.where(cutoffs == NO_CUTOFF, block.events.now, cutoffs)
-        own = {name: values.with_codes(values.codes[block.rows]) for name, values in candidates.items()}
-        for each in _derive_block(plan, block, own, cutoffs):
-            yield each.name, block.rows, each.summary.values
+        cutoffs = block.events.choose(cutoffs == NO_CUTOFF, block.events.now, cutoffs.astype(np.float64))
+        own = {name: Candidates(column, column.codes[block.rows]) for name, column in candidates.items()}
+        yield block.rows, _derive_block(plan, block, own, cutoffs)
 
 
 def _without_infinities(values: np.ndarray) -> np.ndarray:
@@ -111,11 +109,11 @@ def describe(plan: SummaryPlan | None) -> dict[str, Description]:
     parts = plan.parts if plan else []
     fields = {name: field for part in parts for name, field in part.plan.fields.items()}
     block = _Block.without_events(np.zeros(0, np.int64), np.zeros(0), fields)
-    candidates = {name: Coded.of_list(name, []) for name in (plan.candidates if plan else ())}
+    candidates = {name: Candidates(Coded.of_list(name, []), block.rows) for name in (plan.candidates if plan else ())}
     with np.errstate(all="ignore"):
         return {
-            each.name: Description(each.table, each.field, each.summary.category, each.summary.topic)
-            for each in _derive_block(plan, block, candidates, np.zeros(0))
+            name: Description(table, field, summary.category, summary.topic)
+            for name, summary, table, field in _derive_block(plan, block, candidates, np.zeros(0))
         }
 
 
@@ -173,7 +171,7 @@ def _blocks(log: EventLog, examples: Examples) -> Iterator[_Block]:
     def now(rows: np.ndarray, last_times: np.ndarray | float) -> np.ndarray:
         return np.where(examples.cutoffs[rows] == NO_CUTOFF, last_times, examples.limits[rows])
 
-    rows = np.flatnonzero(examples.users < 0)
+    rows = (examples.users < 0).nonzero()[0]
     if len(rows) or not len(examples):
         yield _Block.without_events(rows, now(rows, np.nan), log.schema.fields)
 
@@ -185,23 +183,23 @@ def _blocks(log: EventLog, examples: Examples) -> Iterator[_Block]:
         if len(rows):
             starts, ends = examples.locate(shard, rows)
             times = shard.times.astype(np.float64)
-            last_times = np.append(times, np.nan)[np.where(ends > starts, ends - 1, -1)]
+            last_times = np.concatenate([times, [np.nan]])[np.where(ends > starts, ends - 1, -1)]
             yield _Block(rows, Timelines(shard.owners, times, starts, ends, now(rows, last_times)), shard.columns)
 
 
 def _derive_block(
-    plan: SummaryPlan | None, block: _Block, candidates: Mapping[str, Coded], cutoffs: np.ndarray
+    plan: SummaryPlan | None, block: _Block, candidates: Mapping[str, Candidates], cutoffs: np.ndarray
 ) -> Iterator[_Derived]:
     for summary in _of_cutoffs(block.events, cutoffs):
-        yield _Derived(None, None, summary.name, summary)
+        yield summary.name, summary, None, None
     for part in plan.parts if plan else ():
         events, fields = block.events, block.fields
         if part.table is not None:
             rows = np.flatnonzero(in_table(fields.frame, part.table))
             events, fields = events.only(rows), Columns(fields.frame[rows])
-        prefix = part.prefix
+        prefix, table = part.prefix, part.table
         derived = (
-            _Derived(part.table, field, prefix + summary.name, summary)
+            (prefix + summary.name, summary, table, field)
             for field, summaries in summarise(part.plan, events, fields, candidates)
             for summary in summaries
         )
@@ -212,9 +210,9 @@ def _of_cutoffs(events: Timelines, cutoffs: np.ndarray) -> Summaries:
     """The features that every model has, with or without a plan."""
     yield Summary("days since last event", (cutoffs - events.last(events.times)) / DAY, topic=Topic.RECENCY)
     yield Summary("events", events.count)
-    is_missing = np.isnan(cutoffs)
-    times = np.where(is_missing, 0, cutoffs).astype(np.int64)
+    is_known = ~np.isnan(cutoffs)
+    times = np.int64(events.choose(is_known, cutoffs, 0))
     for part in ("month", "weekday", "day of year", "day of month"):
-        values = np.where(is_missing, np.nan, calendar_part(times, part))
+        values = events.choose(is_known, calendar_part(times, part))
         yield Summary(f"{part} of cutoff", values, topic=Topic.CALENDAR)
     yield Summary("hour of cutoff", cutoffs % DAY / HOUR, topic=Topic.CALENDAR)

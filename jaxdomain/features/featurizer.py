@@ -189,26 +189,34 @@ class Featurizer(Record):
 
     def _of_one(self, given: dict[str, Any], log: EventLog, example: Examples) -> Features:
         """Scales all numbers of one example at once, since a call for each would take longer than deriving them."""
-        numbers, categories = self._derived_by_kind
-        derived = derive_one(self.plan, log, example, [*numbers, *categories])
-        raw = np.concatenate([*(given[name] for name in given if name in self.scalers), derived[: len(numbers)]])
+        derived = derive_one(self.plan, log, example, self._numbers_first)
+        num_numbers = len(derived) - len(self._ids_by_place)
+        numbers = [column for name, column in given.items() if name in self.scalers]
+        numeric = self._row_scaler.encode(np.concatenate([*numbers, derived[:num_numbers]]))
 
-        coded = [given[name] for name in given if name in self.vocabularies]
-        places = derived[len(numbers) :, None]
-        coded += [as_coded(name, place, categories[name]) for name, place in zip(categories, places, strict=True)]
-        ids = [self.vocabularies[name].encode(each) for name, each in zip(self.categorical_names, coded, strict=True)]
-        return Features(self._row_scaler.encode(raw)[None], np.array(ids, np.int32).reshape(1, -1))
+        ids = [self.vocabularies[name].encode(column)[0] for name, column in given.items() if name in self.vocabularies]
+        places = np.fmax(derived[num_numbers:], -1).astype(int).tolist()
+        ids += [table[place] for table, place in zip(self._ids_by_place.values(), places, strict=True)]
+        return Features(numeric[None], np.array([ids], np.int32))
 
     @functools.cached_property
     def _row_scaler(self) -> RowScaler:
         return RowScaler([self.scalers[name] for name in self.numeric_names])
 
     @functools.cached_property
-    def _derived_by_kind(self) -> tuple[list[str], dict[str, tuple[str, ...]]]:
-        """The derived numbers, and the derived categorical features with their categories."""
+    def _ids_by_place(self) -> dict[str, list[int]]:
+        """For each derived categorical feature, the id of each of its categories, and last that of a missing one."""
         categories = derived_categories(self.plan)
-        numbers = [name for name in self._derived if name not in categories]
-        return numbers, {name: categories[name] for name in self._derived if name in categories}
+        return {
+            name: self.vocabularies[self.prefix + name].encode(Coded.of_list(name, [*categories[name], None])).tolist()
+            for name in self._derived
+            if name in categories
+        }
+
+    @functools.cached_property
+    def _numbers_first(self) -> list[str]:
+        """The derived features' names, with the categorical ones last."""
+        return sorted(self._derived, key=self._ids_by_place.__contains__)
 
     @functools.cached_property
     def _derived(self) -> dict[str, None]:
@@ -246,15 +254,18 @@ def _informative(derived: dict[str, pl.Series], train: np.ndarray) -> list[str]:
 
 
 def _given(features: pl.DataFrame, name: str, kind: FeatureKind) -> pl.Series:
-    if name not in features.columns:
+    if name not in features:
         raise InputError(f"The model needs the feature '{name}'. Add that column, and list it in labels.use_features.")
     column = features.get_column(name)
+    dtype = pl.String if kind == "categorical" else pl.Float64
+    if column.dtype == dtype:
+        return column
     if (column.dtype == pl.String) != (kind == "categorical") and column.count():
         raise InputError(
             f"The feature '{name}' was {kind} in training, but now holds {column.drop_nulls()[0]!r}. "
             f"Give it as {'text' if kind == 'categorical' else 'numbers'}."
         )
-    return column.cast(pl.String if kind == "categorical" else pl.Float64)
+    return column.cast(dtype)
 
 
 def _warn_if_cut(descriptions: dict[str, Description]) -> None:

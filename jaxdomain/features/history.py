@@ -6,10 +6,10 @@ from itertools import pairwise
 import numpy as np
 
 from jaxdomain.features.activity import PERIODS, activity, tenure_share
-from jaxdomain.features.newest import newest
+from jaxdomain.features.newest import Candidates, newest
 from jaxdomain.features.plan import MAX_SHARES, SummaryPlan, duration, quoted
 from jaxdomain.features.summary import FieldSummaries, Summaries, Summary
-from jaxdomain.features.timelines import Timelines, changes
+from jaxdomain.features.timelines import Timelines
 from jaxdomain.schema import main_amount
 from jaxdomain.tables.coded import Coded
 from jaxdomain.tables.columns import Columns
@@ -18,10 +18,10 @@ MAX_SUMMARIES = 500
 
 
 def summarise(
-    plan: SummaryPlan, events: Timelines, fields: Columns, candidates: Mapping[str, Coded]
+    plan: SummaryPlan, events: Timelines, fields: Columns, candidates: Mapping[str, Candidates]
 ) -> Iterator[FieldSummaries]:
     """All summaries of one table's events, in order of priority."""
-    (visit_starts,) = (events.is_first | changes(np.floor(events.times / plan.unit))).nonzero()
+    (visit_starts,) = events.opens(np.floor(events.times / plan.unit)).nonzero()
     coded = {name: fields.coded(name) for name, field in plan.fields.items() if not field.is_numeric}
     main = main_amount(plan.fields)
 
@@ -77,13 +77,20 @@ def _volume(
 
     for period in plan.periods[1:2]:
         backs = range(1, PERIODS + 1)
-        volumes = -np.diff([total, *(sum_before(events.since(back * period)) for back in backs)], axis=0)
-        lived = np.array([(back - 0.5) * period <= events.tenure for back in backs])
-        mean = sum(volumes * lived) / sum(lived)  # NumPy's own sum would add in another order for one example
-        std = np.sqrt(sum((volumes - mean) ** 2 * lived) / (sum(lived) - 1))
-        low = ((volumes < mean / 2) & lived).sum(axis=0) / sum(lived)
+        edges = np.array([total, *(sum_before(events.since(back * period)) for back in backs)])
+        volumes = edges[:-1] - edges[1:]
+        lived = np.less_equal.outer((np.array(backs) - 0.5) * period, events.tenure)
+        num_lived = _add_rows(lived)
+        mean = _add_rows(volumes * lived) / num_lived
+        std = np.sqrt(_add_rows((volumes - mean) ** 2 * lived) / (num_lived - 1))
+        low = _add_rows((volumes < mean / 2) & lived) / num_lived
         yield Summary(f"variation of {name} among periods of {duration(period)}", std / mean)
         yield Summary(f"share of periods of {duration(period)} with low {name}", low)
+
+
+def _add_rows(values: np.ndarray) -> np.ndarray:
+    """NumPy's own sum would add in another order for one example than for many."""
+    return np.add.accumulate(values, dtype=np.float64)[-1]
 
 
 def _visit_volumes(
@@ -95,8 +102,8 @@ def _visit_volumes(
     squares_before = visits.sums(volumes**2)
 
     # The last visit may go on after the cutoff, so it is summed only up to there, apart from the finished ones.
-    last = np.maximum(visits.ends - 1, visits.starts)
-    last_start = np.where(visits.count > 0, visits.last(visit_starts), events.starts).astype(np.int64)
+    last = visits.before_newest(1)
+    last_start = events.choose(visits.count > 0, visits.last_code(visit_starts), events.starts)
     sum_before_event = events.sums(values)
     total = sum_before_event(events.ends)
     latest = total - sum_before_event(last_start)
@@ -108,7 +115,7 @@ def _visit_volumes(
         start = visits.since(window)
         squares = squares_before(last) - squares_before(start) + latest**2
         volume = sum_before(last) - sum_before(start) + latest
-        concentration = np.where(start < visits.ends, squares / volume**2, np.nan)
+        concentration = visits.choose(start < visits.ends, squares / volume**2)
         yield Summary(f"concentration of {name} in last {duration(window)}", concentration)
 
 
@@ -135,7 +142,8 @@ def _levels(events: Timelines, values: np.ndarray, name: str) -> Summaries:
 
 def _per_category(plan: SummaryPlan, events: Timelines, field: str, values: np.ndarray, categories: Coded) -> Summaries:
     """Summarises a number once for each category that gives it its unit."""
-    for category, rows in _rows_of(categories, plan.per[field]):
+    for category in plan.per[field]:
+        rows = categories.rows_with(category)
         name = f"{quoted(field)} for {quoted(category)}"
         own = events.only(rows)
         yield Summary(f"events of {name}", own.count, category)
@@ -154,18 +162,10 @@ def _variety(plan: SummaryPlan, events: Timelines, column: Coded) -> Summaries:
 
 def _shares(plan: SummaryPlan, events: Timelines, column: Coded) -> Summaries:
     has_room = sum(map(len, plan.shares.values())) < MAX_SHARES
-    for category, rows in _rows_of(column, plan.shares[column.name]):
+    for category in plan.shares[column.name]:
         name = f"{quoted(column.name)} = {quoted(category)}"
-        own = events.only(rows)
+        own = events.only(column.rows_with(category))
         yield Summary(f"share of {name}", own.count / events.count, category)
         yield Summary(f"{plan.units} since {name}", own.age() / plan.unit, category)
         if has_room:
             yield Summary(f"events of {name} in last {duration(plan.recent)}", own.count_within(plan.recent), category)
-
-
-def _rows_of(column: Coded, categories: tuple[str, ...]) -> Iterator[tuple[str, np.ndarray]]:
-    """Each category, with the ascending indices of the events that have it."""
-    places = column.places(categories)
-    order = np.argsort(places, kind="stable")
-    bounds = places[order].searchsorted(np.arange(len(categories) + 1))
-    return zip(categories, (order[start:stop] for start, stop in pairwise(bounds)), strict=True)

@@ -1,6 +1,6 @@
 """Summaries of the newest few events, and of how often and how lately the user had their values."""
 
-import dataclasses
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ import numpy as np
 from jaxdomain.features.plan import SummaryPlan, quoted, what_recurs
 from jaxdomain.features.popularity import Popularity
 from jaxdomain.features.summary import FieldSummaries, Summaries, Summary
-from jaxdomain.features.timelines import Timelines, changes
+from jaxdomain.features.timelines import Timelines
 from jaxdomain.tables.coded import Coded
 from jaxdomain.tables.columns import Columns
 
@@ -32,12 +32,19 @@ class _Measure(NamedTuple):
     """The value that it asks for, if it is no number."""
 
 
+class Candidates(NamedTuple):
+    """The values that some examples give for a field: each one's code in the column of all examples."""
+
+    column: Coded
+    codes: np.ndarray
+
+
 def newest(
     plan: SummaryPlan,
     events: Timelines,
     fields: Columns,
     coded: Mapping[str, Coded],
-    candidates: Mapping[str, Coded],
+    candidates: Mapping[str, Candidates],
 ) -> Iterator[FieldSummaries]:
     """The summaries of the newest events. `candidates` has each example's value for each of `plan.candidates`."""
     numbers = [name for name, field in plan.fields.items() if field.is_numeric and field.per is None]
@@ -83,8 +90,7 @@ def categories_of(plan: SummaryPlan) -> dict[str, tuple[str, ...]]:
     }
 
 
-@dataclasses.dataclass(frozen=True)
-class _Lookup:
+class _Lookup(NamedTuple):
     """Looks one value for each example up in its user's earlier events."""
 
     plan: SummaryPlan
@@ -93,24 +99,27 @@ class _Lookup:
     popularity: Popularity
     measures: list[_Measure]
 
-    def of_candidate(self, candidate: Coded, name: str) -> Summaries:
+    def of_candidate(self, given: Candidates, name: str) -> Summaries:
         """The past of a value that the example gives, among all of its events."""
-        yield from self._past(f"given {name}", candidate, self.events.ends, is_last_event=False)
+        code_of = dict(zip(self.column.distinct, itertools.count()))
+        codes = given.column.map_codes(lambda value: code_of.get(value, -1), given.codes, missing=-1)
+        popularity = self.popularity.share(given.column, given.codes)
+        yield from self._past(f"given {name}", codes, popularity, is_last_event=False)
 
     def of_last_event(self, name: str) -> Summaries:
         """The past of the last event's value, among the events before it."""
-        events = self.events
-        last = self.column.with_codes(np.fmax(events.last(self.column.codes), -1).astype(np.int64))
-        yield from self._past(f"same {name}", last, np.maximum(events.ends - 1, events.starts), is_last_event=True)
-        run = _run(events, events.is_first | changes(self.column.codes))
-        yield Summary(f"run of same {name}", np.where(last.codes < 0, np.nan, run))
+        events, column = self.events, self.column
+        codes = events.last_code(column.codes)
+        yield from self._past(f"same {name}", codes, self.popularity.share(column, codes), is_last_event=True)
+        yield Summary(f"run of same {name}", events.choose(codes >= 0, events.run(events.opens(column.codes))))
 
-    def _past(self, what: str, values: Coded, stops: np.ndarray, is_last_event: bool) -> Summaries:
-        codes = values.map(lambda value: self.column.numbers.get(value, -1), -1)
-        same, rows = self.events.with_code(self.column.codes, codes, stops)
-        num_earlier = stops - self.events.starts
-        count = np.where(values.codes >= 0, same.count, np.nan)
-        popularity = self.popularity.share(values)
+    def _past(self, what: str, codes: np.ndarray, popularity: np.ndarray, is_last_event: bool) -> Summaries:
+        """`codes` has each example's value as the column codes it. A missing value has no `popularity`."""
+        events = self.events
+        stops = events.before_newest(1) if is_last_event else events.ends
+        same, rows = events.with_code(self.column.codes, codes, stops)
+        num_earlier = stops - events.starts
+        count = events.choose(popularity > 0, same.count)
         yield Summary(f"earlier events with {what}", count)
         yield Summary(f"share of earlier events with {what}", count / num_earlier)
         yield Summary(f"events since earlier {what}", stops - same.last(rows))
@@ -122,7 +131,7 @@ class _Lookup:
             known, measured = same.known(measure.values[rows])
             yield Summary(f"mean of {measure.name} with earlier {what}", known.mean(measured))
             if is_last_event and measure.category is None:
-                change = self.events.last(measure.values) - known.last(measured)
+                change = events.last(measure.values) - known.last(measured)
                 yield Summary(f"change in {measure.name} since earlier {what}", change)
             else:
                 yield Summary(f"last {measure.name} with earlier {what}", known.last(measured))
@@ -138,7 +147,7 @@ def _pace(plan: SummaryPlan, events: Timelines) -> Summaries:
 
     opens_burst = events.is_first.copy()
     opens_burst[1:] |= times[1:] - times[:-1] > plan.unit / BURSTS_PER_UNIT
-    length = _run(events, opens_burst)
+    length = events.run(opens_burst)
     first = np.fmax(events.ends - length, -1).astype(np.int64)
     start = events.at(times, first)
     yield Summary("events in last burst", length)
@@ -150,7 +159,7 @@ def _last_categories(events: Timelines, column: Coded, categories: tuple[str, ..
     places = column.places(categories)
     for back, last in LAST.items():
         found = events.last(places, back)
-        yield Summary(f"{last} {quoted(column.name)}", np.where(found < 0, np.nan, found))
+        yield Summary(f"{last} {quoted(column.name)}", events.choose(found >= 0, found))
 
 
 def _number(plan: SummaryPlan, events: Timelines, numbers: np.ndarray, measure: _Measure, place: int) -> Summaries:
@@ -172,7 +181,7 @@ def _number(plan: SummaryPlan, events: Timelines, numbers: np.ndarray, measure: 
 
 def _recent_means(events: Timelines, measure: _Measure) -> Summaries:
     known, values = events.known(measure.values)
-    starts = [np.maximum(known.ends - span, known.starts) for span in SPANS]
+    starts = [known.before_newest(span) for span in SPANS]
     for span, mean in zip(SPANS, known.means_from(values, starts), strict=True):
         yield Summary(f"mean of {measure.name} in last {span} events", mean, measure.category)
 
@@ -191,9 +200,3 @@ def _outcomes(plan: SummaryPlan, coded: Mapping[str, Coded]) -> Iterator[_Measur
         commonest = plan.small[name][0]
         has_it = coded[name].map(commonest.__eq__, np.nan).astype(float)
         yield _Measure(name, f"{quoted(name)} = {quoted(commonest)}", has_it, commonest)
-
-
-def _run(events: Timelines, opens: np.ndarray) -> np.ndarray:
-    """The number of events from the last one that opens a run, as each user's first must."""
-    (firsts,) = opens.nonzero()
-    return events.ends - events.only(firsts).last(firsts)

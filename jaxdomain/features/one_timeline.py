@@ -1,14 +1,16 @@
 """`Timelines` for one example, in which a call into NumPy would take longer than the work that it does."""
 
+import bisect
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from jaxdomain.features.timelines import Timelines
+from jaxdomain.features.timelines import Timelines, changes
 
 _NAN = np.float64("nan")
+_UNIT = np.float64(1)  # a product with it is the quickest way to a float64
 _ZERO = np.int64(0)
 
 
@@ -33,28 +35,41 @@ class OneTimeline(Timelines):
     def is_first(self) -> np.ndarray:
         return np.arange(len(self.times)) == 0
 
+    @cached_property
+    def _times(self) -> memoryview:
+        return self.times.data
+
     def only(self, events: np.ndarray) -> "OneTimeline":
         return self if len(events) == len(self.times) else OneTimeline(self.times[events], self.now)
 
     def novelties(self, codes: np.ndarray) -> "OneTimeline":
-        count = len(codes)
-        firsts = np.full(codes.max(initial=0) + 2, count)  # the last is that of -1
-        np.minimum.at(firsts, codes, np.arange(count))
-        firsts = firsts[:-1]
-        return self.only(np.sort(firsts[firsts < count]))
+        highest = np.maximum.accumulate(codes)  # a new value gets the next code
+        return self.only(highest.searchsorted(np.arange(self.last_code(highest) + 1)))
 
     def with_code(self, codes: np.ndarray, wanted: Any, stops: Any) -> tuple["OneTimeline", np.ndarray]:
         (events,) = (codes[: stops if wanted >= 0 else 0] == wanted).nonzero()
         return self.only(events), events
 
+    def opens(self, values: np.ndarray) -> np.ndarray:
+        return changes(values)
+
+    def run(self, opens: np.ndarray) -> Any:
+        return opens[::-1].argmax() + 1 if len(opens) else _NAN
+
+    def choose(self, condition: Any, values: Any, otherwise: Any = _NAN) -> Any:
+        return values if condition else otherwise
+
     def since(self, ago: float) -> Any:
-        return self.times.searchsorted(self.now - ago)
+        return bisect.bisect_left(self._times, float(self.now) - ago)
 
     def at(self, values: np.ndarray, events: Any) -> Any:
-        return np.float64(values[events]) if 0 <= events < len(values) else _NAN
+        return _UNIT * values[int(events)] if 0 <= events < len(values) else _NAN
 
     def last(self, values: np.ndarray, back: int = 1) -> Any:
-        return np.float64(values[-back]) if back <= len(values) else _NAN
+        return _UNIT * values[-back] if back <= len(values) else _NAN
+
+    def last_code(self, codes: np.ndarray) -> Any:
+        return codes[-1] if len(codes) else np.int64(-1)
 
     def from_first(self, values: np.ndarray) -> np.ndarray:
         return values - values[0] if len(values) else values

@@ -15,6 +15,7 @@ from jaxdomain.config.durations import DAY, DURATIONS, HOUR, MINUTE, SECOND, YEA
 from jaxdomain.features.popularity import Popularity
 from jaxdomain.features.sample import EventSample
 from jaxdomain.features.scaling import common_categories
+from jaxdomain.features.timelines import changes
 from jaxdomain.labels import Holdout
 from jaxdomain.record import Record
 from jaxdomain.schema import TABLE, Field, main_amount
@@ -146,7 +147,7 @@ class SummaryPlan(Record):
         """The day, hour, minute or second: events within one count as one visit, and durations are given in it."""
         return next((unit for unit in UNITS if self.span >= 20 * unit), SECOND)
 
-    @property
+    @functools.cached_property
     def units(self) -> str:
         """The unit in words, such as `days`."""
         return f"{UNITS[self.unit]}s"
@@ -159,7 +160,7 @@ class SummaryPlan(Record):
         places = np.linspace(0, len(suitable) - 1, min(len(suitable), MAX_WINDOWS)).round().astype(int)
         return [suitable[place] for place in places]
 
-    @property
+    @functools.cached_property
     def recent(self) -> int:
         """The middle window, for counts and sums that get only one."""
         return self.windows[len(self.windows) // 2]
@@ -183,12 +184,16 @@ def duration(microseconds: int) -> str:
 
 
 def what_recurs(columns: Columns, name: str, field: Field) -> Coded:
-    """As text: an amount's exact value, or a text's first word, which names a chain whatever branch or code follows."""
+    """An amount's exact value, or a text's first word, which names a chain whatever branch or code follows."""
     if field.is_numeric:
-        return Coded.of(pl.Series(columns.numbers(name), nan_to_null=True).round(4).cast(pl.String))
+        amounts = columns.numbers(name).round(4)
+        bits = amounts.view(np.int64)  # stored counts tell -0.0 from 0.0
+        ordered = np.sort(bits)
+        distinct = ordered[changes(ordered)]
+        return Coded("", np.where(np.isnan(amounts), -1, distinct.searchsorted(bits)), distinct.view(float).tolist())
     column = columns.coded(name)
-    words = Coded.of_list("", list(map(_first_word, column.distinct)))
-    return Coded("", np.append(words.codes, -1)[column.codes], words.distinct)
+    words = Coded.of_list("", [*map(_first_word, column.distinct), None])
+    return Coded("", words.codes[column.codes], words.distinct)
 
 
 @functools.lru_cache(maxsize=2**14)  # a service meets the same shops again and again

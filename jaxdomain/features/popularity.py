@@ -37,13 +37,12 @@ class Popularity(Record):
         found = dict(sorted(zip(map(_checksum, counts["value"]), exponents, strict=True)))
         return cls(checksums=tuple(found), exponents=tuple(found.values()), num_events=len(values))
 
-    def share(self, values: pl.Series | Coded) -> np.ndarray:
-        """Each value's share of the events. One that was not kept counts as one event, and a missing one is NaN."""
-        coded = values if isinstance(values, Coded) else Coded.of(values)
-        return coded.map(self._count, np.nan) / max(self.num_events, 1)
+    def share(self, column: Coded, codes: np.ndarray) -> np.ndarray:
+        """The share of the events with the value of each code. One that was not kept counts as one event."""
+        return column.map_codes(self._count, codes, missing=np.nan) / max(self.num_events, 1)
 
-    def _count(self, value: str) -> float:
-        key = _checksum(value)
+    def _count(self, value: str | float) -> float:
+        key = _checksum(str(value))
         place = bisect.bisect_left(self.checksums, key)
         return 2.0 ** self.exponents[place] if self.checksums[place : place + 1] == (key,) else 1.0
 

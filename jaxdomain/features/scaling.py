@@ -56,25 +56,25 @@ class RowScaler:
     """Many scalers for one example. It takes the steps of `np.interp`, for all features at once."""
 
     def __init__(self, scalers: Sequence[Scaler]) -> None:
-        shape = len(scalers), len(_LEVELS)
-        self._rows = np.arange(len(scalers))
+        shape = len(scalers), len(_LEVELS) + 1
+        self._row_starts = np.arange(len(scalers)) * shape[1]
         self._knots = np.full(shape, np.inf)
-        self._scores = np.full(shape, np.nan)
+        self._scores = np.zeros(shape)
         self._slopes = np.zeros(shape)
-        self._highest = np.zeros(len(scalers))
+        self._lowest, self._highest = np.full((2, len(scalers)), np.nan)  # of a feature that was always missing
         for row, scaler in enumerate(scalers):
             if count := len(scaler.knots):
                 self._knots[row, :count] = scaler.knots
                 self._scores[row, :count] = scaler.scores
                 self._slopes[row, : count - 1] = np.diff(scaler.scores) / np.diff(scaler.knots)
-                self._highest[row] = scaler.knots[-1]
+                self._lowest[row], self._highest[row] = scaler.knots[0], scaler.knots[-1]
 
     def encode(self, values: np.ndarray) -> np.ndarray:
         """What each scaler's `encode` gives for its value."""
-        values = np.minimum(np.maximum(values, self._knots[:, 0]), self._highest)
-        below = self._rows, (self._knots[:, 1:] <= values[:, None]).sum(axis=1)
-        with np.errstate(invalid="ignore"):  # a feature that was always missing has no knots
-            return (self._slopes[below] * (values - self._knots[below]) + self._scores[below]).astype(np.float32)
+        values = np.minimum(np.maximum(values, self._lowest), self._highest)
+        below = self._row_starts + (self._knots > values[:, None]).argmax(axis=1) - 1
+        knots, scores, slopes = self._knots.take(below), self._scores.take(below), self._slopes.take(below)
+        return (slopes * (values - knots) + scores).astype(np.float32)
 
 
 class Vocabulary(Record):
@@ -92,7 +92,7 @@ class Vocabulary(Record):
 
     def encode(self, values: pl.Series | Coded) -> np.ndarray:
         coded = values if isinstance(values, Coded) else Coded.of(values)
-        return coded.map(lambda value: self._ids.get(value, UNSEEN), MISSING).astype(np.int32)
+        return coded.look_up(self._ids, UNSEEN, MISSING).astype(np.int32)
 
     @functools.cached_property
     def _ids(self) -> dict[str, int]:

@@ -1,5 +1,6 @@
 """What a derived feature is: its name, its values, and what it is about."""
 
+import dataclasses
 import enum
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -18,7 +19,8 @@ class Topic(enum.Enum):
     """When the cutoff is."""
 
 
-class Summary(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class Summary:
     """A derived feature of some examples. Saved models know it by its name, which must therefore never change."""
 
     name: str

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxdomain.histories import search_sorted_runs
 
@@ -42,7 +43,7 @@ class Timelines:
         return self.only(mask.nonzero()[0])
 
     def novelties(self, codes: np.ndarray) -> "Timelines":
-        """Only the events at which a user has a code for the first time. -1 does not count."""
+        """Only the events at which a user has a code for the first time. The codes are as `Coded.of` gives them."""
         _, rows = np.unique(pair_keys(self.owners, codes), return_index=True)
         return self.only(np.sort(rows[codes[rows] >= 0]))
 
@@ -65,6 +66,19 @@ class Timelines:
         ends = np.where((wanted >= 0) & (stops > self.starts), ends, starts)
         return Timelines(keys, self.times[order], starts, ends, self.now), order
 
+    def opens(self, values: np.ndarray) -> np.ndarray:
+        """Per event: whether it opens a run of equal values, as each user's first does."""
+        return self.is_first | changes(values)
+
+    def run(self, opens: np.ndarray) -> np.ndarray:
+        """The number of events from the last one that opens a run."""
+        (firsts,) = opens.nonzero()
+        return self.ends - self.only(firsts).last(firsts)
+
+    def choose(self, condition: np.ndarray, values: ArrayLike, otherwise: ArrayLike = np.nan) -> np.ndarray:
+        """For each example, its value if it meets the condition."""
+        return np.where(condition, values, otherwise)
+
     @cached_property
     def count(self) -> np.ndarray:
         return self.ends - self.starts
@@ -78,6 +92,10 @@ class Timelines:
     def tenure(self) -> np.ndarray:
         """The time since the first event."""
         return self.now - self.first(self.times)
+
+    def before_newest(self, count: int) -> np.ndarray:
+        """The index at which the newest so many events start."""
+        return self.choose(self.count > count, self.ends - count, self.starts)
 
     def age(self, back: int = 1) -> np.ndarray:
         """The time since the last event, or the one `back` from the end."""
@@ -106,6 +124,10 @@ class Timelines:
     def last(self, values: np.ndarray, back: int = 1) -> np.ndarray:
         return self.at(values, self.ends - back)
 
+    def last_code(self, codes: np.ndarray) -> np.ndarray:
+        """The last event's code, or -1 if there is no event."""
+        return np.fmax(self.last(codes), -1).astype(np.int64)
+
     def from_first(self, values: np.ndarray) -> np.ndarray:
         """Per event: its value minus its user's first. This centres sums of squares without looking ahead."""
         firsts, lengths = self._users
@@ -123,7 +145,7 @@ class Timelines:
         centred = self.from_first(values)
         mean = self.mean(centred)
         variance = np.maximum(self.mean(centred**2) - mean**2, 0)
-        return mean + self.first(values), np.where(self.count > 1, np.sqrt(variance), np.nan)
+        return mean + self.first(values), self.choose(self.count > 1, np.sqrt(variance))
 
     def sums(self, values: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
         """A function from one index per example to the sum of its values before that index."""
@@ -193,6 +215,7 @@ def pair_keys(owners: np.ndarray, codes: np.ndarray) -> np.ndarray:
 
 def changes(values: np.ndarray) -> np.ndarray:
     """Whether each value differs from the one before it, as the first does."""
-    changed = np.ones(len(values), bool)
+    changed = np.empty(len(values), bool)
+    changed[:1] = True
     changed[1:] = values[1:] != values[:-1]
     return changed

@@ -88,7 +88,7 @@ class Timeline(Layout):
         """Lays out the pieces of so many entries from each start."""
         histories = self.histories
         entries = concatenated_ranges(starts, lengths)
-        users = np.repeat(histories.starts.searchsorted(starts, "right") - 1, lengths)
+        users = (histories.starts.searchsorted(starts, "right") - 1).repeat(lengths)
         is_event = entries > histories.starts[users]
 
         # A BOS takes the time of the event after it, which only an anchor that sees that event can tell.
@@ -101,9 +101,9 @@ class Timeline(Layout):
         runs = Pieces(self.position(starts), self.positions_in(starts, starts + lengths))
         in_histories, segment_ids, positions = runs.sources()
         pieces = segment_ids - 1
-        piece_starts = (np.cumsum(lengths) - lengths)[pieces]
+        piece_starts = (lengths.cumsum() - lengths)[pieces]
         stops = piece_starts + np.minimum(self.first_entry(in_histories + 1) - starts[pieces], lengths[pieces])
-        places = np.repeat(np.arange(len(stops)), np.diff(stops, prepend=0))
+        places = np.bincount(stops)[:-1].cumsum()  # how many positions have ended before each entry
         elapsed = (times[stops - 1] - times[piece_starts]) / self.anchoring.span
 
         events = Events(
@@ -124,7 +124,7 @@ class Timeline(Layout):
         idle = (times - last_times) / self.anchoring.span
 
         angles = 2 * np.pi * (times[:, None] % _PERIODS) / _PERIODS
-        calendar = np.hstack([np.sin(angles), np.cos(angles)]) * (times != NO_CUTOFF)[:, None]
+        calendar = np.concatenate([np.sin(angles), np.cos(angles)], axis=1) * (times != NO_CUTOFF)[:, None]
         return Anchors(newest.astype(np.int32), idle.astype(np.float32), calendar.astype(np.float32))
 
     def _values(self, numbers: np.ndarray, gaps: np.ndarray, is_event: np.ndarray) -> Float[np.ndarray, "N V"]:
@@ -135,19 +135,20 @@ class Timeline(Layout):
         if self.anchoring.parts[GAP_PART].field == "@gap":
             log_gaps[:] = np.log1p(gaps / SECOND) / 5
         others[:] = _take(self.histories.values, numbers)
-        values[np.flatnonzero(~is_event)] = 0
+        values[(~is_event).nonzero()] = 0
         return values
 
     @functools.cached_property
     def _first_entries(self) -> Entries:
         """The first entry of each position, and the end. A BOS has a position of its own."""
         histories = self.histories
-        firsts = [histories.starts, histories.starts[:-1] + 1]
+        is_first = np.zeros(histories.starts[-1] + 1, bool)
+        is_first[histories.starts] = is_first[histories.starts[:-1] + 1] = True
         for start in range(0, len(histories.times), _CHUNK):
             visits = histories.times[start : start + _CHUNK + 1] // self.anchoring.visit_length
-            opening_events = start + 1 + np.flatnonzero(np.diff(visits))
-            firsts.append(histories.ends[opening_events] - 1)
-        return np.unique(np.concatenate(firsts))
+            opening_events = start + 1 + (visits[1:] != visits[:-1]).nonzero()[0]
+            is_first[histories.ends[opening_events] - 1] = True
+        return is_first.nonzero()[0]
 
 
 def _take(by_event: np.ndarray, numbers: Int[np.ndarray, " N"]) -> np.ndarray:

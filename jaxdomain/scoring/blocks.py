@@ -23,16 +23,18 @@ def by_partition(log: EventLog, examples: Examples) -> Iterator[tuple[Partition,
     order = examples.in_order()
     users = np.maximum(examples.users[order], 0)
     for partition in log.partitions:
-        first, last = users.searchsorted([partition.first_user, partition.users[-1] + 1])
+        first, last = users.searchsorted([partition.first_user, partition.users[-1] + 1]).tolist()
         starts = users.searchsorted(users[first:last:_PART])  # a part begins with a user's first example
-        for start, stop in itertools.pairwise(np.unique([*starts, last])):
-            load = functools.partial(_of_users, partition.load, np.unique(users[start:stop]))
+        for start, stop in itertools.pairwise(sorted({*starts.tolist(), last})):
+            load = functools.partial(_of_users, partition.load, users[start:stop])
             yield partition._replace(load=load), order[start:stop]
 
 
 def _of_users(load: Callable[[], Shard], users: np.ndarray) -> Shard:
     shard = load()
-    return shard.filter(np.isin(shard.first_user + shard.owners, users))
+    is_wanted = np.zeros(shard.num_users, bool)
+    is_wanted[users - shard.first_user] = True
+    return shard.filter(is_wanted[shard.owners])
 
 
 def rows_of(
@@ -42,12 +44,14 @@ def rows_of(
     shape = saved.config.transformer
     windowing = saved.config.windowing
     stride = examples.least_stride(windowing.max_length)
-    windowing = windowing.replace(stride=max(windowing.stride, stride))
+    if stride > windowing.stride:
+        windowing = windowing.replace(stride=stride)
     capacity = max(READOUTS, stride * (1 if pooled else shape.kind.visit_size))  # room for every event in a stride
     sharing = Sharing(capacity, pooled) if shared else None
     for partition, indices in by_partition(log, examples):
         histories = saved.tokenizer.encode_shard(partition.load())
-        for block in np.split(indices, range(_BLOCK, len(indices), _BLOCK)):
+        for start in range(0, len(indices), _BLOCK):
+            block = indices[start : start + _BLOCK]
             users = examples.users[block] - partition.first_user
             limits = examples.limits[block]
             counts = examples.count_in(histories, block, partition.first_user)

@@ -2,7 +2,6 @@
 
 import numpy as np
 import polars as pl
-from numpy.typing import ArrayLike
 
 from jaxdomain.config.labels import LabelRule
 from jaxdomain.drift.inspection import profile_of
@@ -41,11 +40,11 @@ def find_caveats(
     return caveats.scatter(np.flatnonzero(lengths == 0), NO_HISTORY)
 
 
-def with_caveats(table: pl.DataFrame, caveats: pl.Series | None, owners: ArrayLike = (0,)) -> pl.DataFrame:
-    """The table with a last column of caveats. `owners` holds the example of each row; by default there is one."""
+def with_caveats(table: pl.DataFrame, caveats: pl.Series | None, owners: np.ndarray) -> pl.DataFrame:
+    """The table with a last column of caveats. `owners` holds the example of each row."""
     if caveats is None:
         return table
-    return beside(table, caveats[np.asarray(owners)].to_frame())
+    return beside(table, caveats[owners].to_frame())
 
 
 def _asked_about(rule: LabelRule, log: EventLog, examples: Examples) -> np.ndarray:

@@ -137,8 +137,8 @@ class OneUserReader:
         if not isinstance(values, Mapping | None):
             raise InputError(f"Give the features as a dict, with the keys {listing(kinds)}.")
         values = values or {}
-        plain = {name: _plain_feature(kind, values[name]) for name, kind in kinds.items() if name in values}
-        if all(plain.get(name) is not None for name in kinds):
+        plain = [_plain_feature(name, kind, values[name]) for name, kind in kinds.items() if name in values]
+        if len(plain) == len(kinds) and all(column is not None for column in plain):
             return pl.DataFrame(plain)
         part = in_memory("the features", list(map(str, values)), [[value] for value in values.values()])
         table = Table(part.name, [part], self._feature_parsing, "labels")
@@ -180,10 +180,10 @@ def _times(values: list[Any], parsing: Parsing) -> pl.Series:
     return from_objects(values) if plain is None else pl.Series(plain.astype("datetime64[us]"))
 
 
-def _plain_feature(kind: FeatureKind, value: Any) -> pl.Series | None:
+def _plain_feature(name: str, kind: FeatureKind, value: Any) -> pl.Series | None:
     """A feature's column, if the reader of tables would leave its value as it is."""
     if kind == "numeric":
         numbers = plain_numbers([value])
-        return None if numbers is None else pl.Series(numbers, nan_to_null=True)
-    texts = plain_texts("", [value])
-    return None if texts is None else pl.Series(texts.distinct or [None], dtype=pl.String)
+        return None if numbers is None else pl.Series(name, numbers, nan_to_null=True)
+    texts = plain_texts(name, [value])
+    return None if texts is None else pl.Series(name, texts.distinct or [None], pl.String)

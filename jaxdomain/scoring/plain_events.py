@@ -52,7 +52,7 @@ def plain_shard(events: Any, schema: Schema, parsing: Parsing) -> PlainShard | N
     if type(events) is not list or set(map(type, events)) != {dict}:
         return None
     try:
-        given_times, *given = zip(*map(operator.itemgetter(schema.time, *schema.fields), events), strict=True)
+        given_times, *given = (list(map(operator.itemgetter(key), events)) for key in (schema.time, *schema.fields))
     except KeyError:
         return None
     if (times := plain_times(given_times, parsing)) is None:
@@ -95,13 +95,14 @@ def plain_numbers(values: Sequence[Any]) -> np.ndarray | None:
 
 def plain_texts(name: str, values: Sequence[Any]) -> Coded | None:
     """Of texts that are tidy, or of whole numbers."""
-    kinds = set(map(type, values))
-    if kinds <= {int, _MISSING}:
-        codes = Coded.of_list(name, values)
-        is_short = all(abs(number) < _EXACT for number in codes.distinct)
-        return Coded(name, codes.codes, list(map(str, codes.distinct))) if is_short else None
-    if not kinds <= {str, _MISSING}:
+    try:
+        column = Coded.of_list(name, values)
+    except TypeError:  # a list or a dict is among them
         return None
-    texts = Coded.of_list(name, values)
-    is_short = max(map(len, texts.distinct)) <= MAX_TEXT_BYTES // 4  # a character has up to four bytes
-    return texts if is_short and all(map(is_tidy, texts.distinct)) else None
+    if set(map(type, column.distinct)) <= {str}:
+        is_short = max(map(len, column.distinct), default=0) <= MAX_TEXT_BYTES // 4  # a character has up to four bytes
+        return column if is_short and all(map(is_tidy, column.distinct)) else None
+    are_whole = set(map(type, values)) <= {int, _MISSING}  # True and 1.0 would have the code of 1
+    if are_whole and max(map(abs, column.distinct)) < _EXACT:
+        return Coded(name, column.codes, list(map(str, column.distinct)))
+    return None

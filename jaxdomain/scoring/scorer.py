@@ -9,7 +9,7 @@ import polars as pl
 
 from jaxdomain import storage
 from jaxdomain.config.tables import Parsing
-from jaxdomain.scoring.caveats import find_caveats, with_caveats
+from jaxdomain.scoring.caveats import CAVEAT, find_caveats
 from jaxdomain.scoring.one_user import OneUserReader
 from jaxdomain.scoring.predictor import Predictor
 from jaxdomain.scoring.pretrained import Forecasts, Surprises
@@ -82,12 +82,13 @@ class Scorer(Predictor):
         product.check_model(self.saved)
         log, example = self._reader.read(events, cutoff, features)
         if reasons:
-            table = product.make(self, log, example).table.drop(example.keys.columns)
+            answer = product.make(self, log, example).table.drop(example.keys.columns).row(0, named=True)
         else:
             assert self.saved.config.target is not None
-            table = self.saved.config.target.decode(self._one_at_a_time.predict_partition(log, example))
+            outputs = self._one_at_a_time.predict_partition(log, example)
+            answer = {name: column.item() for name, column in self.saved.config.target.columns(outputs).items()}
         caveats = find_caveats(self.saved, product, log, example)
-        return with_caveats(table, caveats).row(0, named=True)
+        return answer if caveats is None else answer | {CAVEAT: caveats.item()}
 
     def embed(
         self,

@@ -1,8 +1,12 @@
 """The calendar of times in microseconds."""
 
+import functools
+
 import numpy as np
 
 from jaxdomain.config.durations import DAY, HOUR
+
+_CYCLE = 146_097  # days in 400 years, after which the calendar repeats
 
 
 def calendar_part(times: np.ndarray, part: str) -> np.ndarray:
@@ -12,9 +16,12 @@ def calendar_part(times: np.ndarray, part: str) -> np.ndarray:
         return times // HOUR - 24 * days
     if part == "weekday":
         return (days + 3) % 7 + 1  # day 0 was a Thursday
-    if days.size > 1 and np.ptp(days) < len(days) // 2:  # NumPy's calendar is slow, so each day is looked at once
-        return calendar_part(np.arange(days.min(), days.max() + 1) * DAY, part)[days - days.min()]
-    dates = days.astype("datetime64[D]")
+    return _of_each_day(part)[days % _CYCLE]
+
+
+@functools.cache  # NumPy's calendar is slow
+def _of_each_day(part: str) -> np.ndarray:
+    dates = np.arange(_CYCLE).astype("datetime64[D]")
     if part == "month":
         return dates.astype("datetime64[M]").astype(np.int64) % 12 + 1
     return (dates - dates.astype("datetime64[Y]" if part == "day of year" else "datetime64[M]")).astype(np.int64) + 1

@@ -1,9 +1,9 @@
 """A shard's fields in NumPy. A call into polars takes longer than all the work on one user's events does."""
 
+import collections
 import dataclasses
-import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -14,45 +14,53 @@ from jaxdomain.ingest.values import FEW_ROWS, index_in
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Coded:
-    """A column as numbers for its `distinct` values, with -1 where one is missing."""
+    """A column as a code for each value. A missing value has -1."""
 
     name: str
     codes: np.ndarray
     distinct: Sequence[Any]
+    """The value of each code."""
 
     @classmethod
     def of(cls, column: pl.Series) -> Self:
+        """Codes count up from 0 as new values appear, here and in `of_list`."""
         if len(column) <= FEW_ROWS:
             return cls.of_list(column.name, column.to_list())
-        distinct = column.alias("").drop_nulls().unique()
+        distinct = column.alias("").drop_nulls().unique(maintain_order=True)
         return cls(column.name, index_in(column, distinct).astype(np.int32), distinct.to_list())
 
     @classmethod
     def of_list(cls, name: str, values: Sequence[Any]) -> Self:
-        numbers = dict(zip(dict.fromkeys([None, *values]), itertools.count(-1)))
-        return cls(name, np.fromiter(map(numbers.__getitem__, values), np.int32, len(values)), list(numbers)[1:])
-
-    @functools.cached_property
-    def numbers(self) -> dict[Any, int]:
-        return {value: number for number, value in enumerate(self.distinct)}
+        code_of = collections.defaultdict(itertools.count().__next__, {None: -1})
+        codes = np.fromiter(map(code_of.__getitem__, values), np.intp, len(values))
+        return cls(name, codes, list(code_of)[1:])
 
     def map(self, function: Callable[[Any], Any], missing: Any) -> np.ndarray:
         """The function of each value, which is called once for each distinct one."""
         return np.array([*map(function, self.distinct), missing])[self.codes]
 
+    def look_up(self, table: Mapping[Any, int], other: int, missing: int) -> np.ndarray:
+        """Each value's number in this table, or `other` if the table lacks it."""
+        return np.array([*map(table.get, self.distinct, itertools.repeat(other)), missing])[self.codes]
+
     def places(self, values: Sequence[Any]) -> np.ndarray:
         """Each value's place among these, or -1."""
-        table = np.full(len(self.distinct) + 2, -1, np.int16 if len(values) < 2**15 else np.int32)  # 16 bits sort fast
-        table[[self.numbers.get(value, -2) for value in values]] = np.arange(len(values))
-        return table[self.codes]
+        return self.look_up(dict(zip(values, itertools.count())), other=-1, missing=-1)
 
-    def with_codes(self, codes: np.ndarray) -> "Coded":
-        """Other rows of the same values, with only those that they have. One row may be given as a scalar."""
+    def rows_with(self, value: Any) -> np.ndarray:
+        """The ascending indices of the rows that have this value."""
+        if value not in self.distinct:
+            return np.zeros(0, np.intp)
+        return (self.codes == self.distinct.index(value)).nonzero()[0]
+
+    def map_codes(self, function: Callable[[Any], Any], codes: np.ndarray, missing: Any) -> np.ndarray:
+        """The function of the values that these codes stand for, and of no others. One code may be a scalar."""
         if not codes.ndim:
-            return Coded(self.name, np.minimum(codes, 0), [self.distinct[int(codes)]] if codes >= 0 else [])
-        used, codes = np.unique(np.append(codes, -1), return_inverse=True)
-        return Coded(self.name, codes[:-1] - 1, [self.distinct[code] for code in used[1:].tolist()])
+            return np.array(function(self.distinct[codes]) if codes >= 0 else missing)[()]
+        used, places = np.unique(np.append(codes, -1), return_inverse=True)
+        return np.array([missing, *(function(self.distinct[code]) for code in used[1:].tolist())])[places[:-1]]
 
     def to_series(self) -> pl.Series:
-        """Of text."""
-        return pl.Series(self.name, [*self.distinct, None], pl.String).gather(self.codes % (len(self.distinct) + 1))
+        """As text."""
+        texts = pl.Series(self.name, [*map(str, self.distinct), None], pl.String)
+        return texts.gather(self.codes % len(texts))

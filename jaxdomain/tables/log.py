@@ -64,7 +64,7 @@ class Shard:
     @functools.cached_property
     def owners(self) -> np.ndarray:
         """Each event's user, counted from the shard's first."""
-        return np.repeat(np.arange(self.num_users), np.diff(self.offsets))
+        return np.arange(self.num_users).repeat(self.offsets[1:] - self.offsets[:-1])
 
     @property
     def columns(self) -> Columns:

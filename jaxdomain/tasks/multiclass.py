@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import polars as pl
 import scipy.special
 
 from jaxdomain.errors import InputError
@@ -54,11 +53,11 @@ class Multiclass(Classification):
     def describe(self) -> str:
         return f"The {len(self.classes)} classes are {listed(self.classes, most=20)}."
 
-    def decode(self, outputs: np.ndarray) -> pl.DataFrame:
+    def columns(self, outputs: np.ndarray) -> dict[str, np.ndarray]:
         """The likeliest class as `prediction` and its chance as `score`, and then the chance of each class."""
         outputs = np.asarray(outputs, np.float64)
-        likeliest = pl.Series(self.classes).gather(outputs.argmax(axis=1))
-        return pl.DataFrame({"prediction": likeliest, "score": outputs.max(axis=1)}).hstack(super().decode(outputs))
+        likeliest = np.array(self.classes)[outputs.argmax(axis=1)]
+        return {"prediction": likeliest, "score": outputs.max(axis=1)} | super().columns(outputs)
 
     def check_scores(self, labels: np.ndarray, scores: np.ndarray, name: str) -> None:
         if scores.shape[1] == 1:

@@ -143,10 +143,14 @@ class Task(Record):
         """The scores for these outputs. Probabilities stay as they are."""
         return outputs * self.std + self.mean
 
-    def decode(self, outputs: np.ndarray) -> pl.DataFrame:
+    def columns(self, outputs: np.ndarray) -> dict[str, np.ndarray]:
         """The columns that users get for outputs of [N, O]."""
         scores = self.rescale(np.asarray(outputs, np.float64))
-        return pl.DataFrame(dict(zip(self.score_columns, scores.T, strict=True)))
+        return dict(zip(self.score_columns, scores.T, strict=True))
+
+    def decode(self, outputs: np.ndarray) -> pl.DataFrame:
+        """The `columns` as a table."""
+        return pl.DataFrame(self.columns(outputs))
 
     # Judging scores.
 

@@ -3,6 +3,7 @@
 An encoder is plain data. It numbers its tokens from 0, and `names` spells them in that order.
 """
 
+import array
 import functools
 import itertools
 import json
@@ -67,8 +68,9 @@ class Gap(Record):
         return ["[@gap:first]", "[@gap=0]", *(f"[@gap={low}..{high}]" for low, high in itertools.pairwise(edges))]
 
     def encode(self, shard: Shard) -> np.ndarray:
-        ids = 1 + np.searchsorted(_GAP_EDGES, np.diff(shard.times, prepend=shard.times[:1]), side="right")
-        ids[shard.offsets[:-1][np.diff(shard.offsets) > 0]] = 0
+        ids = np.zeros(len(shard.times), np.int64)
+        ids[1:] = 1 + _GAP_EDGES.searchsorted(shard.times[1:] - shard.times[:-1], side="right")
+        ids[shard.offsets[shard.offsets < len(ids)]] = 0
         return ids
 
 
@@ -114,7 +116,7 @@ class Bins(_FieldEncoder):
 
     def encode(self, shard: Shard) -> np.ndarray:
         values = shard.columns.rounded(self.field, self.magnitude)
-        return np.where(np.isnan(values), MISSING, FIRST_VALUE + np.searchsorted(self.edges, values, side="right"))
+        return np.where(np.isnan(values), MISSING, FIRST_VALUE + np.array(self.edges).searchsorted(values, "right"))
 
 
 class BinsPer(_FieldEncoder):
@@ -147,7 +149,7 @@ class Category(_FieldEncoder):
         return [_quote(value) for value in self.values]
 
     def encode(self, shard: Shard) -> np.ndarray:
-        return shard.columns.coded(self.field).map(lambda value: self._ids.get(value, UNSEEN), MISSING)
+        return shard.columns.coded(self.field).look_up(self._ids, UNSEEN, MISSING)
 
     @functools.cached_property
     def _ids(self) -> dict[str, int]:
@@ -178,17 +180,15 @@ class Text(_FieldEncoder):
 
     def encode(self, shard: Shard) -> Pieces:
         coded = shard.columns.coded(self.field)
-        ids = [np.array([MISSING], np.int32)]
-        lengths = [0, 1]
+        pieces = [array.array("i", [MISSING])]
         for start in range(0, len(coded.distinct), _TEXTS_AT_ONCE):
             texts = coded.distinct[start : start + _TEXTS_AT_ONCE]
             if len(texts) > _FEW_TEXTS:
-                pieces = [each.ids for each in self._bpe.encode_batch_fast(texts)]
+                pieces += (array.array("i", each.ids) for each in self._bpe.encode_batch_fast(texts))
             else:
-                pieces = [_pieces(self._bpe, text) for text in texts]
-            ids.append(np.fromiter(itertools.chain.from_iterable(pieces), np.int32))
-            lengths += map(len, pieces)
-        return Pieces(np.concatenate(ids), np.cumsum(lengths), coded.codes + 1)
+                pieces += map(_pieces, itertools.repeat(self._bpe), texts)
+        offsets = np.array([0, *map(len, pieces)]).cumsum()
+        return Pieces(np.frombuffer(b"".join(pieces), np.intc), offsets, coded.codes + 1)
 
 
 class Vector(_FieldEncoder):
@@ -242,8 +242,8 @@ def byte_level(model: tokenizers.models.BPE) -> tokenizers.Tokenizer:
 
 
 @functools.lru_cache(maxsize=2**14)  # a service meets the same shops again and again
-def _pieces(bpe: tokenizers.Tokenizer, text: str) -> list[int]:
-    return bpe.encode(text).ids
+def _pieces(bpe: tokenizers.Tokenizer, text: str) -> array.array:
+    return array.array("i", bpe.encode(text).ids)
 
 
 def column_of(shard: Shard, field: str) -> pl.Series:

@@ -149,7 +149,8 @@ def _count(shard: Shard, name: str, field: Field) -> pl.DataFrame:
     """How many events have each number, or how many users have each category or text."""
     values = encoders.column_of(shard, name)
     if field.is_numeric:
-        frame = pl.DataFrame({"value": rounded(values, magnitude=field.type == "amount")})
+        numbers = rounded(values.to_numpy(), magnitude=field.type == "amount")
+        frame = pl.DataFrame({"value": numbers}, nan_to_null=True)
     else:
         frame = pl.DataFrame({"value": values, "user": shard.owners}).unique().drop("user")
     frame = frame.with_columns(per=encoders.column_of(shard, field.per) if field.per else pl.lit(False)).drop_nulls()

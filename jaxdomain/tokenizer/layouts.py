@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from jaxdomain.batch import BOS, SEP, Part
+from jaxdomain.batch import BOS, PAD, SEP, Part
 from jaxdomain.histories import Histories
 from jaxdomain.tables import Shard
 from jaxdomain.tokenizer.encoders import Pieces
@@ -16,17 +16,20 @@ def event_layout(shard: Shard, columns: Columns, num_slots: int, dtype: np.dtype
     """A part takes its slots of the event's position. A text keeps its first pieces, and pads the slots left over."""
     starts = shard.offsets + np.arange(len(shard.offsets))
     places = np.arange(len(shard.times)) + shard.owners + 1
-    tokens = np.zeros((starts[-1], num_slots), dtype)
-    tokens[starts[:-1], 0] = BOS
+    by_slot = np.empty((num_slots, len(places)), dtype)
     slot = 0
     for part, ids in columns:
         if isinstance(ids, Pieces):
-            indices = ids.offsets[:-1, None] + np.arange(part.slots)
-            table = np.where(indices < ids.offsets[1:, None], ids.ids.take(indices, mode="clip") + part.start, 0)
-            tokens[places, slot : slot + part.slots] = table.astype(dtype)[ids.codes]
+            indices = ids.offsets[:-1] + np.arange(part.slots)[:, None]
+            table = (ids.ids + part.start).astype(dtype).take(indices, mode="clip")
+            table[indices >= ids.offsets[1:]] = PAD
+            by_slot[slot : slot + part.slots] = table.take(ids.codes, axis=1)
         else:
-            tokens[places, slot] = ids.astype(dtype) + part.start
+            by_slot[slot] = ids + part.start
         slot += part.slots
+    tokens = np.zeros((starts[-1], num_slots), dtype)
+    tokens[starts[:-1], 0] = BOS
+    tokens[places] = by_slot.T
     return Histories(tokens, starts, shard.offsets, shard.times, places + 1)
 
 

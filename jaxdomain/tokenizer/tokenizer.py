@@ -165,7 +165,7 @@ class DomainTokenizer:
             return first._replace(start=PAD + 1), *others
         return Part("@end", PAD + 1, first.start, 1), first, *others
 
-    @property
+    @functools.cached_property
     def field_slots(self) -> tuple[int, ...]:
         """How a position's slots divide into parts."""
         return tuple(part.slots for part in self.parts) if self.layout == "event" else (1,)
@@ -216,7 +216,9 @@ class DomainTokenizer:
             return histories
         vectors = [encoder.values(shard) for encoder in self.encoders if isinstance(encoder, Vector)]
         values = self.scales.encode(shard, self.schema)
-        return dataclasses.replace(histories, values=np.hstack([values[:, :-1], *vectors, values[:, -1:]]))
+        if vectors:
+            values = np.hstack([values[:, :-1], *vectors, values[:, -1:]])
+        return dataclasses.replace(histories, values=values)
 
     def columns(self, shard: Shard) -> Iterator[tuple[Part, np.ndarray | Pieces]]:
         """Each encoder's part, and its ids for every event, counted from the part's start."""

@@ -16,8 +16,9 @@ from jaxdomain.features.plan import what_recurs
 from jaxdomain.features.popularity import Popularity
 from jaxdomain.features.scaling import Vocabulary
 from jaxdomain.labels import Holdout, read_examples, read_unlabelled
-from jaxdomain.schema import Schema
+from jaxdomain.schema import Field, Schema
 from jaxdomain.tables import read_events
+from jaxdomain.tables.coded import Coded
 from jaxdomain.tables.columns import Columns
 from tests.synthetic import make_events, make_labels
 
@@ -61,6 +62,11 @@ def mean(values):
     return np.mean(values) if len(values) else NAN
 
 
+def shares(popularity, values):
+    column = Coded.of_list("", values)
+    return popularity.share(column, column.codes)
+
+
 def pace(ages):
     gaps = -np.diff(ages)
     burst = 1 + len(list(itertools.takewhile(lambda gap: gap <= 1 / 48, gaps[::-1])))
@@ -74,7 +80,7 @@ def pace(ages):
 
 def past(what, value, earlier, ages, measures, popular):
     places = [place for place, each in enumerate(earlier) if each == value and value is not None]
-    count, share = NAN if value is None else len(places), popular.share(pl.Series([value], dtype=pl.String))[0]
+    count, share = NAN if value is None else len(places), shares(popular, [value])[0]
     out = {
         f"earlier events with {what}": count,
         f"share of earlier events with {what}": count / len(earlier) if earlier else NAN,
@@ -174,16 +180,25 @@ def test_the_trees_get_the_newest_fields_that_the_model_does_not(fitted, inputs,
             assert extra[f"{last} '{field}'"][row] == (history[field][-places] if len(history) >= places else None)
 
 
+def test_amounts_are_spelled_as_stored_popularities_know_them():
+    """Releases took the checksums of polars' texts."""
+    rng = np.random.default_rng(0)
+    spread = rng.normal(size=2000) * 10.0 ** rng.integers(-6, 24, 2000)
+    amounts = pl.Series("amount", [*spread, *spread.round(5), 0.0, -0.0, 1e16, 0.00005, None])
+    found = what_recurs(Columns(amounts.to_frame()), "amount", Field(type="amount"))
+    assert found.to_series().to_list() == amounts.round(4).cast(pl.String).to_list()
+
+
 def test_popularity_hides_any_one_user_and_spells_out_nothing():
     rows = [("common", user) for user in range(11) for _ in range(3)] + [("usual", user) for user in range(5)]
     rows += [("private", user) for user in range(4)] * 20 + [("usual", 0)] * 500
     values, users = pl.Series([value for value, _ in rows]), np.array([user for _, user in rows])
-    asked = pl.Series(["common", "usual", "private", "new", None])
+    asked = ["common", "usual", "private", "new", None]
     fitted = Popularity.fit(values, users, 3)
-    np.testing.assert_allclose(fitted.share(asked) * len(rows), [32, 4, 1, 1, NAN])
+    np.testing.assert_allclose(shares(fitted, asked) * len(rows), [32, 4, 1, 1, NAN])
     assert "common" not in fitted.model_dump_json()
     np.testing.assert_allclose(
-        Popularity.fit(values, users, 3, max_values=1).share(asked) * len(rows), [32, 1, 1, 1, NAN]
+        shares(Popularity.fit(values, users, 3, max_values=1), asked) * len(rows), [32, 1, 1, 1, NAN]
     )
 
 

@@ -1,6 +1,7 @@
 """The short cut of `score_one` reads a request as the readers of tables do, or leaves it to them."""
 
 import datetime
+import random
 
 import numpy as np
 import pytest
@@ -38,6 +39,24 @@ def test_plain_events_are_read_as_a_log_of_them_is(events):
     (expected,) = jd.read_events([events], SCHEMA).shards()
     np.testing.assert_array_equal(found.times, expected.times, strict=True)
     assert_frame_equal(found.fields, expected.fields, check_exact=True)
+
+
+def test_whatever_mixture_it_takes_it_reads_as_a_log_does():
+    choices = {
+        "at": ["2024-03-01", "2024-03-01 00:00", "2023-12-31T23:59:59.5", "2024-03-02T10:30", DAY],
+        "amount": [1, 1.0, -0.0, 0.1, 2**40, float("nan"), None, True, "3"],
+        "shop": ["1", "a", "A", "a b", "東京", 1, 0, -5, None, 1.0, True, " a"],
+        "note": ["rent", "null", "NA", "007", "1e3", "-", None, ""],
+    }
+    rng = random.Random(0)
+    num_taken = 0
+    for _ in range(150):
+        pairs = {key: rng.sample(values, 2) for key, values in choices.items()}
+        events = [{"card": 7} | {key: rng.choice(pair) for key, pair in pairs.items()} for _ in range(4)]
+        if plain_shard(events, SCHEMA, jd.Parsing()) is not None:
+            test_plain_events_are_read_as_a_log_of_them_is(events)
+            num_taken += 1
+    assert 15 < num_taken < 135
 
 
 @pytest.mark.parametrize(

@@ -181,10 +181,10 @@ class _FieldSample:
         """The numbers of each unit, which is a category if the field is `per` one, with words that name it."""
         encoder, shares = self._encoder, np.array(self.profile.fields[self.name].shares[FIRST_VALUE:])
         if isinstance(encoder, Bins):
-            values = rounded(self._values, encoder.magnitude).to_numpy()
+            values = rounded(self._values.to_numpy(), encoder.magnitude)
             units = [("", encoder.edges, ~np.isnan(values))]
         elif isinstance(encoder, BinsPer):
-            values, per = rounded(self._values).to_numpy(), column_of(self.events, encoder.per)
+            values, per = rounded(self._values.to_numpy()), column_of(self.events, encoder.per)
             units = [
                 (f"for {quote(unit)}, ", edges, per.eq_missing(unit).to_numpy() & ~np.isnan(values))
                 for unit, edges in encoder.edges.items()
