@@ -31,6 +31,7 @@ except ImportError:  # in the release that this file also runs under
 
 HERE = pathlib.Path(__file__).resolve()
 VISITS = {"events": 0, "visits": DAY}
+TURNS = 10  # that rows with and without `forecast` take, so that a machine whose speed drifts treats them alike
 
 
 def cases_of(data: pathlib.Path, name: str, context: int) -> list[dict[str, Any]]:
@@ -60,19 +61,22 @@ def measure(case: dict[str, Any], context: int, num_rows: int) -> dict[str, Any]
     def rows_for(*names: str) -> ObjectiveRows:
         return ObjectiveRows.pack(observed, {name: OBJECTIVES[name](anchoring) for name in names}, seed=0)
 
-    def rate(rows: ObjectiveRows) -> int:
-        indices = np.random.default_rng(0).integers(len(rows), size=num_rows)
+    def seconds_for(rows: ObjectiveRows, indices: np.ndarray) -> float:
         start = time.process_time()
         for index in indices:
             rows[index]
-        return round(num_rows / (time.process_time() - start))
+        return time.process_time() - start
 
-    rows = rows_for("next_event", "forecast")
+    both = rows_for("next_event", "forecast"), rows_for("next_event")
+    row_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(both[0][0]))
+    indices = np.random.default_rng(0).integers(len(both[0]), size=(TURNS, len(both), num_rows // TURNS))
+    seconds = np.sum([list(map(seconds_for, both, turn)) for turn in indices], axis=0)
+    with_forecast, without = indices[:, 0].size / seconds
     return {
         "layout": case["layout"],
-        "MB a row": round(sum(leaf.nbytes for leaf in jax.tree.leaves(rows[0])) / 1e6, 2),
-        "rows a second": rate(rows),
-        "without forecast": rate(rows_for("next_event")),
+        "MB a row": round(row_bytes / 1e6, 2),
+        "rows a second": round(with_forecast),
+        "without forecast": round(without),
     }
 
 

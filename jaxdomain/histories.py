@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Int
 
 from jaxdomain.batch import Tokens
 
@@ -54,16 +54,6 @@ class Histories:
     @property
     def num_users(self) -> int:
         return len(self.starts) - 1
-
-    def numbers_of(self, events: Int[np.ndarray, " K"]) -> Float[np.ndarray, "K V-1"]:
-        """These events' normal score of each numeric field, and then their numbers of any vector fields."""
-        assert self.values is not None
-        return self.values.take(events, axis=0)[:, :-1]
-
-    def volumes_of(self, events: Int[np.ndarray, " K"]) -> Float[np.ndarray, " K"]:
-        """These events' magnitude of the first amount, in medians, or 1 if the log has no amount."""
-        assert self.values is not None
-        return np.expm1(self.values[events, -1], dtype=np.float64)
 
     def count_before(self, users: np.ndarray, limits: np.ndarray) -> np.ndarray:
         """How many of each user's events lie strictly before its limit. A user of -1 has none."""
@@ -117,17 +107,15 @@ class Plan:
         return Pieces(self.starts[own], self.lengths[own])
 
 
-def concatenated_ranges(starts: np.ndarray, counts: np.ndarray, steps: np.ndarray | None = None) -> np.ndarray:
+def concatenated_ranges(starts: np.ndarray, counts: np.ndarray, step: int = 1) -> np.ndarray:
     """Joins the ranges of `counts` numbers from each start.
 
-    >>> concatenated_ranges(np.array([10, 50]), np.array([3, 2]), steps=np.array([1, 5])).tolist()
-    [10, 11, 12, 50, 55]
+    >>> concatenated_ranges(np.array([10, 50]), np.array([3, 2]), step=5).tolist()
+    [10, 15, 20, 50, 55]
     """
-    places = np.arange(counts.sum())
     first_places = counts.cumsum() - counts
-    if steps is None:
-        return places + (starts - first_places).repeat(counts)
-    return places * np.repeat(steps, counts) + np.repeat(starts - first_places * steps, counts)
+    shifts = (starts - first_places * step).repeat(counts)
+    return np.arange(0, len(shifts) * step, step) + shifts
 
 
 def pad(values: np.ndarray, length: int, dtype: type) -> np.ndarray:

@@ -7,8 +7,8 @@ from jaxdomain.config.presets import NUM_OTHERS
 from jaxdomain.errors import InputError
 from jaxdomain.histories import Pieces
 from jaxdomain.labels import Holdout
+from jaxdomain.objectives.cutoffs import Cutoffs, draw_cutoffs
 from jaxdomain.objectives.observed import Observed
-from jaxdomain.objectives.outcomes import Outcomes, draw_outcomes
 from jaxdomain.rows.anchors import Timeline
 from jaxdomain.rows.sharing import first_fit
 from jaxdomain.saved import SavedModel
@@ -44,7 +44,7 @@ class PretrainingDataset:
         item = row.events._asdict()
         item["others"] = observed.timeline.histories.tokens[observed.draw(rng, NUM_OTHERS).entries]
         if self._has_forecast:
-            item |= _flat(draw_outcomes(observed, row, rng))
+            item |= _flat(draw_cutoffs(observed, row, rng))
         return {name: x.astype(np.int64) if x.dtype.kind in "iu" else x for name, x in item.items()}
 
 
@@ -55,9 +55,9 @@ def _packed(observed: Observed) -> list[Pieces]:
     return [Pieces(starts[row], lengths[row]) for row in first_fit(sizes, (timeline.capacity, timeline.length))]
 
 
-def _flat(outcomes: Outcomes) -> dict[str, np.ndarray]:
+def _flat(cutoffs: Cutoffs) -> dict[str, np.ndarray]:
     """One array a key, so that a batch can be moved to a device as any other is."""
-    arrays = outcomes._asdict()
+    arrays = cutoffs._asdict()
     arrays |= arrays.pop("anchors")._asdict()
-    arrays |= arrays.pop("totals")._asdict()
+    arrays |= {f"beyond_{name}": values for name, values in arrays.pop("beyond")._asdict().items()}
     return {f"forecast_{name}": values for name, values in arrays.items()}

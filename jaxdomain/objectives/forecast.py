@@ -16,7 +16,9 @@ from jaxtyping import Array, Float
 
 from jaxdomain.batch import Anchors
 from jaxdomain.models.anchored import AnchoredTransformer
-from jaxdomain.models.events import Encoded, gather
+from jaxdomain.models.events import Encoded
+from jaxdomain.objectives.ahead import horizons_in_spans, outcomes_of, past_of
+from jaxdomain.objectives.cutoffs import Cutoffs, draw_cutoffs
 from jaxdomain.objectives.objective import Losses, Objective, Observed
 from jaxdomain.objectives.outcomes import (
     COUNT_EDGES,
@@ -26,9 +28,7 @@ from jaxdomain.objectives.outcomes import (
     RATIO_EDGES,
     TOTALS_WEIGHT,
     Flows,
-    Outcomes,
-    draw_outcomes,
-    is_negative,
+    Past,
 )
 from jaxdomain.rows.anchors import Row
 
@@ -59,13 +59,14 @@ class ForecastObjective(Objective):
     """Predicts how many events follow, how much against the user's usual, which categories and what values."""
 
     @nn.nowrap
-    def targets(self, observed: Observed, row: Row, rng: np.random.Generator) -> Outcomes:
-        return draw_outcomes(observed, row, rng)
+    def targets(self, observed: Observed, row: Row, rng: np.random.Generator) -> Cutoffs:
+        return draw_cutoffs(observed, row, rng)
 
-    def __call__(self, model: AnchoredTransformer, encoded: Encoded, targets: Outcomes, train: bool) -> Losses:
+    def __call__(self, model: AnchoredTransformer, encoded: Encoded, targets: Cutoffs, train: bool) -> Losses:
         predicted = self.predict(model.readout(encoded, targets.anchors).vectors)
-        usual = self.usual(encoded, targets.anchors)
-        true = jax.tree.map(lambda x: jnp.stack([x, x], axis=2), targets)  # once for each view
+        past = past_of(self.anchoring, encoded.events, targets.anchors)
+        outcomes = outcomes_of(self.anchoring, encoded.events, targets, past)
+        true, known = jax.tree.map(lambda x: jnp.stack([x, x], axis=2), (outcomes, targets.known))  # for each view
 
         terms = {
             "count": optax.softmax_cross_entropy_with_integer_labels(predicted.count_logits, true.counts),
@@ -74,22 +75,22 @@ class ForecastObjective(Objective):
         if predicted.share_logits is not None:
             terms["categories"] = optax.softmax_cross_entropy(predicted.share_logits, true.shares).mean(axis=-1)
         if predicted.means is not None:
-            present = ~jnp.isnan(true.means)
-            errors = jnp.where(present, predicted.means - jnp.nan_to_num(true.means), 0)
-            terms["values"] = jnp.sum(errors**2, axis=-1) / present.sum(axis=-1).clip(1)
-            terms["present"] = optax.sigmoid_binary_cross_entropy(predicted.presence_logits, present).mean(axis=-1)
-        terms["totals"] = TOTALS_WEIGHT * _totals_loss(predicted.log_ratios, true.totals, usual)
+            errors = jnp.where(true.present, predicted.means - true.means, 0)
+            terms["values"] = jnp.sum(errors**2, axis=-1) / true.present.sum(axis=-1).clip(1)
+            presence = optax.sigmoid_binary_cross_entropy(predicted.presence_logits, true.present)
+            terms["present"] = presence.mean(axis=-1)
+        terms["totals"] = TOTALS_WEIGHT * _totals_loss(predicted.log_ratios, true.totals, self.usual(past))
 
-        sums = {name: jnp.where(true.known, losses, 0).sum(axis=(1, 2, 3)) for name, losses in terms.items()}
-        logged = {f"forecast/{name}": (each.sum(), true.known.sum()) for name, each in sums.items()}
+        sums = {name: jnp.where(known, losses, 0).sum(axis=(1, 2, 3)) for name, losses in terms.items()}
+        logged = {f"forecast/{name}": (each.sum(), known.sum()) for name, each in sums.items()}
         # The mean is not over the known ones: how many those are depends on the future, which would bias it.
-        forecasts_per_row = math.prod(true.known.shape[1:])
+        forecasts_per_row = math.prod(known.shape[1:])
         return jnp.stack(list(sums.values())).sum(axis=0) / forecasts_per_row, logged
 
     def answer(self, model: AnchoredTransformer, encoded: Encoded, anchors: Anchors) -> Forecast:
         """The mean of both views' forecasts."""
         predicted = self.predict(model.readout(encoded, anchors).vectors)
-        usual = self.usual(encoded, anchors)
+        usual = self.usual(past_of(self.anchoring, encoded.events, anchors))
         p_none = nn.softmax(predicted.count_logits)[..., 0]  # the first class is that of no event
         p_any = 1 - p_none.mean(axis=2)
         totals = jax.tree.map(lambda log_ratio, base: (jnp.exp(log_ratio) * base).mean(2), predicted.log_ratios, usual)
@@ -117,22 +118,10 @@ class ForecastObjective(Objective):
             presence_logits=head("present", states, num_measures) if num_measures else None,
         )
 
-    def usual(self, encoded: Encoded, anchors: Anchors) -> Flows:
+    def usual(self, past: Past) -> Flows:
         """The totals, [B, E, 1, H], that each horizon would hold at the user's rate over all that the anchor sees."""
-        events = encoded.events
-        volumes = jnp.expm1(events.log_volumes)
-        outflows = volumes * is_negative(self.anchoring, events.input_ids)
-        by_event = Flows(events=events.is_event, inflow=volumes - outflows, outflow=outflows)
-
-        segment_ids = gather(events.segment_ids, events.places)
-        is_own = segment_ids[:, None] == gather(segment_ids, anchors.newest)[..., None]
-        is_past = jnp.arange(segment_ids.shape[1])[None, None] <= anchors.newest[..., None]
-        past = (is_own & is_past) @ jnp.stack(by_event, axis=-1)
-
-        tenures = gather(events.elapsed, gather(events.places, anchors.newest)) + anchors.idle
-        rates = (past + 0.5) / (tenures[..., None] + LEAST_TENURE)
-        horizons = np.float32(np.array(self.anchoring.horizons) / self.anchoring.span).reshape(1, 1, 1, -1)
-        return Flows(*(rate[..., None, None] * horizons for rate in jnp.unstack(rates, axis=-1)))
+        rates = Flows(*((total + 0.5) / (past.tenures + LEAST_TENURE) for total in past.totals))
+        return Flows(*((rate * horizons_in_spans(self.anchoring))[:, :, None] for rate in rates))
 
 
 def _totals_loss(log_ratios: Flows, totals: Flows, usual: Flows) -> Float[Array, "B E 2 H"]:

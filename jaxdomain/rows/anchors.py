@@ -15,7 +15,8 @@ from jaxdomain.labels.examples import NO_CUTOFF
 from jaxdomain.rows.layout import Entries, Layout, Positions
 
 _YEAR = 31_556_952 * SECOND
-_PERIODS = np.array([*(_YEAR // harmonic for harmonic in (1, 2, 3, 4, 6, 12)), 7 * DAY, 7 * DAY // 2, DAY])
+_PERIODS = np.array([*(_YEAR // harmonic for harmonic in (1, 2, 3, 4, 6, 12)), 7 * DAY, 7 * DAY // 2, DAY])[:, None]
+_RADIANS = 2 * np.pi / _PERIODS  # in a microsecond
 NUM_CALENDAR = 2 * len(_PERIODS)
 _CHUNK = 2**22  # events whose times are in memory at once
 
@@ -47,6 +48,11 @@ class Timeline(Layout):
     @property
     def capacity(self) -> int:
         return self.length * self.anchoring.visit_size
+
+    @functools.cached_property
+    def horizons(self) -> Int[np.ndarray, " H"]:
+        """Those of the `Anchoring`, which takes too long to work them out for each row."""
+        return np.array(self.anchoring.horizons)
 
     def position(self, entries: Entries) -> Positions:
         return self._first_entries.searchsorted(entries, "right") - 1 if self.has_visits else entries
@@ -123,9 +129,9 @@ class Timeline(Layout):
         times = np.where(cutoffs == NO_CUTOFF, last_times, cutoffs)
         idle = (times - last_times) / self.anchoring.span
 
-        angles = 2 * np.pi * (times[:, None] % _PERIODS) / _PERIODS
-        calendar = np.concatenate([np.sin(angles), np.cos(angles)], axis=1) * (times != NO_CUTOFF)[:, None]
-        return Anchors(newest.astype(np.int32), idle.astype(np.float32), calendar.astype(np.float32))
+        angles = (times % _PERIODS * _RADIANS).astype(np.float32)  # whose sine is several times as fast
+        calendar = np.concatenate([np.sin(angles), np.cos(angles)]) * (times != NO_CUTOFF)
+        return Anchors(newest.astype(np.int32), idle.astype(np.float32), calendar.T.copy())
 
     def _values(self, numbers: np.ndarray, gaps: np.ndarray, is_event: np.ndarray) -> Float[np.ndarray, "N V"]:
         """The padded `Events.values` of these entries. A tokenizer without gap tokens hides the gaps here too."""
@@ -133,7 +139,7 @@ class Timeline(Layout):
         values = np.zeros((self.capacity, 1 + self.histories.values.shape[1]), np.float32)
         log_gaps, others = values[: len(numbers), 0], values[: len(numbers), 1:]
         if self.anchoring.parts[GAP_PART].field == "@gap":
-            log_gaps[:] = np.log1p(gaps / SECOND) / 5
+            log_gaps[:] = np.log1p(gaps / SECOND, dtype=np.float32) / 5
         others[:] = _take(self.histories.values, numbers)
         values[(~is_event).nonzero()] = 0
         return values

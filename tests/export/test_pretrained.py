@@ -13,8 +13,8 @@ from jaxdomain import storage
 from jaxdomain.batch import BOS, Anchors, Events
 from jaxdomain.converting import export_to_torch
 from jaxdomain.export import to_torch
+from jaxdomain.objectives.cutoffs import Beyond, Cutoffs
 from jaxdomain.objectives.objective import ObjectiveBatch
-from jaxdomain.objectives.outcomes import Flows, Outcomes
 from tests.export.test_scorer import whole_batch
 from tests.export.test_stock import GUIDE, code_of
 
@@ -68,8 +68,9 @@ def test_the_loss_and_its_gradients_are_those_of_jax(torch, exported, pretrained
     found.backward()
 
     arrays = {name.removeprefix("forecast_"): values.numpy() for name, values in batch.items()}
-    arrays |= {"anchors": Anchors(*map(arrays.get, Anchors._fields)), "totals": Flows(*map(arrays.get, Flows._fields))}
-    targets = {"next_event": arrays["others"], "forecast": Outcomes(*map(arrays.get, Outcomes._fields))}
+    arrays["anchors"] = Anchors(*map(arrays.get, Anchors._fields))
+    arrays["beyond"] = Beyond(*(arrays[f"beyond_{name}"] for name in Beyond._fields))
+    targets = {"next_event": arrays["others"], "forecast": Cutoffs(*map(arrays.get, Cutoffs._fields))}
 
     def mean_loss(params, rows):
         total, weight, _ = pretrained.model.apply({"params": params}, rows)

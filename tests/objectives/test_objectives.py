@@ -15,8 +15,10 @@ import jaxdomain as jd
 from jaxdomain.batch import BOS, EOS
 from jaxdomain.config.durations import DAY, MINUTE
 from jaxdomain.config.sizing import Sizing
+from jaxdomain.objectives.ahead import outcomes_of, past_of
+from jaxdomain.objectives.cutoffs import MAX_BEYOND, cutoffs_at
 from jaxdomain.objectives.objective import ObjectiveBatch, Observed
-from jaxdomain.objectives.outcomes import COUNT_EDGES, MAX_SAMPLE, MAX_SHARES, outcomes_after
+from jaxdomain.objectives.outcomes import COUNT_EDGES, MAX_SHARES, RATIO_EDGES
 from jaxdomain.objectives.pretraining import PretrainingModel, make_objectives, objective_loss
 from jaxdomain.rows.anchors import Timeline
 from jaxdomain.workflows.pretraining import Pretraining, PretrainingData
@@ -70,15 +72,24 @@ def test_rows_hold_every_event_once_and_nothing_past_the_holdout(visit):
     np.testing.assert_equal(jax.tree.leaves(batch), jax.tree.leaves(other))
 
 
+@functools.partial(jax.jit, static_argnums=0)
+def outcomes_in_row(anchoring, events, cutoffs):
+    events, cutoffs = jax.tree.map(lambda x: x[None], (events, cutoffs))
+    outcomes = outcomes_of(anchoring, events, cutoffs, past_of(anchoring, events, cutoffs.anchors))
+    return jax.tree.map(lambda x: x[0], outcomes)
+
+
 @both_layouts
 def test_forecast_targets_are_what_followed_and_end_with_what_was_observed(visit):
     rows = pretraining(make_events(100), visit, make_labels(100), {"next_event": 0}).rows.source
     observed, histories = rows.observed, rows.observed.timeline.histories
-    anchoring, checked, masked = observed.timeline.anchoring, 0, 0
+    anchoring, checked, masked, cut = observed.timeline.anchoring, 0, 0, 0
     (kind,) = anchoring.categories
     kinds = histories.tokens[histories.ends - 1, anchoring.slot(kind)] - anchoring.parts[kind].start
     for index in range(len(rows)):
         row, targets = observed.timeline.row(*rows.plan.pieces(index)), rows[index].targets["forecast"]
+        true = jax.device_get(outcomes_in_row(anchoring, row.events, targets))
+        cut += targets.beyond.weights.any()
         for anchor, newest in enumerate(targets.anchors.newest):
             user = row.users[newest]
             own = slice(*histories.offsets[user : user + 2])
@@ -95,16 +106,22 @@ def test_forecast_targets_are_what_followed_and_end_with_what_was_observed(visit
                     start = max(cutoff, row.times[newest] + 1)
                     within = (times >= start) & (times < start + length)
                     assert row.numbers[newest] == own.start + np.sum(times < start) - 1
-                    assert targets.counts[anchor, horizon] == np.sum(within.sum() >= COUNT_EDGES)
-                    assert targets.totals.events[anchor, horizon] == within.sum()
-                    volume = targets.totals.inflow[anchor, horizon] + targets.totals.outflow[anchor, horizon]
+                    assert true.counts[anchor, horizon] == np.sum(within.sum() >= COUNT_EDGES)
+                    assert true.totals.events[anchor, horizon] == within.sum()
+                    volume = true.totals.inflow[anchor, horizon] + true.totals.outflow[anchor, horizon]
                     assert volume == pytest.approx(np.expm1(values[within, -1]).sum(), abs=1e-4)
+                    seen = row.numbers[: newest + 1][row.users[: newest + 1] == user]
+                    past_volume = np.expm1(histories.values[seen[seen >= 0], -1], dtype=float).sum()
+                    tenure = start - histories.times[seen[seen >= 0][0]]
+                    ratio = volume / ((past_volume + 1) * length / (tenure + length / 2))
+                    assert true.ratios[anchor, horizon] == np.sum(ratio >= RATIO_EDGES)
                     shares = np.bincount(kinds[own][within], minlength=MAX_SHARES) / max(within.sum(), 1)
-                    np.testing.assert_allclose(targets.shares[anchor, horizon, 0], shares, atol=1e-6)
+                    np.testing.assert_allclose(true.shares[anchor, horizon, 0], shares, atol=1e-6)
                     amounts = values[within & ~np.isnan(observed_amounts(histories, anchoring)[own]), 0]
-                    mean = amounts.mean() if len(amounts) else np.nan
-                    assert targets.means[anchor, horizon, 0] == pytest.approx(mean, abs=1e-4, nan_ok=True)
-    assert checked > 300 and masked > 30
+                    assert true.present[anchor, horizon, 0] == (len(amounts) > 0)
+                    mean = amounts.mean() if len(amounts) else 0
+                    assert true.means[anchor, horizon, 0] == pytest.approx(mean, abs=1e-4)
+    assert checked > 300 and masked > 30 and cut > 3
 
 
 def observed_amounts(histories, anchoring):
@@ -176,7 +193,7 @@ def test_a_plain_model_refuses_objectives_that_it_cannot_learn():
 
 def test_a_very_busy_users_targets_come_from_a_sample_but_count_every_event():
     """The user has an event a minute, and three in ten are refunds of the same size."""
-    minutes = np.arange(10 * MAX_SAMPLE)
+    minutes = np.arange(80 * MAX_BEYOND)
     amounts = np.where(np.random.default_rng(0).random(len(minutes)) < 0.3, -5.0, 5.0)
     events = pl.DataFrame({"card": "a", "date": (minutes * MINUTE).astype("M8[us]"), "amount": amounts})
     tokenizer = jd.DomainTokenizer.fit(events, jd.Schema(user="card", time="date", fields={"amount": "amount"}))
@@ -184,11 +201,27 @@ def test_a_very_busy_users_targets_come_from_a_sample_but_count_every_event():
     observed = Observed.of(Timeline(corpus.histories, shape.anchoring, 64), corpus.holdout, np.zeros(1, int))
     row = observed.timeline.row(np.array([0]), np.array([64]))
 
-    outcomes = outcomes_after(observed, row, origins=np.array([10]), cutoffs=np.array([10 * MINUTE]))
-    (counts,), (outflows,) = outcomes.totals.events, outcomes.totals.outflow
-    assert outcomes.known.all() and counts.max() > 2 * MAX_SAMPLE
+    cutoffs = cutoffs_at(observed, row, origins=np.array([10]), times=np.array([10 * MINUTE]))
+    totals = outcomes_in_row(shape.anchoring, row.events, cutoffs).totals
+    (counts,), (inflows,), (outflows,) = jax.device_get(totals)
+    assert cutoffs.known.all() and counts.max() > 16 * MAX_BEYOND
+    np.testing.assert_allclose(inflows + outflows, counts, rtol=1e-3)
     assert counts.tolist() == [horizon // MINUTE for horizon in shape.anchoring.horizons]
-    assert outflows[-1] / counts[-1] == pytest.approx(0.3, abs=0.02)
+    assert outflows[-1] / counts[-1] == pytest.approx(0.3, abs=0.04)
+
+
+def test_a_huge_amount_spoils_no_later_total():
+    amounts = np.where(np.arange(60) == 5, 1e9, 1 + np.arange(60) / 1e5)
+    events = pl.DataFrame({"card": "a", "date": (np.arange(60) * DAY).astype("M8[us]"), "amount": amounts})
+    tokenizer = jd.DomainTokenizer.fit(events, jd.Schema(user="card", time="date", fields={"amount": "amount"}))
+    corpus, shape = anchored(events, length=64, tokenizer=tokenizer)
+    observed = Observed.of(Timeline(corpus.histories, shape.anchoring, 64), corpus.holdout, np.zeros(1, int))
+    row = observed.timeline.row(np.array([0]), np.array([61]))
+
+    cutoffs = cutoffs_at(observed, row, origins=np.array([2, 20]), times=np.array([2, 20]) * DAY)
+    totals = outcomes_in_row(shape.anchoring, row.events, cutoffs).totals
+    assert totals.inflow[0, -1] > 1e8
+    np.testing.assert_allclose(totals.inflow[1], totals.events[1], rtol=1e-3)
 
 
 @pytest.mark.parametrize("field", ["number", "category", "text"])

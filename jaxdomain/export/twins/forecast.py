@@ -8,9 +8,10 @@ from transformers import PreTrainedModel
 
 from jaxdomain.batch import Anchors
 from jaxdomain.config.anchoring import Anchoring
+from jaxdomain.export.twins.ahead import horizons_in_spans, outcomes_of, past_of
 from jaxdomain.export.twins.anchored import AnchoredEncoder
 from jaxdomain.export.twins.events import Encoded
-from jaxdomain.export.twins.transformer import gather
+from jaxdomain.objectives.cutoffs import Cutoffs
 from jaxdomain.objectives.outcomes import (
     COUNT_EDGES,
     LEAST_TENURE,
@@ -19,7 +20,7 @@ from jaxdomain.objectives.outcomes import (
     RATIO_EDGES,
     TOTALS_WEIGHT,
     Flows,
-    Outcomes,
+    Past,
 )
 
 
@@ -39,11 +40,10 @@ class ForecastObjective(nn.Module):
 
     def __init__(self, anchoring: Anchoring, size: int) -> None:
         super().__init__()
-        self.minus_sign = anchoring.minus_sign
-        self.horizons = [horizon / anchoring.span for horizon in anchoring.horizons]
+        self.anchoring = anchoring
 
         def head(num_outputs: int) -> ByHorizon:
-            return ByHorizon(2 * size, len(self.horizons), num_outputs)
+            return ByHorizon(2 * size, len(anchoring.horizons), num_outputs)
 
         num_categories, num_measures = len(anchoring.categories), len(anchoring.measures)
         self.totals = head(len(Flows._fields))
@@ -60,52 +60,41 @@ class ForecastObjective(nn.Module):
         states = model.readout(encoded, anchors).vectors
         p_none = self.count(states).softmax(dim=-1)[..., 0]
         p_any = 1 - p_none.mean(dim=2)
-        expected = self.totals(states).exp() * self.usual(encoded, anchors)
+        expected = self.totals(states).exp() * self.usual(past_of(self.anchoring, encoded.events, anchors))
         totals = Flows(*expected.mean(dim=2).unbind(dim=-1))
         return {"p_any": p_any, "num_events": totals.events.maximum(p_any), "volume": totals.inflow - totals.outflow}
 
-    def loss(self, model: AnchoredEncoder, encoded: Encoded, targets: Outcomes) -> Float[Tensor, " B"]:
+    def loss(self, model: AnchoredEncoder, encoded: Encoded, targets: Cutoffs) -> Float[Tensor, " B"]:
         """Each row's loss."""
         states = model.readout(encoded, targets.anchors).vectors
+        past = past_of(self.anchoring, encoded.events, targets.anchors)
+        true = outcomes_of(self.anchoring, model.measure, encoded.events, targets, past)
 
         def for_both_views(x: Tensor) -> Tensor:
             return torch.stack([x, x], dim=2)
 
-        losses = _cross_entropy(self.count(states), for_both_views(targets.counts))
-        losses = losses + _cross_entropy(self.volume(states), for_both_views(targets.ratios))
+        losses = _cross_entropy(self.count(states), for_both_views(true.counts))
+        losses = losses + _cross_entropy(self.volume(states), for_both_views(true.ratios))
         if self.categories is not None:
-            counts = for_both_views(targets.categories)
-            shares = counts / counts.sum(dim=-1, keepdim=True).clamp(min=1)
+            shares = for_both_views(true.shares)
             log_shares = self.categories(states).unflatten(-1, (-1, MAX_SHARES)).log_softmax(dim=-1)
             losses = losses - (shares * log_shares).sum(dim=-1).mean(dim=-1)
         if self.values is not None and self.present is not None:
-            means = for_both_views(targets.means)
-            present = (~means.isnan()).to(means.dtype)
-            errors = (self.values(states) - means.nan_to_num()) * present
+            means = for_both_views(true.means)
+            present = for_both_views(true.present).to(means.dtype)
+            errors = (self.values(states) - means) * present
             losses = losses + (errors**2).sum(dim=-1) / present.sum(dim=-1).clamp(min=1)
             presence = functional.binary_cross_entropy_with_logits(self.present(states), present, reduction="none")
             losses = losses + presence.mean(dim=-1)
 
-        totals = for_both_views(torch.stack(targets.totals, dim=-1))
-        usual = self.usual(encoded, targets.anchors)
-        losses = losses + TOTALS_WEIGHT * _totals_loss(self.totals(states.detach()), totals, usual)
+        totals = for_both_views(torch.stack(true.totals, dim=-1))
+        losses = losses + TOTALS_WEIGHT * _totals_loss(self.totals(states.detach()), totals, self.usual(past))
         return torch.where(for_both_views(targets.known), losses, 0).mean(dim=(1, 2, 3))
 
-    def usual(self, encoded: Encoded, anchors: Anchors) -> Float[Tensor, "B E 1 H flows"]:
+    def usual(self, past: Past) -> Float[Tensor, "B E 1 H flows"]:
         """The `Flows` that each horizon would hold at the user's rate over all that the anchor sees."""
-        events, sign = encoded.events, self.minus_sign
-        volumes = events.log_volumes.expm1()
-        outflows = volumes * (0 if sign is None else events.input_ids[..., sign.slot] == sign.id)
-        by_event = Flows(events=events.is_event.to(volumes.dtype), inflow=volumes - outflows, outflow=outflows)
-
-        segment_ids = gather(events.segment_ids, events.places)
-        is_own = segment_ids[:, None] == gather(segment_ids, anchors.newest)[..., None]
-        is_past = torch.arange(segment_ids.shape[1], device=segment_ids.device) <= anchors.newest[..., None]
-        past = (is_own & is_past).to(volumes.dtype) @ torch.stack(by_event, dim=-1)
-
-        tenures = gather(events.elapsed, gather(events.places, anchors.newest)) + anchors.idle
-        rates = (past + 0.5) / (tenures[..., None] + LEAST_TENURE)
-        return rates[:, :, None, None] * rates.new_tensor(self.horizons)[:, None]
+        rates = (torch.cat(past.totals, dim=-1) + 0.5) / (past.tenures + LEAST_TENURE)
+        return rates[:, :, None, None] * horizons_in_spans(self.anchoring, rates)[:, None]
 
 
 def _cross_entropy(logits: Float[Tensor, "*rest classes"], classes: Tensor) -> Float[Tensor, "*rest"]:

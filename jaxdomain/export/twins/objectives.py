@@ -10,7 +10,7 @@ from jaxdomain.batch import Anchors, Events
 from jaxdomain.export.twins.anchored import AnchoredEncoder
 from jaxdomain.export.twins.forecast import ForecastObjective
 from jaxdomain.export.twins.next_event import NextEventObjective
-from jaxdomain.objectives.outcomes import Flows, Outcomes
+from jaxdomain.objectives.cutoffs import Beyond, Cutoffs
 from jaxdomain.saved import SavedModel
 
 _TWINS = {"next_event": NextEventObjective, "forecast": ForecastObjective}
@@ -33,17 +33,16 @@ class Objectives(nn.ModuleDict):
         if "next_event" in self:
             losses = losses + self["next_event"].loss(model, stock, encoded, batch["others"])
         if "forecast" in self:
-            losses = losses + self["forecast"].loss(model, encoded, _outcomes(batch))
+            losses = losses + self["forecast"].loss(model, encoded, _cutoffs(batch))
         return losses.mean()
 
 
-def _outcomes(batch: Mapping[str, Tensor]) -> Outcomes:
-    return Outcomes(
+def _cutoffs(batch: Mapping[str, Tensor]) -> Cutoffs:
+    return Cutoffs(
         anchors=Anchors(*(batch[f"forecast_{name}"] for name in Anchors._fields)),
         known=batch["forecast_known"],
-        counts=batch["forecast_counts"],
-        ratios=batch["forecast_ratios"],
-        totals=Flows(*(batch[f"forecast_{name}"] for name in Flows._fields)),
-        categories=batch["forecast_categories"],
-        means=batch["forecast_means"],
+        num_events=batch["forecast_num_events"],
+        marks=batch["forecast_marks"],
+        stretches=batch["forecast_stretches"],
+        beyond=Beyond(*(batch[f"forecast_beyond_{name}"] for name in Beyond._fields)),
     )
