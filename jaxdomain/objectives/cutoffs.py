@@ -22,7 +22,6 @@ from jaxdomain.rows.anchors import Row, Timeline
 POSITIONS_PER_CUTOFF = 4
 MAX_CUTOFFS = 128  # in a row. More would cost the host and the read-out much, and tell little that is new
 MAX_BEYOND = 1024  # events. Of more, a row takes a sample, or a very busy user's rows would have no bound
-_DELAY_SHARES = np.cumsum([0.2, 0.4, 0.4])  # of cutoffs with no delay, with a short one and with a longer one
 
 
 class Beyond(NamedTuple):
@@ -52,16 +51,17 @@ def draw_cutoffs(observed: Observed, row: Row, rng: np.random.Generator) -> Cuto
     """
     timeline = observed.timeline
     count = min(max(timeline.length // POSITIONS_PER_CUTOFF, 1), MAX_CUTOFFS)
-    shortest, middle = timeline.horizons[0], timeline.horizons[len(timeline.horizons) // 2]
+    shortest, middle = timeline.horizons.item(0), timeline.horizons.item(len(timeline.horizons) // 2)
 
     # An entry is as likely as the gap before it is long, so that a burst does not draw all the cutoffs.
-    weights = np.full(len(row.times), middle / 20 / timeline.anchoring.visit_size)
-    weights[1:] += np.minimum(np.maximum(row.times[1:] - row.times[:-1], 0), middle)
+    gaps = np.zeros(len(row.times))
+    gaps[1:] = row.times[1:] - row.times[:-1]
+    weights = np.minimum(np.maximum(gaps, 0), middle) + middle / 20 / timeline.anchoring.visit_size
     running_weights = weights.cumsum()
     origins = running_weights.searchsorted(np.sort(rng.random(count)) * running_weights[-1])
 
-    delays = rng.exponential(size=count)
-    delays *= np.array([0, shortest, middle])[_DELAY_SHARES.searchsorted(rng.random(count))]
+    mean_delays = np.array([0, shortest, shortest, middle, middle], float)
+    delays = rng.standard_exponential(count) * mean_delays[(rng.random(count) * len(mean_delays)).astype(int)]
     times = row.times[origins] + delays.astype(np.int64)
     visit = timeline.anchoring.visit_length or 1
     next_visits = (times // visit + 1) * visit
@@ -93,7 +93,7 @@ def cutoffs_at(observed: Observed, row: Row, origins: Int[np.ndarray, " E"], tim
 
     order = (in_row * (overshoots.max() + 1) + overshoots).argsort(axis=None)
     marks = np.empty(entries.shape, np.int32)
-    marks.put(order, np.arange(marks.size))
+    marks.ravel()[order] = np.arange(marks.size, dtype=np.int32)
     edges = np.concatenate([[0], in_row.take(order), [timeline.capacity]])
     return Cutoffs(
         anchors=timeline.anchors(row, in_row[0] - 1, times),
@@ -112,13 +112,12 @@ def _first_events_from(
     histories = observed.timeline.histories
     (changes,) = (users[1:] != users[:-1]).nonzero()
     edges = [0, *(changes + 1).tolist(), len(users)]
-    firsts = histories.offsets[users]
-    stops = firsts + observed.counts[users]
-
-    counts = np.empty_like(limits)
+    found = []
     for start, stop in itertools.pairwise(edges):  # one search for each run of cutoffs of the same user
-        counts[:, start:stop] = histories.times[firsts[start] : stops[start]].searchsorted(limits[:, start:stop])
-    return firsts + counts
+        user = users.item(start)
+        first = histories.offsets.item(user)
+        found.append(histories.times[first : first + observed.counts.item(user)].searchsorted(limits[:, start:stop]))
+    return histories.offsets[users] + np.concatenate(found, axis=1)
 
 
 def _beyond(timeline: Timeline, numbers: Int[np.ndarray, " marks"], overshoots: Int[np.ndarray, " marks"]) -> Beyond:
