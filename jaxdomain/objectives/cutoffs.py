@@ -20,7 +20,7 @@ from jaxdomain.objectives.observed import Observed
 from jaxdomain.rows.anchors import Row, Timeline
 
 POSITIONS_PER_CUTOFF = 4
-MAX_CUTOFFS = 128  # in a row. More would cost the host and the read-out much, and tell little that is new
+MAX_CUTOFFS = 128  # in a row: adding up their horizons costs the square of their number
 MAX_BEYOND = 1024  # events. Of more, a row takes a sample, or a very busy user's rows would have no bound
 
 
