@@ -22,6 +22,7 @@ from jaxdomain.rows.anchors import Row, Timeline
 POSITIONS_PER_CUTOFF = 4
 MAX_CUTOFFS = 128  # in a row: adding up their horizons costs the square of their number
 MAX_BEYOND = 1024  # events. Of more, a row takes a sample, or a very busy user's rows would have no bound
+_DELAY_SHARES = np.cumsum([0.2, 0.4, 0.4])  # of cutoffs with no delay, with a short one and with a longer one
 
 
 class Beyond(NamedTuple):
@@ -58,18 +59,20 @@ def draw_cutoffs(observed: Observed, row: Row, rng: np.random.Generator) -> Cuto
     gaps[1:] = row.times[1:] - row.times[:-1]
     weights = np.minimum(np.maximum(gaps, 0), middle) + middle / 20 / timeline.anchoring.visit_size
     running_weights = weights.cumsum()
-    origins = running_weights.searchsorted(np.sort(rng.random(count)) * running_weights[-1])
+    draws = rng.random(count)
+    delays = rng.standard_exponential(count)
+    delays *= np.array([0.0, shortest, middle])[_DELAY_SHARES.searchsorted(rng.random(count))]
 
-    mean_delays = np.array([0, shortest, shortest, middle, middle], float)
-    delays = rng.standard_exponential(count) * mean_delays[(rng.random(count) * len(mean_delays)).astype(int)]
-    times = row.times[origins] + delays.astype(np.int64)
+    order = draws.argsort()
+    origins = running_weights.searchsorted(draws[order] * running_weights[-1])
+    times = row.times[origins] + delays[order].astype(np.int64)
     visit = timeline.anchoring.visit_length or 1
     next_visits = (times // visit + 1) * visit
     return cutoffs_at(observed, row, origins, next_visits)
 
 
 def cutoffs_at(observed: Observed, row: Row, origins: Int[np.ndarray, " E"], times: Int[np.ndarray, " E"]) -> Cutoffs:
-    """Each cutoff comes after an entry of the row, and belongs to that entry's piece. These `origins` must rise."""
+    """Each cutoff comes after an entry of the row, and belongs to its piece. Rising `origins` are the fastest."""
     timeline, histories = observed.timeline, observed.timeline.histories
     piece_stops = row.lengths.cumsum()
     pieces = piece_stops.searchsorted(origins, "right")
