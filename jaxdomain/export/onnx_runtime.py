@@ -28,5 +28,6 @@ def _session(graph: bytes, num_threads: int) -> onnxruntime.InferenceSession:
     """With 0 threads it takes one for each core."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = num_threads
+    options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED  # measured to be a little faster
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # idle threads would hold the cores
     return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])

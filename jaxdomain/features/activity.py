@@ -4,21 +4,21 @@ Many events share a time (the lines of a basket, a day's transactions), so most 
 for a short log the hours, minutes or seconds, in which anything happened.
 """
 
-from itertools import pairwise
-from typing import Any
-
 import numpy as np
 
 from jaxdomain.config.durations import DAY, HOUR, YEAR
 from jaxdomain.features.plan import SummaryPlan, duration
 from jaxdomain.features.summary import Summaries, Summary, Topic
-from jaxdomain.features.timelines import Timelines
+from jaxdomain.features.timelines import Timelines, add_rows
 from jaxdomain.tables.calendar import calendar_part
 
 PERIODS = 12
 PERIOD_DECAY = 0.8
 SEASON = 84 * DAY
-_PERIOD_WEIGHTS = [np.float64(PERIOD_DECAY**back) for back in range(PERIODS)]
+_BACKS = np.arange(PERIODS)
+_PERIOD_WEIGHTS = PERIOD_DECAY**_BACKS
+_YEARS_AGO = np.arange(1, 4) * YEAR
+_AHEAD = (14 * DAY, 28 * DAY, 56 * DAY)
 
 
 def activity(plan: SummaryPlan, events: Timelines, visits: Timelines) -> Summaries:
@@ -51,6 +51,13 @@ def tenure_share(plan: SummaryPlan, events: Timelines, window: int) -> np.ndarra
     return events.choose(share > 1, 1.0, share)
 
 
+def period_edges(events: Timelines, period: int) -> np.ndarray:
+    """Where each history ends, and then where each of its last periods starts, from the newest back."""
+    edges = events.since_each(np.arange(PERIODS + 1) * period)
+    edges[0] = events.ends
+    return edges
+
+
 def _gaps(plan: SummaryPlan, visits: Timelines) -> Summaries:
     (later,) = (~visits.is_first).nonzero()
     gaps = visits.only(later)
@@ -75,8 +82,8 @@ def _gaps(plan: SummaryPlan, visits: Timelines) -> Summaries:
 
 
 def _windows(plan: SummaryPlan, events: Timelines, visits: Timelines) -> Summaries:
-    for window in plan.windows:
-        count = visits.count_within(window)
+    counts = visits.ends - visits.since_each(np.array(plan.windows))
+    for window, count in zip(plan.windows, counts, strict=True):
         usual = visits.count * tenure_share(plan, visits, window)
         yield Summary(f"visits in last {duration(window)}", count)
         yield Summary(f"visits in last {duration(window)} over usual", (count + 1) / (usual + 1))
@@ -89,30 +96,25 @@ def _windows(plan: SummaryPlan, events: Timelines, visits: Timelines) -> Summari
 
 def _empty_periods(plan: SummaryPlan, visits: Timelines) -> Summaries:
     for period in plan.periods:
-        edges = [visits.ends, *(visits.since(back * period) for back in range(1, PERIODS + 1))]
-        empty: Any = 0.3  # a prior that keeps a short history away from 0 and 1
-        total: Any = 1.0
-        for back, (stop, start) in enumerate(pairwise(edges)):
-            weight = _PERIOD_WEIGHTS[back] * (back * period < visits.tenure)
-            empty = empty + weight * (start == stop)
-            total = total + weight
-        yield Summary(f"share of recent periods of {duration(period)} without a visit", empty / total)
+        edges = period_edges(visits, period)
+        is_lived = np.less.outer(_BACKS * period, visits.tenure)
+        weights = (is_lived.T * _PERIOD_WEIGHTS).T
+        empty = add_rows(weights * (edges[1:] == edges[:-1]))
+        share = (0.3 + empty) / (1 + add_rows(weights))  # a prior keeps a short history away from 0 and 1
+        yield Summary(f"share of recent periods of {duration(period)} without a visit", share)
 
 
 def _seasons(visits: Timelines) -> Summaries:
     """Summarises what followed this date in up to three earlier years."""
-
-    def count(start: int, stop: int) -> Any:
-        by_year = [
-            visits.choose(visits.tenure > ago, visits.since(ago - stop) - visits.since(ago - start), 0)
-            for ago in (YEAR, 2 * YEAR, 3 * YEAR)
-        ]
-        return sum(by_year)
+    edges = visits.since_each(np.subtract.outer(_YEARS_AGO, [-SEASON, 0, *_AHEAD, SEASON]))
+    is_lived = np.less.outer(_YEARS_AGO, visits.tenure)
+    # For each edge, the visits before it, added up over the years that the history reaches.
+    before_season, before_date, *before_ahead, after_season = add_rows(edges * is_lived[:, None])
 
     known = visits.choose(visits.tenure > YEAR, 1.0)
-    around = count(-SEASON, SEASON)
-    for ahead in (14 * DAY, 28 * DAY, 56 * DAY):
-        share = (count(0, ahead) + ahead / (2 * SEASON)) / (around + 1)
+    around = after_season - before_season
+    for ahead, before in zip(_AHEAD, before_ahead, strict=True):
+        share = (before - before_date + ahead / (2 * SEASON)) / (around + 1)
         yield Summary(f"share of this season's visits in the next {duration(ahead)} of earlier years", share * known)
     wait = visits.at(visits.times, visits.since(YEAR)) - (visits.now - YEAR)
     yield Summary("days to the next visit a year ago", wait / DAY * known)

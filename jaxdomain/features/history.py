@@ -5,11 +5,11 @@ from itertools import pairwise
 
 import numpy as np
 
-from jaxdomain.features.activity import PERIODS, activity, tenure_share
+from jaxdomain.features.activity import PERIODS, activity, period_edges, tenure_share
 from jaxdomain.features.newest import Candidates, newest
 from jaxdomain.features.plan import MAX_SHARES, SummaryPlan, duration, quoted
 from jaxdomain.features.summary import FieldSummaries, Summaries, Summary
-from jaxdomain.features.timelines import Timelines
+from jaxdomain.features.timelines import Timelines, add_rows
 from jaxdomain.schema import main_amount
 from jaxdomain.tables.coded import Coded
 from jaxdomain.tables.columns import Columns
@@ -55,8 +55,8 @@ def _amount(events: Timelines, amounts: np.ndarray, name: str, windows: list[int
     negative = values < 0
     outflow = known.where(negative).total(-values[negative])
     yield Summary(f"negative share of {name}", outflow / (total + 2 * outflow))
-    for window in windows:
-        yield Summary(f"sum of {name} in last {duration(window)}", total - sum_before(known.since(window)))
+    for window, earlier in zip(windows, sum_before(known.since_each(np.array(windows))), strict=True):
+        yield Summary(f"sum of {name} in last {duration(window)}", total - earlier)
 
 
 def _volume(
@@ -67,7 +67,7 @@ def _volume(
     values = np.fmax(np.abs(amounts), 0)  # which makes a missing one 0
     sum_before = events.sums(values)
     total = sum_before(events.ends)
-    recent = {window: total - sum_before(events.since(window)) for window in plan.windows}
+    recent = dict(zip(plan.windows, total - sum_before(events.since_each(np.array(plan.windows))), strict=True))
     for window, volume in recent.items():
         usual = total * tenure_share(plan, events, window)
         yield Summary(f"{name} in last {duration(window)} over usual", volume / usual)
@@ -76,21 +76,15 @@ def _volume(
     yield from _visit_volumes(plan, events, visit_starts, values, name)
 
     for period in plan.periods[1:2]:
-        backs = range(1, PERIODS + 1)
-        edges = np.array([total, *(sum_before(events.since(back * period)) for back in backs)])
-        volumes = edges[:-1] - edges[1:]
-        lived = np.less_equal.outer((np.array(backs) - 0.5) * period, events.tenure)
-        num_lived = _add_rows(lived)
-        mean = _add_rows(volumes * lived) / num_lived
-        std = np.sqrt(_add_rows((volumes - mean) ** 2 * lived) / (num_lived - 1))
-        low = _add_rows((volumes < mean / 2) & lived) / num_lived
+        before = sum_before(period_edges(events, period))
+        volumes = before[:-1] - before[1:]
+        lived = np.less_equal.outer((np.arange(PERIODS) + 0.5) * period, events.tenure)
+        num_lived = add_rows(lived)
+        mean = add_rows(volumes * lived) / num_lived
+        std = np.sqrt(add_rows((volumes - mean) ** 2 * lived) / (num_lived - 1))
+        low = add_rows((volumes < mean / 2) & lived) / num_lived
         yield Summary(f"variation of {name} among periods of {duration(period)}", std / mean)
         yield Summary(f"share of periods of {duration(period)} with low {name}", low)
-
-
-def _add_rows(values: np.ndarray) -> np.ndarray:
-    """NumPy's own sum would add in another order for one example than for many."""
-    return np.add.accumulate(values, dtype=np.float64)[-1]
 
 
 def _visit_volumes(

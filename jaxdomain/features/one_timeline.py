@@ -1,6 +1,5 @@
 """`Timelines` for one example, in which a call into NumPy would take longer than the work that it does."""
 
-import bisect
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
@@ -10,7 +9,7 @@ import numpy as np
 from jaxdomain.features.timelines import Timelines, changes
 
 _NAN = np.float64("nan")
-_UNIT = np.float64(1)  # a product with it is the quickest way to a float64
+_ONE = np.float64(1)  # a product with it is the quickest way to a float64
 _ZERO = np.int64(0)
 
 
@@ -35,10 +34,6 @@ class OneTimeline(Timelines):
     def is_first(self) -> np.ndarray:
         return np.arange(len(self.times)) == 0
 
-    @cached_property
-    def _times(self) -> memoryview:
-        return self.times.data
-
     def only(self, events: np.ndarray) -> "OneTimeline":
         return self if len(events) == len(self.times) else OneTimeline(self.times[events], self.now)
 
@@ -60,13 +55,16 @@ class OneTimeline(Timelines):
         return values if condition else otherwise
 
     def since(self, ago: float) -> Any:
-        return bisect.bisect_left(self._times, float(self.now) - ago)
+        return self.times.searchsorted(self.now - ago)
+
+    def since_each(self, agos: np.ndarray) -> np.ndarray:
+        return self.times.searchsorted(self.now - agos)
 
     def at(self, values: np.ndarray, events: Any) -> Any:
-        return _UNIT * values[int(events)] if 0 <= events < len(values) else _NAN
+        return _ONE * values[int(events)] if 0 <= events < len(values) else _NAN
 
     def last(self, values: np.ndarray, back: int = 1) -> Any:
-        return _UNIT * values[-back] if back <= len(values) else _NAN
+        return _ONE * values[-back] if back <= len(values) else _NAN
 
     def last_code(self, codes: np.ndarray) -> Any:
         return codes[-1] if len(codes) else np.int64(-1)

@@ -111,6 +111,10 @@ class Timelines:
             self._found[ago] = np.minimum(np.maximum(found, self.starts), self.ends)
         return self._found[ago]
 
+    def since_each(self, agos: np.ndarray) -> np.ndarray:
+        """`since` for an array of durations. The examples are the result's last axis."""
+        return np.reshape([self.since(ago) for ago in agos.ravel().tolist()], (*agos.shape, len(self.ends)))
+
     def at(self, values: np.ndarray, events: np.ndarray) -> np.ndarray:
         """The value at one index per example; NaN where that lies outside its history."""
         if not len(values):
@@ -206,6 +210,11 @@ class Timelines:
     def example_owners(self) -> np.ndarray:
         """Per example: the number of its user, or 0 if it has no events."""
         return np.fmax(self.first(self.owners), 0)
+
+
+def add_rows(values: np.ndarray) -> np.ndarray:
+    """The sum over the first axis. NumPy's own would add in another order for one example than for many."""
+    return np.add.accumulate(values, dtype=np.float64)[-1]
 
 
 def pair_keys(owners: np.ndarray, codes: np.ndarray) -> np.ndarray:
