@@ -34,13 +34,17 @@ def everyone_at(log: EventLog, cutoff: Moment | None) -> ExampleTable:
     return ExampleTable(log.name, log.ids.alias(""), np.full(len(log.users), time))
 
 
-def match_users(table: ExampleTable, log: EventLog, delay: Delay = None) -> Examples:
-    """Finds a table's users in the log. Some may have no events, but not because their ids are spelled otherwise."""
+def match_users(table: ExampleTable, log: EventLog, delay: Delay = None, needs_history: bool = True) -> Examples:
+    """Finds a table's users in the log. Some may have no events, but not because their ids are spelled otherwise.
+
+    With `needs_history`, a table is refused if none of its examples can see an event.
+    """
     check_keys(log, log.schema.user)
     ids = as_text(table.ids)
     users = match_ids(ids, log.users, table.name, log.name, is_exact=log.parsing.id_spelling == "exact")
     limits = limits_of(table.cutoffs, log, delay) if table.has_cutoffs else table.cutoffs
-    _check_something_is_seen(table, log, users, limits)
+    if needs_history:
+        _check_something_is_seen(table, log, users, limits)
 
     notes = list(table.notes)
     is_unknown = users < 0

@@ -34,6 +34,8 @@ class Subject(abc.ABC):
     config: LabelsConfig
     cutoff: Moment | None = None
     since: Moment | None = None
+    needs_history: bool = True
+    """Whether users to score are refused if none of them has an event before their cutoff."""
 
     label_key: ClassVar[str]
     """The key of `labels` that names the label column."""
@@ -154,7 +156,7 @@ class UsersAtCutoffs(Subject):
             found = read_table(table, self.key_roles(table, log), features, log, self.config)
         else:
             raise InputError("Give either examples or a cutoff, not both.")
-        return match_users(found, log, self.config.delay), found
+        return match_users(found, log, self.config.delay, self.needs_history), found
 
     def example_of_one(self, log: EventLog) -> Examples:
         if self.cutoff is None:

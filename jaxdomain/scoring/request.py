@@ -31,9 +31,12 @@ class Request:
     parsing: Parsing | None = None
     accept: Collection[str] = ()
 
-    def read(self, predictor: Predictor, feature_kinds: Mapping[str, FeatureKind]) -> tuple[EventLog, Examples]:
-        """The log, and the examples with the features of these names."""
+    def read(
+        self, predictor: Predictor, feature_kinds: Mapping[str, FeatureKind], needs_history: bool = True
+    ) -> tuple[EventLog, Examples]:
+        """The log, and the examples with the features of these names. `Subject` explains `needs_history`."""
         subject = subject_of(predictor.labels_config(self.parsing), cutoff=self.cutoff, since=self.since)
+        subject = dataclasses.replace(subject, needs_history=needs_history)
         log = predictor.read_log(self.events, self.parsing, subject.needs_event_ids)
         examples = read_unlabelled(self.examples, log, subject, features=self.features, feature_kinds=feature_kinds)
         if examples.cutoffs[0] == NO_CUTOFF and is_table(self.examples) and not isinstance(self.examples, Examples):
