@@ -29,6 +29,8 @@ class Past(NamedTuple):
     histories: Int[np.ndarray, " P"]
     values: Int[np.ndarray, " P"]
     counts: Int[np.ndarray, " P"]
+    ages: Int[np.ndarray, " P"]
+    """How many events have followed its last occurrence."""
     traces: Float[np.ndarray, "P 2*scales"]
     """At each of the `SCALES`, what is left of the first occurrence; and then what is left of all later ones."""
 
@@ -56,11 +58,15 @@ class Column(NamedTuple):
         keys = histories * (values.max(initial=0) + 1) + values
         _, firsts, pairs, counts = np.unique(keys, return_index=True, return_inverse=True, return_counts=True)
         is_repeat = firsts[pairs] != np.arange(len(events))
-        ages = self.occasions[ends[histories] - 1] - self.occasions[events]
-        faded = [np.exp(-ages / scale) for scale in SCALES]
+        lasts = np.zeros_like(firsts)
+        np.maximum.at(lasts, pairs, events)
+        ages = ends[histories[firsts]] - 1 - lasts
+
+        occasions_since = self.occasions[ends[histories] - 1] - self.occasions[events]
+        faded = [np.exp(-occasions_since / scale) for scale in SCALES]
         of_firsts = [each[firsts] for each in faded]
         of_repeats = [np.bincount(pairs, each * is_repeat, len(firsts)) for each in faded]
-        return Past(histories[firsts], values[firsts], counts, np.stack(of_firsts + of_repeats, axis=1))
+        return Past(histories[firsts], values[firsts], counts, ages, np.stack(of_firsts + of_repeats, axis=1))
 
 
 def in_blocks(lengths: Indices, most: int) -> Iterator[slice]:

@@ -2,18 +2,20 @@
 
 A small field has a softmax, which gives the chances. In a large one the user's habits say how likely a repeat is, and
 the model shares the rest among the new values. The chance of a repeat is shared out by the model as far as it expects
-one itself, and beyond that by the habits.
+one itself, and beyond that by the habits. Where the stock has a blend, it shares out the best new values' chance anew.
 """
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
 
 from jaxdomain.batch import PAD, UNSEEN
+from jaxdomain.catalogue.blend import POOL, Clues, blended
 from jaxdomain.catalogue.habits import Past
-from jaxdomain.catalogue.search import EXCLUDED, Found, OutputLayer, Search
+from jaxdomain.catalogue.search import Found, OutputLayer, Search
 from jaxdomain.catalogue.stock import Stock
 from jaxdomain.config.anchoring import Anchoring
 
@@ -88,13 +90,13 @@ class Ranker:
 
     def rank(self, queries: Float[np.ndarray, "B D"], past: Past, top: int, only_new: bool) -> Candidates:
         """The best values for each query, whose user has this past."""
-        num_values = len(self.layer.biases)
-        has_token = past.values < num_values
-        examples, values = past.histories[has_token], past.values[has_token]
-        is_had = np.zeros((len(queries), num_values), bool)
-        is_had[examples, values] = True
-        found = self.search(queries, is_had, min(top, num_values))
+        if self.stock.blend is None:
+            found = self._best_new(queries, past, top)
+        else:
+            found = self._blended(self._best_new(queries, past, POOL + top), past, self.stock.blend)
 
+        has_token = past.values < len(self.layer.biases)
+        examples, values = past.histories[has_token], past.values[has_token]
         had_logits = np.einsum("pd,pd->p", queries[examples], self.layer.vectors[values]) + self.layer.biases[values]
         log_totals = found.log_total.astype(np.float64)
         np.logaddexp.at(log_totals, examples, had_logits)
@@ -104,7 +106,7 @@ class Ranker:
         if self.stock.habits is not None:
             had_chances, novelty = _with_habits(past, past.traces @ self.stock.habits, had_chances, novelty)
 
-        new = _shared_out(novelty, found)
+        new = _shared_out(novelty, found.best(top))
         if only_new:
             return new.best(top)
         return new.join(Candidates(past.histories, past.values, had_chances).take(had_chances > 0)).best(top)
@@ -114,6 +116,33 @@ class Ranker:
         values = np.argsort(-self.stock.counts, kind="stable")[:top]
         all_values = np.tile(values, len(examples))
         return Candidates(np.repeat(examples, len(values)), all_values, self.stock.popularity[all_values])
+
+    def cases(
+        self, queries: Float[np.ndarray, "B D"], past: Past, truths: Int[np.ndarray, " B"]
+    ) -> tuple[Float[np.ndarray, "N K C"], Int[np.ndarray, " N"]]:
+        """What `fit_blend` takes, for those queries whose true value is in a full pool."""
+        pool = self._best_new(queries, past, POOL)
+        is_true = (pool.values == truths[:, None]) & pool.is_real.all(axis=1, keepdims=True)
+        examples, places = np.nonzero(is_true)
+        return self._clues.of(past, pool)[examples], places
+
+    def _best_new(self, queries: Float[np.ndarray, "B D"], past: Past, top: int) -> Found:
+        num_values = len(self.layer.biases)
+        has_token = past.values < num_values
+        is_had = np.zeros((len(queries), num_values), bool)
+        is_had[past.histories[has_token], past.values[has_token]] = True
+        return self.search(queries, is_had, min(top, num_values))
+
+    def _blended(self, found: Found, past: Past, weights: Float[np.ndarray, " C"]) -> Found:
+        """The same values, of which those in the pool have new logits."""
+        found = found.best(found.values.shape[1])
+        pool = found.best(POOL)
+        logits = blended(pool, self._clues.of(past, pool), weights)
+        return found._replace(logits=np.concatenate([logits, found.logits[:, POOL:]], axis=1))
+
+    @functools.cached_property
+    def _clues(self) -> Clues:
+        return Clues(self.stock)
 
 
 def _with_habits(
@@ -127,6 +156,6 @@ def _with_habits(
 
 def _shared_out(novelty: Float[np.ndarray, " B"], found: Found) -> Candidates:
     """The values that were found, each with its share of the chance of any new one."""
-    examples, places = np.nonzero(found.logits > EXCLUDED / 2)
+    examples, places = np.nonzero(found.is_real)
     shares = np.exp(found.logits[examples, places].astype(np.float64) - found.log_total[examples])
     return Candidates(examples, found.values[examples, places], novelty[examples] * shares)

@@ -32,6 +32,17 @@ class Found(NamedTuple):
     log_total: Float[np.ndarray, " B"]
     """The logarithm of the sum of exp(logit), over all values that were not left out."""
 
+    @property
+    def is_real(self) -> Bool[np.ndarray, "B K"]:
+        """False where a value that was left out fills a place for want of others."""
+        return self.logits > EXCLUDED / 2
+
+    def best(self, top: int) -> "Found":
+        """So many of each query's values, in order."""
+        order = np.lexsort((self.values, -self.logits))[:, :top]
+        values, logits = (np.take_along_axis(each, order, axis=1) for each in (self.values, self.logits))
+        return Found(values, logits, self.log_total)
+
 
 Search = Callable[[Float[np.ndarray, "B D"], Bool[np.ndarray, "B V"], int], Found]
 """Takes queries, the values to leave out for each, and K."""

@@ -1,10 +1,10 @@
 """What a pre-trained model keeps of each category field: how common each value is, and what goes with it.
 
-It follows from the data alone, so it holds for any weights. V counts a field's values, and S the slots of an event.
+All but the blend follows from the data alone. V counts a field's values, and S the slots of an event.
 """
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -14,6 +14,7 @@ from jaxtyping import Float, Int
 
 from jaxdomain.batch import PAD
 from jaxdomain.catalogue.habits import Column, fit_habits
+from jaxdomain.catalogue.relations import Relations
 from jaxdomain.config.anchoring import Anchoring
 from jaxdomain.histories import Histories, concatenated_ranges
 from jaxdomain.tokenizer import DomainTokenizer
@@ -35,13 +36,26 @@ class Sample(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Stock:
-    """The values of one field, in the order of `DomainTokenizer.value_ids`. Only a large field has the last two."""
+    """The values of one field, in the order of `DomainTokenizer.value_ids`. A small field has only the counts."""
 
     counts: Int[np.ndarray, " V"]
     """The events of pre-training that had each."""
     events: Int[np.ndarray, "V S"] | None = None
     """For each, an event with the value and with its attributes. The other slots are padding."""
     habits: Float[np.ndarray, " 2*scales"] | None = None
+    relations: Relations | None = None
+    """Only the field of `Anchoring.item_part` has them."""
+    blend: Float[np.ndarray, " clues"] | None = None
+    """The weight of each of the `Clues`, once they have been fitted to a trained model."""
+
+    def to_arrays(self) -> dict[str, np.ndarray]:
+        arrays = {name: x for name, x in vars(self).items() if isinstance(x, np.ndarray)}
+        return arrays | (self.relations.to_arrays() if self.relations else {})
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Self:
+        relations = Relations.from_arrays(arrays) if "tastes" in arrays else None
+        return cls(arrays["counts"], arrays.get("events"), arrays.get("habits"), relations, arrays.get("blend"))
 
     @property
     def popularity(self) -> Float[np.ndarray, " V"]:
@@ -54,16 +68,16 @@ class Catalogue(dict[int, Stock]):
 
     @classmethod
     def fit(cls, samples: Iterable[Sample], tokenizer: DomainTokenizer, anchoring: Anchoring, min_users: int) -> Self:
-        """Counts the samples, which are of different users. Habits are fitted on the first."""
-        tallies = [_Tally(tokenizer, anchoring, part) for part in anchoring.categories]
+        """Counts the samples, which are of different users. Habits and relations are fitted on the first."""
+        tallies = [_Tally(tokenizer, anchoring, part, min_users) for part in anchoring.categories]
         for sample in samples:
             for tally in tallies:
                 tally.add(sample)
-        return cls({tally.part: tally.to_stock(min_users) for tally in tallies})
+        return cls({tally.part: tally.to_stock() for tally in tallies})
 
     def to_bytes(self) -> bytes:
-        arrays = {f"{part}/{name}": x for part, stock in self.items() for name, x in vars(stock).items()}
-        return safetensors.numpy.save({name: x for name, x in arrays.items() if x is not None})
+        arrays = {f"{part}/{name}": x for part, stock in self.items() for name, x in stock.to_arrays().items()}
+        return safetensors.numpy.save(arrays)
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
@@ -71,15 +85,16 @@ class Catalogue(dict[int, Stock]):
         for key, array in safetensors.numpy.load(data).items():
             part, name = key.split("/")
             by_part.setdefault(int(part), {})[name] = array
-        return cls({part: Stock(**arrays) for part, arrays in by_part.items()})
+        return cls({part: Stock.from_arrays(arrays) for part, arrays in by_part.items()})
 
 
 class _Tally:
     """One field's counts so far."""
 
-    def __init__(self, tokenizer: DomainTokenizer, anchoring: Anchoring, part: int) -> None:
+    def __init__(self, tokenizer: DomainTokenizer, anchoring: Anchoring, part: int, min_users: int) -> None:
         self.anchoring = anchoring
         self.part = part
+        self.min_users = min_users
         self.is_large = part not in anchoring.small_parts
         self.ids = tokenizer.value_ids(anchoring.parts[part].field)
         self.value_of_id = np.full(tokenizer.vocab_size, -1)
@@ -88,6 +103,7 @@ class _Tally:
         self.num_users = np.zeros(len(self.ids), np.int64)
         self.companions: dict[int, pl.DataFrame] = {}
         self.habits: np.ndarray | None = None
+        self.relations: Relations | None = None
 
     def add(self, sample: Sample) -> None:
         histories = sample.histories
@@ -98,6 +114,9 @@ class _Tally:
             return
         if self.habits is None:
             self.habits = fit_habits(Column.of(values, histories.times), histories.offsets, trained)
+        if self.relations is None and self.part == self.anchoring.item_part:
+            users = np.repeat(np.arange(len(sample.trained)), sample.trained)
+            self.relations = Relations.fit(users, values[trained], len(self.ids), self.min_users)
         self._add_companions(sample, values)
 
     def _add_companions(self, sample: Sample, values: Int[np.ndarray, " N"]) -> None:
@@ -116,7 +135,7 @@ class _Tally:
             # Only the leader is kept, so that memory does not grow with the log. That can only undercount.
             self.companions[part] = votes.group_by("value").agg(pl.all().sort_by("votes", *ids).last())
 
-    def to_stock(self, min_users: int) -> Stock:
+    def to_stock(self) -> Stock:
         """An attribute is what most of a value's users agree on. They must be `min_users`, as a text may be private."""
         if not self.is_large:
             return Stock(self.counts)
@@ -124,7 +143,8 @@ class _Tally:
         events[:, self.anchoring.slot(self.part)] = self.ids
         for part, leaders in self.companions.items():
             votes = leaders["votes"].to_numpy()
-            agreed = leaders.filter((votes >= min_users) & (2 * votes > self.num_users[leaders["value"].to_numpy()]))
+            is_majority = 2 * votes > self.num_users[leaders["value"].to_numpy()]
+            agreed = leaders.filter(is_majority & (votes >= self.min_users))
             for slot in self.anchoring.slots([part]):
                 events[agreed["value"].to_numpy(), slot] = agreed[str(slot)].to_numpy()
-        return Stock(self.counts, events, self.habits)
+        return Stock(self.counts, events, self.habits, self.relations)

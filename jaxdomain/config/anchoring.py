@@ -8,7 +8,7 @@ import operator
 from collections.abc import Iterable
 from typing import Literal, NamedTuple, Protocol
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from jaxdomain.batch import FIRST_VALUE, Part
 from jaxdomain.config.durations import DURATIONS
@@ -167,6 +167,10 @@ class Anchoring(Record):
     """The part of a large catalogue whose items users seldom repeat, if the model was shaped for such a log."""
     input_scale: PositiveFloat = 1.0
     """The factor of an event's embeddings as an input. A larger one keeps more of them in the layers' output."""
+    num_others: PositiveInt = NUM_OTHERS
+    """How many events are drawn for each row, for `next_event` to rank the true ones against."""
+    hidden_time: NonNegativeFloat = 0.0
+    """In pre-training, the share of positions that are not told when the next event came."""
     num_lags: NonNegativeInt = 3
     """The model is told which categories of an event equal those of each of so many events before it."""
     base_losses: tuple[float, ...] | Literal["auto"] = "auto"

@@ -72,6 +72,11 @@ class DomainTransformerConfig(Record):
         return cls(vocab_size=vocab_size, **SHAPES[preset] | changes)
 
     @property
+    def input_dropout(self) -> float:
+        """The rate of dropout on the default model's input embeddings."""
+        return self.dropout if self.embedding_dropout is None else self.embedding_dropout
+
+    @property
     def kind(self) -> ModelKind:
         """What sets the default model and a plain language model apart. Ask this, not whether there is `anchoring`."""
         return self.anchoring or Plain()

@@ -22,6 +22,8 @@ MAX_UNITS = 48
 """A number that is `per` a category is tallied for this many of its commonest units."""
 NUM_OTHERS = 128
 """Events that `next_event` ranks the true one against."""
+LEFT_OUT = -30.0
+"""The score of one that is left out. It counts for nothing, but leaves a sum of only such scores finite."""
 SELF_NORMALISING = 0.1
 """The weight of the penalty that keeps the ranking's scores near log-probabilities."""
 POPULARITY_SPEED = 10

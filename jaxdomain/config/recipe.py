@@ -96,6 +96,7 @@ _FINETUNE: dict[Preset, StageRecipe] = {
     **_LARGE,
 }
 _ANCHORING = dict(num_lags=3, base_losses="auto")
+_DISCOVERY_ANCHORING = dict(input_scale=8.0, num_others=512, hidden_time=0.5, num_lags=0, base_losses=())
 
 
 class Discovery(Record):
@@ -103,13 +104,12 @@ class Discovery(Record):
 
     max_repeats: float = 0.1
     """A log is of that kind if at most this share of its events repeat an item of their user."""
-    input_scale: float = 8.0
-    dropout: float = 0.2
-    embedding_dropout: float | None = 0.5
-    num_others: int = 512
-    later_weights: tuple[float, ...] = (0.5, 0.3, 0.18)
-    hidden_time: float = 0.5
-    """This and the two before it are attributes of the objective `next_event`."""
+    anchoring: dict[str, Any] = _DISCOVERY_ANCHORING
+    """Keys of the model's `Anchoring`."""
+    dropouts: tuple[float, float] = (0.5, 0.2)
+    events_per_item: tuple[float, float] = (30, 200)
+    """The dropout is the first of those up to so many events for each item, and falls to the second by so many."""
+    # The held-out loss turns up long before the ranking stops gaining, so the last weights are kept.
     stage: StageRecipe = StageRecipe(
         values=dict(
             gradient_accumulation_steps=1,
@@ -118,9 +118,10 @@ class Discovery(Record):
             eval_steps=200,
             num_epochs=20,
             weight_decay=0.1,
+            keep_best=False,
             objectives={"forecast": 0.25},
         ),
-        length=Length(max_steps=8000, min_steps=300, evaluations=8, patience=3),
+        length=Length(max_steps=8000, min_steps=300, evaluations=4),
     )
 
 

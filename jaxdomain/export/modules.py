@@ -19,7 +19,7 @@ from jaxdomain.export.stock import stock_config
 from jaxdomain.export.twins.anchored import AnchoredEncoder
 from jaxdomain.export.twins.heads import ExpertsHead, FusionHead, Head, HeadShape
 from jaxdomain.export.twins.objectives import Objectives
-from jaxdomain.export.twins.transformer import Encoder, PaddedRows, PlainEncoder, add_up
+from jaxdomain.export.twins.transformer import Encoder, PaddedRows, PlainEncoder, add_dropout, add_up
 from jaxdomain.saved import SavedModel
 
 _MODES = threading.Lock()  # or one thread would turn dropout back on under another
@@ -40,7 +40,7 @@ def network_of(saved: SavedModel) -> Network:
         parts = saved.tokenizer.parts if saved.tokenizer.layout == "event" else [whole_vocabulary]
         return Network(PlainEncoder(parts), FusionHead)
     head = functools.partial(ExpertsHead, num_scalars=shape.anchoring.num_scalars)
-    return Network(AnchoredEncoder(shape.anchoring, shape.hidden_size), head)
+    return Network(AnchoredEncoder(shape.anchoring, shape.hidden_size, shape.input_dropout), head)
 
 
 class FieldEmbedding(nn.Module):
@@ -82,6 +82,8 @@ class JointFusionModel(nn.Module):
         # From model.json, which can only hold sizes. A config.json could name code to fetch.
         self.model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(**stock_config(shape)))
         self.model.set_input_embeddings(FieldEmbedding(self.model.get_input_embeddings().weight, shape.field_slots))
+        if shape.dropout:
+            add_dropout(self.model, shape.dropout)
         self.anchored = network.encoder
         self.objectives = Objectives(saved)
         self.target = saved.config.target

@@ -3,7 +3,6 @@
 import numpy as np
 import torch
 
-from jaxdomain.config.presets import NUM_OTHERS
 from jaxdomain.errors import InputError
 from jaxdomain.histories import Pieces
 from jaxdomain.labels import Holdout
@@ -42,7 +41,8 @@ class PretrainingDataset:
         rng = np.random.default_rng(int(torch.randint(2**62, ())))
         row = observed.timeline.row(*pieces)
         item = row.events._asdict()
-        item["others"] = observed.timeline.histories.tokens[observed.draw(rng, NUM_OTHERS).entries]
+        others = observed.draw(rng, observed.timeline.anchoring.num_others)
+        item["others"] = observed.timeline.histories.tokens[others.entries]
         if self._has_forecast:
             item |= _flat(draw_cutoffs(observed, row, rng))
         return {name: x.astype(np.int64) if x.dtype.kind in "iu" else x for name, x in item.items()}

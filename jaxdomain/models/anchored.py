@@ -37,8 +37,7 @@ class AnchoredTransformer(Transformer):
     def setup(self) -> None:
         super().setup()
         self.event = EventVector(self.anchoring, self.dtype)
-        rate = self.config.embedding_dropout
-        self.embedding_dropout = nn.Dropout(self.config.dropout if rate is None else rate)
+        self.embedding_dropout = nn.Dropout(self.config.input_dropout)
         self.repeats = nn.Dense(self.config.hidden_size, use_bias=False, kernel_init=nn.initializers.normal(0.02))
         self.visit = nn.Dense(self.config.hidden_size, use_bias=False, kernel_init=nn.initializers.normal(0.02))
         self.next_event = NextEvent(self.anchoring, self.dtype)

@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxdomain.batch import Anchors
 from jaxdomain.config.anchoring import GAP_PART
-from jaxdomain.config.presets import NUM_OTHERS, POPULARITY_SPEED, POPULARITY_WEIGHT, RAREST
+from jaxdomain.config.presets import POPULARITY_SPEED, POPULARITY_WEIGHT, RAREST
 from jaxdomain.models.anchored import AnchoredTransformer
 from jaxdomain.models.events import Encoded, constant, gather
 from jaxdomain.models.expectation import Expectation, field_losses, log_softmax_by_part
@@ -36,16 +36,7 @@ class NextEventObjective(Objective):
 
     That term tells the true event from events drawn from the log (as in SASRec: Kang and McAuley, 2018). Nothing
     follows the last event that was observed, so no history is taught to end.
-
-    Attributes:
-        num_others: How many events are drawn for each row.
-        later_weights: In training, the events after the next one count as true too, with these weights.
-        hidden_time: In training, the share of positions that are not told when the next event came.
     """
-
-    num_others: int = NUM_OTHERS
-    later_weights: tuple[float, ...] = ()
-    hidden_time: float = 0.0
 
     def setup(self) -> None:
         self.popularity = self.param("popularity", nn.initializers.zeros, (sum(self.anchoring.small_sizes),))
@@ -53,7 +44,7 @@ class NextEventObjective(Objective):
     @nn.nowrap
     def targets(self, observed: Observed, row: Row, rng: np.random.Generator) -> Int[np.ndarray, "K S"]:
         """Draws events from the log, to set the true ones against."""
-        drawn = observed.draw(rng, self.num_others if self.anchoring.has_large_parts else 0)
+        drawn = observed.draw(rng, self.anchoring.num_others if self.anchoring.has_large_parts else 0)
         return observed.timeline.histories.tokens[drawn.entries].astype(np.int32)
 
     def __call__(
@@ -62,8 +53,9 @@ class NextEventObjective(Objective):
         events = encoded.events
         hidden_before = jnp.roll(encoded.hidden, 1, axis=1)
         when = encoded.when
-        if train and self.hidden_time:
-            when *= jax.random.bernoulli(self.make_rng("dropout"), 1 - self.hidden_time, (*when.shape[:2], 1))
+        if train and self.anchoring.hidden_time:
+            share_told = 1 - self.anchoring.hidden_time
+            when *= jax.random.bernoulli(self.make_rng("dropout"), share_told, (*when.shape[:2], 1))
         expected = model.expect(hidden_before, when)
         has_past = events.is_event & (gather(events.positions, events.places) > 0)
 
@@ -72,8 +64,7 @@ class NextEventObjective(Objective):
             others = model.embed_parts(targets, self.anchoring.embedded_parts)
             # Pushing down an item that the user has had would push down all that are like it.
             is_had = None if self.anchoring.item_part is None else already_had(self.anchoring, events, targets)
-            later_weights = self.later_weights if train else ()
-            ranking, ranking_logged = ranking_losses(encoded, expected.query, others, has_past, is_had, later_weights)
+            ranking, ranking_logged = ranking_losses(encoded, expected.query, others, has_past, is_had)
             losses += self.anchoring.loss_weights.ranking * ranking
             logged |= ranking_logged
         return losses, logged

@@ -28,19 +28,14 @@ def make_objectives(
     weights: ObjectivesConfig,
     axis_name: str | None = None,
     own: Mapping[str, Objective] = {},
-    next_event: Mapping[str, Any] = {},
 ) -> dict[str, Objective]:
-    """Our objectives and the caller's `own`, set up for this model. Those with a weight of 0 are left out.
-
-    `next_event` holds attributes for the objective of that name.
-    """
+    """Our objectives and the caller's `own`, set up for this model. Those with a weight of 0 are left out."""
     for name, objective in own.items():
         if name in OBJECTIVES or not name.isidentifier() or not isinstance(objective, Objective):
             raise InputError(
                 f"Give the objective {name!r} as an instance of `Objective`, under a word that is none of ours."
             )
     objectives = {name: OBJECTIVES[name](weight=weight) for name, weight in weights} | dict(own)
-    objectives["next_event"] = objectives["next_event"].clone(**next_event)
     return {
         name: each.clone(anchoring=anchoring, axis_name=axis_name) for name, each in objectives.items() if each.weight
     }

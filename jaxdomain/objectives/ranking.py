@@ -8,11 +8,9 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxdomain.batch import FIRST_VALUE, Events
 from jaxdomain.config.anchoring import Anchoring
-from jaxdomain.config.presets import SELF_NORMALISING
+from jaxdomain.config.presets import LEFT_OUT, SELF_NORMALISING
 from jaxdomain.models.events import Encoded, gather
 from jaxdomain.objectives.objective import Losses
-
-_LEFT_OUT = -30.0  # a score that counts for nothing, but leaves a sum of only such scores finite
 
 
 def ranking_losses(
@@ -21,35 +19,22 @@ def ranking_losses(
     others: Float[Array, "B K D"],
     has_past: Bool[Array, "B N"],
     is_left_out: Bool[Array, "B T K"] | None = None,
-    later_weights: tuple[float, ...] = (),
 ) -> Losses:
-    """Each row's mean cross-entropy of picking the true event from among itself and the others.
-
-    The events that follow the true one in its history count as true too, each with one of the `later_weights`.
-    """
+    """Each row's mean cross-entropy of picking the true event from among itself and the others."""
     events, num_others = encoded.events, others.shape[1]
     scores = query @ others.mT
     if is_left_out is not None:
-        scores = jnp.where(is_left_out, _LEFT_OUT, scores)
+        scores = jnp.where(is_left_out, LEFT_OUT, scores)
     others_scores = gather(jax.nn.logsumexp(scores, axis=-1), events.places)
-    query = gather(query, events.places)
-
-    def summed(content: Float[Array, "B N D"], counted: Bool[Array, "B N"]) -> Float[Array, " B"]:
-        true_scores = jnp.sum(query * content, axis=-1)
-        return jnp.where(counted, nn.softplus(others_scores - true_scores), 0).sum(axis=1)
-
-    of_next, num_events = summed(encoded.content, has_past), has_past.sum(axis=1)
-    total, weight = of_next, num_events
-    for ahead, later_weight in enumerate(later_weights, start=1):
-        counted = has_past & _goes_on(events, ahead)
-        total += later_weight * summed(jnp.roll(encoded.content, -ahead, axis=1), counted)
-        weight += later_weight * counted.sum(axis=1)
+    true_scores = jnp.sum(gather(query, events.places) * encoded.content, axis=-1)
+    summed = jnp.where(has_past, nn.softplus(others_scores - true_scores), 0).sum(axis=1)
+    num_events = has_past.sum(axis=1)
 
     # A ranking leaves each position's scores free to shift. Held to a mean ratio of 1, they can be compared.
     shift = jnp.where(has_past, (others_scores - np.log(num_others)) ** 2, 0).sum(axis=1)
-    losses = total / weight.clip(1) + SELF_NORMALISING * shift / num_events.clip(1)
+    losses = (summed + SELF_NORMALISING * shift) / num_events.clip(1)
     count = num_events.sum()
-    return losses, {"loss/@event": (of_next.sum(), count), "base_loss/@event": (count * np.log1p(num_others), count)}
+    return losses, {"loss/@event": (summed.sum(), count), "base_loss/@event": (count * np.log1p(num_others), count)}
 
 
 def already_had(anchoring: Anchoring, events: Events, others: Int[Array, "B K S"]) -> Bool[Array, "B T K"]:
@@ -62,10 +47,3 @@ def already_had(anchoring: Anchoring, events: Events, others: Int[Array, "B K S"
     is_own = events.segment_ids[..., None] == gather(events.segment_ids, events.places)[:, None]
     is_earlier = events.places[:, None] < jnp.arange(events.positions.shape[1])[None, :, None]
     return (is_own & is_earlier).astype(jnp.float32) @ is_same.astype(jnp.float32) > 0
-
-
-def _goes_on(events: Events, ahead: int) -> Bool[Array, "B N"]:
-    """Whether the entry so many places after each is an event of the same history."""
-    histories = gather(events.segment_ids, events.places) * events.is_event
-    later = jnp.pad(histories, ((0, 0), (0, ahead)))[:, ahead:]
-    return (later == histories) & events.is_event

@@ -2,7 +2,7 @@
 
 import dataclasses
 import numbers
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Self
 
 import numpy as np
@@ -11,7 +11,7 @@ import rich.console
 import rich.progress
 
 from jaxdomain import workers
-from jaxdomain.catalogue.habits import Column, in_blocks
+from jaxdomain.catalogue.habits import Column, Past, in_blocks
 from jaxdomain.catalogue.ranker import Candidates, Ranker, output_layer
 from jaxdomain.errors import InputError
 from jaxdomain.ingest.names import listing
@@ -21,6 +21,7 @@ from jaxdomain.saved import SavedModel
 from jaxdomain.scoring.blocks import rows_of
 from jaxdomain.scoring.predictor import Predictor
 from jaxdomain.scoring.products import Product, Results, beside
+from jaxdomain.scoring.request import Request
 from jaxdomain.tables import EventLog, Shard
 from jaxdomain.tokenizer.encoders import column_of
 
@@ -58,6 +59,9 @@ class Recommendations(Product):
         if self.field in ("cutoff", "rank", "score"):
             raise InputError(f"The field is called '{self.field}', as a column of the results is. Rename it.")
 
+    def read(self, predictor: Predictor, request: Request) -> tuple[EventLog, Examples]:
+        return request.read(predictor, {}, needs_history=False)  # newcomers get the popular values
+
     def suited_to(self, predictor: Predictor, log: EventLog) -> Self:
         known = _known_values(predictor.saved, self.field)
         are_numbers = known.cast(pl.Int64, strict=False).cast(pl.String).equals(known)
@@ -73,25 +77,34 @@ class Recommendations(Product):
 
     def list_values(self, predictor: Predictor, partition: EventLog, examples: Examples) -> Candidates:
         """Each example's best values in order, by the numbers of `numbered_values`."""
-        ranker = _ranker(predictor, self.field)
-        queries = np.zeros((len(examples), ranker.layer.vectors.shape[1]), np.float32)
-        for indices, rows in rows_of(predictor.saved, partition, examples):
-            queries[indices] = predictor.backend.queries(rows)
-
-        (shard,) = partition.shards()
-        _, column = numbered_values(predictor.saved, shard, self.field)
-        starts, ends = np.zeros((2, len(examples)), np.int64)
-        in_log = np.flatnonzero(examples.users >= 0)
-        starts[in_log], ends[in_log] = examples.locate(shard, in_log)
-        with_history = np.flatnonzero(ends > starts)
-
+        ranker = ranker_of(predictor, self.field)
         found = []
-        for block in _with_progress(list(in_blocks((ends - starts)[with_history], ranker.layer.block_size))):
-            own = with_history[block]
-            best = ranker.rank(queries[own], column.past(starts[own], ends[own]), self.top, self.new)
+        has_history = np.zeros(len(examples), bool)
+        for own, queries, past in with_histories(predictor, partition, examples, self.field, ranker.layer.block_size):
+            best = ranker.rank(queries, past, self.top, self.new)
             found.append(best._replace(examples=own[best.examples]))
-        best = ranker.popular(np.flatnonzero(ends == starts), self.top).join(*found)
+            has_history[own] = True
+        best = ranker.popular(np.flatnonzero(~has_history), self.top).join(*found)
         return best.take(best.examples.argsort(kind="stable"))
+
+
+def with_histories(
+    predictor: Predictor, partition: EventLog, examples: Examples, field: str, block_size: int
+) -> Iterator[tuple[np.ndarray, np.ndarray, Past]]:
+    """Blocks of the examples that have a history: their indices, their queries, and what they have had of a field."""
+    queries = np.zeros((len(examples), predictor.saved.config.transformer.hidden_size), np.float32)
+    for indices, rows in rows_of(predictor.saved, partition, examples):
+        queries[indices] = predictor.backend.queries(rows)
+
+    (shard,) = partition.shards()
+    _, column = numbered_values(predictor.saved, shard, field)
+    starts, ends = np.zeros((2, len(examples)), np.int64)
+    in_log = np.flatnonzero(examples.users >= 0)
+    starts[in_log], ends[in_log] = examples.locate(shard, in_log)
+    with_history = np.flatnonzero(ends > starts)
+    for block in _with_progress(list(in_blocks((ends - starts)[with_history], block_size))):
+        own = with_history[block]
+        yield own, queries[own], column.past(starts[own], ends[own])
 
 
 def rankable_fields(saved: SavedModel) -> dict[str, int]:
@@ -117,7 +130,8 @@ def _known_values(saved: SavedModel, field: str) -> pl.Series:
     return pl.Series(saved.tokenizer.field_encoders[field].values, dtype=pl.String)
 
 
-def _ranker(predictor: Predictor, field: str) -> Ranker:
+def ranker_of(predictor: Predictor, field: str) -> Ranker:
+    """What ranks the values of one of the `rankable_fields`."""
     saved, backend = predictor.saved, predictor.backend
     anchoring = saved.config.transformer.default_kind
     assert saved.catalogue is not None

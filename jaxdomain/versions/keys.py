@@ -41,7 +41,7 @@ ADDED: dict[str, dict[str, Any]] = {
     "TokenizerConfig": dict(values=False),
     "ModelConfig": dict(visit=None, readout="last", embedding_dropout=0.0),
     "DomainTransformerConfig": dict(embedding_dropout=0.0),
-    "Anchoring": dict(num_lags=0, base_losses=()),
+    "Anchoring": dict(num_others=128, hidden_time=0.0, num_lags=0, base_losses=()),
     "PretrainConfig": dict(keep_best=False),
     "Recipe": dict(discovery=None, anchoring=dict(num_lags=0, base_losses=())),
     "TrainConfig": dict(step_bounds=None, optimizer="adamw"),
@@ -51,6 +51,7 @@ ADDED: dict[str, dict[str, Any]] = {
 
 DROPPED: dict[str, set[str]] = {
     "LabelsConfig": {"purge"},
+    "Discovery": {"input_scale", "dropout", "embedding_dropout", "num_others", "later_weights", "hidden_time"},
 }
 
 STORED = "stored"

@@ -15,11 +15,16 @@ from jaxdomain.data import Corpus
 def shaped_for_discovery(shape: DomainTransformerConfig, corpus: Corpus, recipe: Discovery) -> DomainTransformerConfig:
     """A new default model's shape, which is changed only if the corpus is of this kind."""
     anchoring = shape.default_kind
-    part = _item_part(corpus.tokenizer.describe(anchoring), corpus, recipe.max_repeats)
+    described = corpus.tokenizer.describe(anchoring)
+    part = _item_part(described, corpus, recipe.max_repeats)
     if part is None:
         return shape
-    anchoring = anchoring.replace(item_part=part, input_scale=recipe.input_scale, num_lags=0, base_losses=())
-    return shape.replace(anchoring=anchoring, dropout=recipe.dropout, embedding_dropout=recipe.embedding_dropout)
+    events_per_item = len(corpus.histories.times) // described.parts[part].size
+    dropout = np.interp(events_per_item, recipe.events_per_item, recipe.dropouts)
+    anchoring = anchoring.replace(item_part=part, **recipe.anchoring)
+    if anchoring.visit == "auto":  # pooling would lose the order of a sitting, which says most about the next item
+        anchoring = anchoring.replace(visit=0)
+    return shape.replace(anchoring=anchoring, dropout=float(dropout))
 
 
 def _item_part(anchoring: Anchoring, corpus: Corpus, max_repeats: float) -> int | None:

@@ -136,7 +136,7 @@ def of_pretrained(prepared: "Prepared") -> Fingerprint:
     ignored = set() if config.keep_best or config.early_stopping_patience else {"eval_steps"}
     fingerprint = _of_saved_model(prepared, config, ignored, start=None)
     if discovery := prepared.spec.discovery:  # under which a dropout of 0 differs from one that was left unset
-        return {**fingerprint, "dropout": discovery.dropout}
+        return {**fingerprint, "dropout": list(discovery.dropouts)}
     return fingerprint
 
 

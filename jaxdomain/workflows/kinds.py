@@ -80,7 +80,6 @@ def lesson_for(
     tokenizer: DomainTokenizer,
     config: PretrainConfig,
     own: Mapping[str, Objective],
-    next_event: Mapping[str, Any] = {},
 ) -> Lesson:
     """The module, loss and rows that pre-train this model on the config's objectives and the caller's `own`."""
     if model.config.anchoring is None:
@@ -89,7 +88,7 @@ def lesson_for(
 
     shape, anchoring = model.config, model.config.anchoring
     axis_name = AXIS if config.parallelism == "pmap" else None
-    objectives = make_objectives(anchoring, config.objectives, axis_name, own, next_event)
+    objectives = make_objectives(anchoring, config.objectives, axis_name, own)
     if not objectives:
         raise InputError(NO_OBJECTIVE)
 

@@ -1,21 +1,61 @@
-"""Where a pre-trained model, and two rules of thumb, rank the values of held-out users' next events."""
+"""Held-out users' next events: the blend that ranks them best, and where a model and two rules of thumb rank them."""
+
+import dataclasses
 
 import numpy as np
 import polars as pl
 
+from jaxdomain.catalogue.blend import fit_blend
 from jaxdomain.catalogue.habits import Column, in_blocks
+from jaxdomain.catalogue.stock import Catalogue
+from jaxdomain.data import PackedDataset
 from jaxdomain.evaluation.rankings import TOP
 from jaxdomain.histories import concatenated_ranges
 from jaxdomain.labels import Examples
 from jaxdomain.labels.matching import match_users
 from jaxdomain.labels.table import ExampleTable
+from jaxdomain.saved import SavedModel
+from jaxdomain.scoring.jax_backend import JaxBackend
 from jaxdomain.scoring.predictor import Predictor
-from jaxdomain.scoring.recommending import Recommendations, numbered_values, rankable_fields
+from jaxdomain.scoring.recommending import Recommendations, numbered_values, rankable_fields, ranker_of, with_histories
 from jaxdomain.tables import EventLog
+from jaxdomain.training.hosts import on_first_host
 
 _MAX_CUTOFFS = 4000
+_MAX_BLEND_CUTOFFS = 10_000
 _MAX_FIELDS = 3
 _PAIR = ["example", "value"]
+
+
+def with_blend(saved: SavedModel, held_out: PackedDataset) -> SavedModel:
+    """The model with a blend that is fitted on these users' events, if it has relations to blend."""
+    part = saved.config.transformer.kind.item_part
+    if part is None or saved.catalogue is None or not held_out.num_events:
+        return saved
+    log, holdout = held_out.corpus.log, held_out.corpus.holdout
+    log = log.with_shards(map(holdout.apply, log.shards())).only(held_out.users)
+    blend = on_first_host(lambda: _fit_blend(saved, log, saved.tokenizer.parts[part].field))
+    if not blend:
+        return saved
+    stock = dataclasses.replace(saved.catalogue[part], blend=np.array(blend))
+    return dataclasses.replace(saved, catalogue=Catalogue(saved.catalogue | {part: stock}))
+
+
+def _fit_blend(saved: SavedModel, log: EventLog, field: str) -> list[float]:
+    """The weights, or none if no user has a second visit."""
+    examples = _starts_of_visits(log, saved.config.transformer.kind.visit_length or 1, _MAX_BLEND_CUTOFFS)
+    if examples is None:
+        return []
+    (shard,) = log.shards()
+    _, column = numbered_values(saved, shard, field)
+    _, next_events = shard.locate(examples.users, examples.cutoffs)
+    truths = column.values[next_events]
+
+    predictor = Predictor(saved, JaxBackend.of(saved))
+    ranker = ranker_of(predictor, field)
+    blocks = with_histories(predictor, log, examples, field, ranker.layer.block_size)
+    clues, places = zip(*(ranker.cases(queries, past, truths[own]) for own, queries, past in blocks), strict=True)
+    return fit_blend(np.concatenate(clues), np.concatenate(places)).tolist()
 
 
 def rank_next_events(predictor: Predictor, log: EventLog) -> dict[str, pl.DataFrame]:
@@ -24,21 +64,21 @@ def rank_next_events(predictor: Predictor, log: EventLog) -> dict[str, pl.DataFr
     sizes = {field: len(saved.tokenizer.value_ids(field)) for field in rankable_fields(saved)}
     fields = sorted((field for field in sizes if sizes[field] > TOP), key=sizes.__getitem__, reverse=True)
     visit = saved.config.transformer.kind.visit_length or 1
-    examples = _starts_of_visits(log, visit)
+    examples = _starts_of_visits(log, visit, _MAX_CUTOFFS)
     if examples is None:
         return {}
     tables = {field: _ranks(predictor, log, examples, visit, field) for field in fields[:_MAX_FIELDS]}
     return {field: table for field, table in tables.items() if len(table)}
 
 
-def _starts_of_visits(log: EventLog, visit: int) -> Examples | None:
+def _starts_of_visits(log: EventLog, visit: int, most: int) -> Examples | None:
     """Cutoffs at the start of some visits that are not their user's first. Ranking makes no use of a cutoff's time."""
     (shard,) = log.shards()
     visits = pl.DataFrame({"user": shard.owners, "cutoff": shard.times // visit * visit}).unique(maintain_order=True)
     later = visits.filter(~pl.col("user").is_first_distinct())
     if later.is_empty():
         return None
-    later = later[np.random.default_rng(0).permutation(len(later))[:_MAX_CUTOFFS]]
+    later = later[np.random.default_rng(0).permutation(len(later))[:most]]
     return match_users(ExampleTable(log.name, log.ids.alias("")[later["user"]], later["cutoff"].to_numpy()), log)
 
 

@@ -27,6 +27,7 @@ from jaxdomain.tables import EventLog
 from jaxdomain.workflows import fingerprints
 from jaxdomain.workflows.earlier import EarlierRun
 from jaxdomain.workflows.kinds import Lesson, lesson_for, shaped_without_labels
+from jaxdomain.workflows.next_events import with_blend
 from jaxdomain.workflows.shaping import configure, init_params
 from jaxdomain.workflows.spec import RunSpec
 from jaxdomain.workflows.stage import Stage, Weights, join_rows
@@ -84,12 +85,10 @@ class Pretraining(Stage):
         model = configure(model, first.corpus, config, first.block_size)
         self.shape = model.config
         self.flops_per_row = self.shape.flops_per_position * self.shape.context
-        next_event = {}
         if sizing.discovery and self.shape.kind.item_part is not None:
-            next_event = sizing.discovery.model_dump(include={"num_others", "later_weights", "hidden_time"})
             sizing = sizing.for_discovery()
         with_values = sizing.pretraining(config, num_rows=1)  # the rows decide only the length
-        self._lesson = lesson_for(model, first.corpus.tokenizer, with_values, objectives, next_event)
+        self._lesson = lesson_for(model, first.corpus.tokenizer, with_values, objectives)
         self.module = self._lesson.module
         self.loss_fn = self._lesson.loss_fn
 
@@ -136,7 +135,7 @@ class Pretraining(Stage):
         return Weights(self.earlier.for_pretraining(fresh, self.untrained.tokenizer))
 
     def to_saved(self, params: Params) -> SavedModel:
-        return dataclasses.replace(self.untrained, params=params)
+        return with_blend(dataclasses.replace(self.untrained, params=params), self.held_out)
 
     def train(
         self, state: TrainState | None = None, callback: training.Callback | None = None
@@ -156,7 +155,8 @@ class Pretraining(Stage):
         )
         evaluation = training.Evaluation(self._rows_of(self.held_out), keep_best=keep_best)
         run = self._train(job, evaluation, state, callback)
-        return run, self.untrained.trained(run.params, run.history, run.best_step if keep_best else None)
+        saved = self.untrained.trained(run.params, run.history, run.best_step if keep_best else None)
+        return run, with_blend(saved, self.held_out)
 
     @functools.cached_property
     def untrained(self) -> SavedModel:

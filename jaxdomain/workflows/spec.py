@@ -118,8 +118,8 @@ class RunSpec:
         discovery, model = self.sizing.discovery, self.config.model
         if discovery is None or self.config.asked or self.origin is not None:
             return None
-        if "dropout" in model.model_fields_set or model.embedding_dropout is not None:
-            return discovery.replace(dropout=model.dropout, embedding_dropout=model.embedding_dropout)
+        if "dropout" in model.model_fields_set:
+            return discovery.replace(dropouts=(model.dropout, model.dropout))
         return discovery
 
     def transformer(self, vocab_size: int, field_slots: tuple[int, ...] = (1,)) -> DomainTransformerConfig:

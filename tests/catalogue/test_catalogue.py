@@ -22,7 +22,8 @@ def test_the_past_matches_a_plain_loop():
         for value in range(4):
             if ages := [len(set(times[event:end])) - 1 for event in range(start, end) if values[event] == value]:
                 faded = np.exp(-np.array(ages)[:, None] / np.array(SCALES))
-                expected.append([history, value, len(ages), *faded[0], *faded[1:].sum(axis=0)])
+                age = values[start:end].tolist()[::-1].index(value)
+                expected.append([history, value, len(ages), age, *faded[0], *faded[1:].sum(axis=0)])
     np.testing.assert_allclose(np.column_stack(past), expected)
 
 

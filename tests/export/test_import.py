@@ -9,6 +9,7 @@ from polars.testing import assert_frame_equal
 
 import jaxdomain as jd
 from jaxdomain.batch import Events
+from jaxdomain.config.presets import NUM_OTHERS
 from jaxdomain.objectives import next_event
 from jaxdomain.objectives.objective import ObjectiveBatch
 from jaxdomain.objectives.pretraining import PretrainingModel
@@ -77,7 +78,7 @@ def test_the_pretraining_loss_is_that_of_jax(torch, exports, events, labels, tas
     saved, scorer = exports(task).saved, jd.load(exports(task).path)
     batch, shape = whole_batch(torch, scorer.dataset(events, labels[task])), saved.config.transformer
     ids, mask = (np.int32(batch[name]) for name in ("input_ids", "attention_mask"))
-    others = np.resize(ids[-1, 1:3], (next_event.NUM_OTHERS, ids.shape[-1]))
+    others = np.resize(ids[-1, 1:3], (NUM_OTHERS, ids.shape[-1]))
     params, positions = {"transformer": saved.params["transformer"]}, np.indices((len(ids), shape.context), np.int32)[1]
     if shape.anchoring is None:
         rows = jd.PretrainBatch(jd.Tokens(ids, mask, positions), np.pad(ids[:, 1:], ((0, 0), (0, 1), (0, 0))))

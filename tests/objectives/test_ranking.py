@@ -31,22 +31,18 @@ def test_a_position_has_had_only_the_earlier_items_of_its_own_history():
     assert [items[had].tolist() for had in np.asarray(is_had[:8])] == [[], [], [12], [12, 13], [12, 13], [], [], [14]]
 
 
-def test_later_events_of_the_same_history_count_as_true_too():
+def test_the_true_event_is_ranked_against_the_others_that_are_not_left_out():
     rng = np.random.default_rng(0)
     query, content, others = rng.normal(size=(9, 3)), rng.normal(size=(9, 3)), rng.normal(size=(4, 3))
     is_left_out = np.tile([True, False, False, False], (1, 9, 1))
 
     def losses(events):
         encoded = types.SimpleNamespace(events=events, content=content[None])
-        return ranking_losses(encoded, query[None], others[None], events.is_event, is_left_out, later_weights=(0.5,))
+        return ranking_losses(encoded, query[None], others[None], events.is_event, is_left_out)
 
     (loss,), logged = jax.jit(losses)(EVENTS)
     totals = np.exp(query @ others[1:].T).sum(axis=1)
-
-    def summed(places, ahead):
-        return sum(np.log1p(totals[place] / np.exp(query[place] @ content[place + ahead])) for place in places)
-
     events = [1, 2, 3, 4, 6, 7]
-    ranking = (summed(events, 0) + 0.5 * summed([1, 2, 3, 6], 1)) / (6 + 0.5 * 4)
-    assert loss == pytest.approx(ranking + SELF_NORMALISING * np.mean(np.log(totals[events] / 4) ** 2), rel=1e-5)
-    assert logged["loss/@event"][0] == pytest.approx(summed(events, 0), rel=1e-5)
+    summed = sum(np.log1p(totals[place] / np.exp(query[place] @ content[place])) for place in events)
+    assert loss == pytest.approx(summed / 6 + SELF_NORMALISING * np.mean(np.log(totals[events] / 4) ** 2), rel=1e-5)
+    assert logged["loss/@event"][0] == pytest.approx(summed, rel=1e-5)

@@ -117,6 +117,13 @@ def test_lists_may_be_short_and_a_user_without_history_gets_the_popular_values(s
     np.testing.assert_allclose(shares["score"], shares["proportion"], atol=0.003)
 
 
+@pytest.mark.parametrize(("user", "cutoff"), [(10**6, CUTOFF), (5, datetime.datetime(2023, 12, 1))])
+def test_a_table_of_newcomers_alone_gets_the_popular_values(scorer, user, cutoff):
+    table = scorer.recommend(LOG, pl.DataFrame({"user": [user, user + 1], "cutoff": cutoff}), field="item", top=3)
+    assert table["caveat"].to_list() == ["no history"] * 6
+    assert table["item"].is_in(LOG["item"].value_counts(sort=True)["item"].head(20).implode()).all()
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

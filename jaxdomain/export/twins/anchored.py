@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import PreTrainedModel
 
-from jaxdomain.batch import Anchors, Events
+from jaxdomain.batch import FIRST_VALUE, Anchors, Events
 from jaxdomain.config.anchoring import GAP_PART, Anchoring
-from jaxdomain.config.presets import NORM_EPSILON, NUM_OTHERS, SELF_NORMALISING
+from jaxdomain.config.presets import LEFT_OUT, NORM_EPSILON, SELF_NORMALISING
 from jaxdomain.errors import InputError
 from jaxdomain.export.twins.events import Encoded, EventVector, Measures, Measuring, PartsEmbedding, Totals
 from jaxdomain.export.twins.expectation import Judged, NextEvent
@@ -34,8 +34,10 @@ class Held(NamedTuple):
 class AnchoredEncoder(Encoder):
     """Turns events into vectors, pools them into visits if the log has those, and reads the state at any time."""
 
-    def __init__(self, anchoring: Anchoring, size: int) -> None:
+    def __init__(self, anchoring: Anchoring, size: int, dropout: float) -> None:
         super().__init__()
+        self.anchoring = anchoring
+        self.dropout = nn.Dropout(dropout)
         self.has_large_parts = anchoring.has_large_parts
         self.input_scale = anchoring.input_scale
         self.gap_slot = anchoring.slot(GAP_PART)
@@ -72,7 +74,7 @@ class AnchoredEncoder(Encoder):
         content = self.content(table, events.input_ids)
         when = self.time(table, events.input_ids)
         measures = self.measure(events)
-        fields = self.input_scale * (content + when)
+        fields = self.input_scale * self.dropout(content + when)
         if self.repeats is not None:
             fields = fields + self.repeats(events)
         vectors = self.event(fields, events, measures)
@@ -149,12 +151,16 @@ class AnchoredEncoder(Encoder):
     def pretraining_loss(self, stock: PreTrainedModel, rows: PaddedRows, others: Tensor | None) -> Float[Tensor, ""]:
         """The loss of `objectives.next_event`. By default the `others` to rank against are events of the batch."""
         events = _events(rows)
-        others = _draw_events(events) if others is None and self.has_large_parts else others
+        if others is None and self.has_large_parts:
+            others = _draw_events(events, self.anchoring.num_others)
         return self.next_event_losses(stock, self.encode(stock, events), others).mean()
 
     def next_event_losses(self, stock: PreTrainedModel, encoded: Encoded, others: Tensor | None) -> Float[Tensor, " B"]:
         """Each row's loss. The `others` are [K, S], or [B, K, S] if each row has its own."""
         events = encoded.events
+        if self.training and self.anchoring.hidden_time:
+            is_told = torch.rand_like(encoded.when[..., :1]) >= self.anchoring.hidden_time
+            encoded = encoded._replace(when=encoded.when * is_told)
         by_event, query = self.judge(stock, encoded, events.input_ids, events.places)
         counted = self.counted(encoded)
         by_part = (by_event * counted).sum(dim=1) / counted.sum(dim=1).clamp(min=1)
@@ -164,7 +170,10 @@ class AnchoredEncoder(Encoder):
             assert others is not None
             has_past = _has_past(events)
             others_content = self.content(stock.get_input_embeddings().weight, others)
-            others_scores = (query @ others_content.mT).logsumexp(dim=-1)
+            scores = query @ others_content.mT
+            if self.anchoring.item_part is not None:
+                scores = scores.masked_fill(_already_had(self.anchoring, events, others), LEFT_OUT)
+            others_scores = scores.logsumexp(dim=-1)
             ranking = functional.softplus(others_scores - (query * encoded.content).sum(dim=-1))
             shift = (others_scores - math.log(others.shape[-2])) ** 2
             by_event = (ranking + SELF_NORMALISING * shift) * has_past
@@ -188,6 +197,19 @@ def _has_past(events: Events) -> Bool[Tensor, "B N"]:
     return events.is_event & (gather(events.positions, events.places) > 0)
 
 
+def _already_had(anchoring: Anchoring, events: Events, others: Int[Tensor, "*B K S"]) -> Bool[Tensor, "B N K"]:
+    """Whether the history before each entry's position has had the item of each other event."""
+    assert anchoring.item_part is not None
+    slot, first_item = anchoring.slot(anchoring.item_part), anchoring.parts[anchoring.item_part].start + FIRST_VALUE
+    items = events.input_ids[..., slot, None]
+    is_same = (items == others[..., None, :, slot]) & (items >= first_item)
+
+    histories = gather(events.segment_ids, events.places)
+    is_own = histories[..., None] == histories[:, None]
+    is_earlier = events.places[:, None] < events.places[..., None]
+    return (is_own & is_earlier).float() @ is_same.float() > 0
+
+
 def _one_event_each(events: Events, when: Float[Tensor, "B N D"], measures: Measures) -> Held:
     """What the positions hold while every entry has one of its own."""
     is_event = events.is_event.to(when.dtype)
@@ -204,6 +226,6 @@ def _events(rows: PaddedRows) -> Events:
     return Events(rows.input_ids, torch.ones_like(positions), positions, rows.values, rows.places.long(), rows.elapsed)
 
 
-def _draw_events(events: Events) -> Int[Tensor, "K S"]:
+def _draw_events(events: Events, count: int) -> Int[Tensor, "K S"]:
     chances = events.is_event.flatten() + 1e-9  # a batch may have no event at all
-    return events.input_ids.flatten(0, 1)[torch.multinomial(chances, NUM_OTHERS, replacement=True)]
+    return events.input_ids.flatten(0, 1)[torch.multinomial(chances, count, replacement=True)]

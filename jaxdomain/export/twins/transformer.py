@@ -1,5 +1,6 @@
 """What every model does around the stock Transformer, and the plain language model as the simplest case."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -90,6 +91,17 @@ def run_layers(
 ) -> Float[Tensor, "B T D"]:
     """Runs packed rows, which transformers keeps apart only if it has neither a cache nor an attention mask."""
     return stock(inputs_embeds=x, position_ids=positions, use_cache=False).last_hidden_state
+
+
+def add_dropout(stock: PreTrainedModel, rate: float) -> None:
+    """Puts dropout on what each layer adds to the residual stream, for which a Llama's config has no key."""
+    for name, module in stock.named_modules():
+        if name.endswith((".o_proj", ".down_proj")):
+            module.register_forward_hook(functools.partial(_drop_out, rate))
+
+
+def _drop_out(rate: float, module: nn.Module, _: Any, output: Tensor) -> Tensor:
+    return functional.dropout(output, rate, module.training)
 
 
 def add_up(table: Float[Tensor, "V D"], input_ids: Int[Tensor, "B T S"], slots: list[int]) -> Float[Tensor, "B T D"]:

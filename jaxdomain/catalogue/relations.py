@@ -1,0 +1,90 @@
+"""Which values of a large catalogue go together, counted in users' histories.
+
+A Transformer needs many events to learn that one item follows another, where a count needs a few. V counts the values.
+"""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Self
+
+import numpy as np
+import polars as pl
+from jaxtyping import Float, Int
+from scipy import sparse
+
+_MAX_EVENTS = 2_000_000
+_REACH = 20
+"""Two events of a user are related if they lie at most so many apart."""
+_FOLLOWING_FADE = 0.5
+_COMPANY_FADE = 0.9
+_MAX_FOLLOWERS = 256
+_TASTE_SIZE = 128
+_POWER_ITERATIONS = 3
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Relations:
+    """Neither part lists what a single user did: a pair needs `min_users` users, and a taste is an embedding."""
+
+    followers: sparse.csr_array
+    """float [V, V]: how much the value of each column tends to come soon after that of each row."""
+    tastes: Float[np.ndarray, "V K"]
+    """Unit vectors, which are alike for values that the same users have."""
+
+    @classmethod
+    def fit(cls, users: Int[np.ndarray, " N"], values: Int[np.ndarray, " N"], num_values: int, min_users: int) -> Self:
+        """From events that lie user by user in order of time. A negative value stands for none."""
+        events = pl.DataFrame({"user": users, "value": values}).filter(pl.col("value") >= 0).head(_MAX_EVENTS)
+        events = events.unique(maintain_order=True, keep="first")  # so that a user counts once for a pair
+        users, values = events["user"].to_numpy(), events["value"].to_numpy()
+        say = np.minimum(np.bincount(users)[users], _REACH) ** -0.5  # a long history says less of each pair
+
+        shape = num_values, num_values
+        num_users = following = company = sparse.csr_array(shape, dtype=np.float32)
+        for lag in range(1, _REACH + 1):
+            earlier = np.flatnonzero(users[lag:] == users[:-lag])
+            pairs = values[earlier], values[earlier + lag]
+            counts = sparse.csr_array((np.ones(len(earlier), np.float32), pairs), shape)
+            num_users = num_users + counts
+            following = following + counts * _FOLLOWING_FADE ** (lag - 1)
+            company = company + sparse.csr_array((say[earlier] * _COMPANY_FADE**lag, pairs), shape, np.float32)
+
+        shared = following.multiply(num_users + num_users.T >= min_users)
+        followers = _normalised(shared, np.bincount(values, minlength=num_values) + 0.5)
+        return cls(_strongest(followers), _tastes(company + company.T))
+
+    def to_arrays(self) -> dict[str, np.ndarray]:
+        followers = self.followers.tocoo()
+        pairs = np.stack(followers.coords).astype(np.int32)
+        return {"pairs": pairs, "strengths": followers.data, "tastes": self.tastes}
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Self:
+        tastes = arrays["tastes"]
+        return cls(sparse.csr_array((arrays["strengths"], tuple(arrays["pairs"])), (len(tastes), len(tastes))), tastes)
+
+
+def _normalised(pairs: sparse.csr_array, totals: Float[np.ndarray, " V"]) -> sparse.csr_array:
+    """Divides each pair by the roots of both its values' totals, so that common values do not go with everything."""
+    scales = sparse.diags_array(totals.astype(np.float32) ** -0.5)
+    return scales @ pairs @ scales
+
+
+def _strongest(pairs: sparse.csr_array) -> sparse.csr_array:
+    """The largest entries of each row."""
+    entries = pairs.tocoo()
+    order = np.lexsort((-entries.data, entries.row))
+    rows = entries.row[order]
+    kept = order[np.arange(len(rows)) - rows.searchsorted(rows) < _MAX_FOLLOWERS]
+    return sparse.csr_array((entries.data[kept], (entries.row[kept], entries.col[kept])), pairs.shape)
+
+
+def _tastes(company: sparse.csr_array) -> Float[np.ndarray, "V K"]:
+    """Each value's row in the leading subspace of the graph, which is found as by Halko et al. (2011)."""
+    num_values = company.shape[0]
+    graph = _normalised(company, company.sum(axis=1) + 1) + 0.1 * sparse.eye_array(num_values, dtype=np.float32)
+    basis = np.random.default_rng(0).standard_normal((num_values, _TASTE_SIZE), np.float32)
+    for _ in range(_POWER_ITERATIONS):
+        basis = np.linalg.qr(graph @ (graph @ basis)).Q
+    tastes = graph @ basis
+    return (tastes / np.linalg.norm(tastes, axis=1, keepdims=True).clip(1e-9)).astype(np.float16)

@@ -1,0 +1,92 @@
+"""The relations between values, and the blend that weighs them, against planted answers."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+from jaxdomain.catalogue.blend import POOL, Clues, fit_blend
+from jaxdomain.catalogue.habits import SCALES, Column
+from jaxdomain.catalogue.ranker import Ranker
+from jaxdomain.catalogue.relations import Relations
+from jaxdomain.catalogue.search import Found, OutputLayer, search_on_host
+from jaxdomain.catalogue.stock import Catalogue, Stock
+
+VALUES = POOL + 40
+
+
+def relations_of(histories, min_users=3, num_values=VALUES):
+    users = np.repeat(np.arange(len(histories)), [len(each) for each in histories])
+    return Relations.fit(users, np.concatenate(histories), num_values, min_users)
+
+
+def past_of(histories):
+    values, ends = np.concatenate(histories), np.cumsum([len(each) for each in histories])
+    return Column.of(values, np.arange(len(values))).past(np.append(0, ends[:-1]), ends)
+
+
+def stock_of(histories):
+    """Values have an attribute in common if they are in one ten."""
+    events = np.stack([100 + np.arange(VALUES), 10 + np.arange(VALUES) // 10], axis=1)
+    return Stock(np.ones(VALUES), events, np.full(2 * len(SCALES), 0.01), relations_of(histories))
+
+
+@pytest.fixture(scope="module")
+def ranker():
+    """Its model knows nothing, and in its log each value is followed by the next."""
+    rng = np.random.default_rng(0)
+    stock = stock_of([(start + np.arange(5)) % VALUES for start in range(VALUES)])
+    layer = OutputLayer(0.1 * rng.normal(size=(VALUES, 4)), np.zeros(VALUES))
+    plain = Ranker(stock, layer, search_on_host(layer))
+    lasts = np.arange(100)
+    blend = fit_blend(*plain.cases(rng.normal(size=(100, 4)), past_of(lasts[:, None]), lasts + 1))
+    stored = Catalogue({0: dataclasses.replace(stock, blend=blend)}).to_bytes()
+    return dataclasses.replace(plain, stock=Catalogue.from_bytes(stored)[0])
+
+
+def test_a_pair_is_kept_only_if_enough_users_share_it():
+    histories = [[1, 2], [1, -1, 2], [1, 2], [3, 4] * 9, [3, 4], [5], [6], [5], [6], [5], [6]]
+    assert np.argwhere(relations_of(histories).followers.toarray()).tolist() == [[1, 2]]
+    assert np.argwhere(relations_of(histories, min_users=2).followers.toarray()).tolist() == [[1, 2], [3, 4]]
+
+
+def test_values_of_the_same_users_have_like_tastes():
+    rng = np.random.default_rng(0)
+    histories = [10 * group + rng.permutation(10)[:5] for group in range(200) for _ in range(10)]
+    tastes = relations_of(histories, num_values=2000).tastes.astype(float)
+    likeness, groups = tastes @ tastes.T, np.arange(2000) // 10
+    is_same = groups[:, None] == groups[None]
+    assert likeness[is_same].mean() > 0.8 and abs(likeness[~is_same].mean()) < 0.05
+
+
+def test_clues_tell_what_follows_what_leads_and_what_shares_an_attribute():
+    found = Found(np.array([[50, 30, 13, 99]]), np.zeros((1, 4)), np.zeros(1))
+    (clues,) = Clues(stock_of([[30, 12, 50]] * 3)).of(past_of([[50, 12]]), found)
+    follows, leads, _, attributes = clues[:, 2:6].T  # those of the newest value alone
+    assert (follows > 0).tolist() == [True, False, False, False]
+    assert (leads > 0).tolist() == [False, True, False, False]
+    assert attributes == pytest.approx([0, 0, 1, 0])
+
+
+def test_the_fit_finds_planted_weights():
+    rng = np.random.default_rng(0)
+    clues, weights = rng.normal(size=(4000, 10, 3)), np.array([0.5, -1, 0])
+    truths = np.argmax(clues @ weights + rng.gumbel(size=(4000, 10)), axis=1)
+    np.testing.assert_allclose(fit_blend(clues, truths), weights, atol=0.06)
+    assert fit_blend(clues[:0], truths[:0]).tolist() == [1, 0, 0]
+
+
+def test_the_blend_finds_the_next_value_wherever_the_model_lets_it_into_the_pool(ranker):
+    lasts = np.arange(120, 220)
+    queries, past = np.random.default_rng(1).normal(size=(100, 4)), past_of(lasts[:, None])
+    _, in_pool = ranker.cases(queries, past, lasts + 1)
+    assert np.sum(ranker.rank(queries, past, 1, only_new=True).values == lasts + 1) == len(in_pool) > 70
+
+
+def test_blended_chances_add_up_to_one_and_the_best_are_the_first_of_all(ranker):
+    past = past_of([[7], [VALUES + 1], np.arange(100), np.arange(VALUES)])
+    queries = np.random.default_rng(1).normal(size=(4, 4))
+    whole, best = (ranker.rank(queries, past, top, only_new=False) for top in (999, 15))
+    np.testing.assert_allclose(np.bincount(whole.examples, whole.chances)[:3], 1)
+    np.testing.assert_array_equal(best.values, whole.values[whole.ranks <= 15])
+    assert 3 not in ranker.rank(queries, past, 5, only_new=True).examples
