@@ -5,7 +5,7 @@ CUDA = $(VENV)-cuda
 BIN = $(VENV)/bin
 WORKERS = -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test quick lint site test-newest plan plan-tpu plan-gpu notebooks
+.PHONY: demo test quick lint site test-newest test-gpu plan plan-tpu plan-gpu notebooks
 
 demo: $(VENV)/.main
 	$(BIN)/jaxdomain demo
@@ -30,6 +30,11 @@ test-newest:
 	$(MAKE) PYTHON=python3.13 VENV=.venv-3.13 .venv-3.13/.test-core
 	.venv-3.13/bin/pytest $(WORKERS)
 
+# Compiles a small run for GPUs, with no GPU.
+test-gpu: $(CUDA)/.installed
+	PYTHONPATH=$(CUDA) $(BIN)/python -c "import jax_cuda13_plugin"  # or the tests would be skipped
+	PYTHONPATH=$(CUDA) $(BIN)/pytest tests/hardware/test_plan.py -k gpus
+
 plan: $(if $(filter v%,$(TOPOLOGY)),plan-tpu,plan-gpu)
 
 # With libtpu installed JAX looks for a TPU at every start, so it gets an environment of its own.
@@ -37,8 +42,7 @@ plan-tpu:
 	$(MAKE) VENV=.venv-tpu .venv-tpu/.tpu
 	.venv-tpu/bin/python benchmarks/memory.py $(TOPOLOGY)
 
-plan-gpu: $(VENV)/.test $(CUDA)/.installed
-	PYTHONPATH=$(CUDA) $(BIN)/pytest tests/hardware/test_plan.py -k gpu
+plan-gpu: $(CUDA)/.installed
 	PYTHONPATH=$(CUDA) $(BIN)/python benchmarks/memory.py $(TOPOLOGY)
 
 # Only what compiling needs, in a folder that nothing else has on its path.

@@ -10,6 +10,7 @@ import numpy as np
 import polars as pl
 
 import jaxdomain as jd
+from jaxdomain.config.presets import SHAPES
 from jaxdomain.workflows import demo
 
 if TYPE_CHECKING:
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 CONFIGS = pathlib.Path(__file__).resolve().parents[1] / "configs"
 NUM_FEATURES = 300
+LONG_VISIT = "60d"  # which holds about as many of the made-up events as a basket of groceries has lines
 _MEASURED = """
 import os, subprocess, sys
 _, status, usage = os.wait4(subprocess.Popen(sys.argv[1:], stdout=sys.stderr).pid, 0)
@@ -55,7 +57,7 @@ def pretraining_of(data: pathlib.Path, name: str, preset: str, output: str, **ke
 
 
 def accelerator_configs(folder: pathlib.Path) -> dict[str, jd.RunConfig]:
-    """The paper's configs and the default model's wide presets, on a made-up log that fills the paper's vocabulary."""
+    """The paper's configs and the default model at each preset, on a made-up log that fills the paper's vocabulary."""
     rng, (events, labels) = np.random.default_rng(0), demo.generate()
     words = ["".join(letters) for letters in rng.choice(list("abcdefghijklmnop"), (10_000, 8))]
     paths = {name: {"path": str(folder / f"{name}.parquet")} for name in ("events", "labels")}
@@ -65,9 +67,11 @@ def accelerator_configs(folder: pathlib.Path) -> dict[str, jd.RunConfig]:
     labels.write_parquet(paths["labels"]["path"])
 
     configs = {name: jd.RunConfig.read(CONFIGS / f"{name}.yaml", paths) for name in ("paper_24m", "paper_330m")}
-    for preset in ("24m-wide", "330m-wide"):
-        shared = configs["paper_24m"].model_dump(include={"output", "events", "labels"}, exclude_unset=True)
-        configs[f"default_{preset.replace('-', '_')}"] = jd.RunConfig(**shared, model={"preset": preset})
+    shared = configs["paper_24m"].model_dump(include={"output", "events", "labels"}, exclude_unset=True)
+    for preset in SHAPES:
+        name = f"default_{preset.replace('-', '_')}"
+        configs[name] = jd.RunConfig(**shared, model={"preset": preset, "layout": "event"})
+        configs[f"{name}_visits"] = jd.RunConfig(**shared, model={"preset": preset, "visit": LONG_VISIT})
     for name in ("paper_330m", "default_330m_wide"):
         sharded = {key: getattr(configs[name], key).replace(parallelism="fsdp") for key in ("pretrain", "finetune")}
         configs[f"{name}_fsdp"] = configs[name].replace(**sharded)

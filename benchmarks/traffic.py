@@ -17,6 +17,14 @@ from jaxdomain.hardware import costs
 from jaxdomain.hardware.lowering import accelerator_stages
 from jaxdomain.workflows.inputs import RunTables
 
+NAMES = (
+    "paper_24m",
+    "paper_330m",
+    "paper_330m_fsdp",
+    "default_24m_wide",
+    "default_330m_wide",
+    "default_330m_wide_fsdp",
+)
 NUM_DEVICES = 8
 
 
@@ -40,10 +48,10 @@ def main() -> None:
         configs = accelerator_configs(pathlib.Path(folder))
         if unknown := set(names) - configs.keys():
             parser.error(f"there is no config {unknown.pop()}; choose from: {', '.join(configs)}")
-        for name in names or configs:
+        for name in names or NAMES:
             config = configs[name]
             config = config.replace(model=config.model.replace(attention="xla"))
-            for stage in accelerator_stages(RunTables.read(config)):
+            for stage in accelerator_stages(RunTables.read(config)).of_transformer:
                 kinds = costs.traffic(partitioned(stage.trace(jax.devices())), NUM_DEVICES)
                 sent = sum(kinds.values())
                 parts = ", ".join(f"{kind} {size / 1e9:.2f}" for kind, size in kinds.items())

@@ -11,17 +11,12 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
-from jaxtyping import PyTree
 
 from jaxdomain.config.training import TrainConfig
 from jaxdomain.hardware import costs
 from jaxdomain.hardware.topology import Topology
-from jaxdomain.scoring.jax_backend import matmul_precision, rows_per_device
 from jaxdomain.training.batches import Rows, take
-from jaxdomain.training.devices import make_mesh, shape_of
 from jaxdomain.training.feeding import WORKERS_PER_CHIP
-from jaxdomain.workflows.finetuning import Finetuning
 from jaxdomain.workflows.stage import Stage
 
 _GIB = 2**30
@@ -35,6 +30,7 @@ class StepPlan(NamedTuple):
         needed: Its memory, in GiB.
         sent: The bytes that it sends.
         seconds: The time of its matrix products or of its traffic, whichever is the slower.
+        held: The GiB of its weights, optimizer state and batch, which stay on the chip between steps.
     """
 
     config: TrainConfig
@@ -42,6 +38,7 @@ class StepPlan(NamedTuple):
     needed: float | None
     sent: float = math.nan
     seconds: float = math.nan
+    held: float = 0
 
 
 class Speed(NamedTuple):
@@ -113,7 +110,7 @@ class StagePlan:
     def _lines(self) -> Iterator[str]:
         config = self.given.config
         batch = f"{config.per_device_batch_size} rows x {config.gradient_accumulation_steps} micro-batches"
-        yield f"{self.stage}: {batch} {_verdict(self.given.needed, self.topology.chip.usable_memory, self.fits)}"
+        yield f"{self.stage}: {batch} {verdict(self.given.needed, self.topology.chip.usable_memory, self.fits)}"
         if self.fits:
             yield from self._costs(self.given)
         if self.largest is not None:
@@ -144,40 +141,6 @@ class StagePlan:
             yield "  a shorter --model.context, or chips with more memory"
 
 
-class ScoringPlan(NamedTuple):
-    """The Transformer's pass when a model scores, on one chip. `needed` and `usable` are in GiB."""
-
-    num_rows: int
-    needed: float | None
-    usable: float
-
-    @property
-    def fits(self) -> bool:
-        return self.needed is not None and self.needed <= self.usable
-
-    def __str__(self) -> str:
-        return f"scoring: {self.num_rows} rows in fp32 {_verdict(self.needed, self.usable, self.fits)}"
-
-
-def plan_scoring(tuning: Finetuning, topology: Topology) -> ScoringPlan:
-    """Compiles the pass that embeds examples for scoring. Fine-tuning runs the same one, in no more memory."""
-    device = topology.devices[0]
-    mesh = make_mesh([device])
-    on_chip = NamedSharding(mesh, PartitionSpec())
-    model = tuning.model.clone(config=tuning.model.config.replace(attention="auto"), dtype=np.float32)
-    rows = tuning.first_rows.windows
-    num_rows = rows_per_device(device.platform, rows.layout.length, rows.layout.capacity)
-
-    def embed(transformer: PyTree, batch: PyTree) -> PyTree:
-        return model.apply({"params": {"transformer": transformer}}, *batch, method="embed")
-
-    weights = jax.tree.map(lambda x: shape_of(x, on_chip), jax.eval_shape(tuning.make_transformer))
-    batch = jax.tree.map(lambda x: shape_of(x, on_chip, leading=(num_rows,)), rows[0])
-    with jax.set_mesh(mesh), jax.default_matmul_precision(matmul_precision(device.platform, np.float32)):
-        _, needed = _compile(jax.jit(embed).trace(weights, batch), topology)
-    return ScoringPlan(num_rows, needed, topology.chip.usable_memory)
-
-
 def plan_stage(stage: Stage, topology: Topology, search: bool = True) -> StagePlan:
     """Compiles the step as configured, and with `search` bisects the micro-batches that divide a device's rows."""
     total = stage.config.rows_per_device
@@ -202,16 +165,18 @@ def plan_step(traced: jax.stages.Traced, config: TrainConfig, topology: Topology
     """Compiles a traced step, and reads its costs off the program."""
     chip = topology.chip
     num_devices = len(topology.devices)
-    compiled, needed = _compile(traced, topology)
+    compiled, needed = compile_for(traced, topology)
     if compiled is None or needed is None:
         return StepPlan(config, fits=False, needed=needed)
     sent = sum(costs.traffic(compiled.as_text() or "", num_devices).values())
     multiplying = costs.matrix_flops(traced.jaxpr, num_devices, chip.width) / chip.peak
     sending = sent / (chip.ring * 1e9)
-    return StepPlan(config, needed <= chip.usable_memory, needed, sent, seconds=max(multiplying, sending))
+    usage: Any = compiled.memory_analysis()
+    held = usage.argument_size_in_bytes / _GIB
+    return StepPlan(config, needed <= chip.usable_memory, needed, sent, max(multiplying, sending), held)
 
 
-def _compile(traced: jax.stages.Traced, topology: Topology) -> tuple[jax.stages.Compiled | None, float | None]:
+def compile_for(traced: jax.stages.Traced, topology: Topology) -> tuple[jax.stages.Compiled | None, float | None]:
     """Returns the program, unless it needs too much memory to be compiled, and its GiB, if the compiler says them."""
     try:
         compiled = traced.lower().compile(topology.compiler_options)
@@ -225,7 +190,8 @@ def _compile(traced: jax.stages.Traced, topology: Topology) -> tuple[jax.stages.
     return compiled, (kept + usage.temp_size_in_bytes + usage.generated_code_size_in_bytes) / _GIB
 
 
-def _verdict(needed: float | None, usable: float, fits: bool) -> str:
+def verdict(needed: float | None, usable: float, fits: bool) -> str:
+    """Says whether a program's memory fits a chip, as the end of a sentence."""
     amount = "more than it has" if needed is None else f"{needed:.2f} GiB"
     return f"need {amount} on each chip, of {usable:.3g} GiB: {'it fits' if fits else 'it does not fit'}."
 

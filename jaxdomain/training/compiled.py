@@ -62,13 +62,20 @@ class ShardedStep:
 
     def trace(self, row: PyTree) -> jax.stages.Traced:
         """Traces the training step. Only the shapes of the row and of the weights are used."""
-        by_row = NamedSharding(self.mesh, P(AXIS))
-        batch = jax.tree.map(lambda x: shape_of(x, by_row, leading=(self.split.padded_size,)), row)
+        batch = self._batch_shapes(row, self.split.padded_size)
         frozen = self._abstract(self.learner.adaptation.frozen)
         key = shape_of(jax.eval_shape(jax.random.key, 0), self._whole)
         step = jax.jit(self._train, donate_argnums=0, out_shardings=(self._shardings(self.state_shapes), self._whole))
         with jax.set_mesh(self.mesh):
             return step.trace(self.state_shapes, frozen, batch, key)
+
+    def trace_evaluation(self, row: PyTree) -> jax.stages.Traced:
+        """Traces the largest batch of `evaluate`. The optimizer's state stays an argument, as it stays in memory."""
+        batch = self._batch_shapes(row, self.mesh.size * self.split.max_per_device)
+        frozen = self._abstract(self.learner.adaptation.frozen)
+        totals = jax.jit(self._totals, out_shardings=self._whole, keep_unused=True)
+        with jax.set_mesh(self.mesh):
+            return totals.trace(self.state_shapes, frozen, batch)
 
     def compile(self, row: PyTree) -> StepFn:
         """Returns a function that starts one step on this host's rows, and returns without waiting for it."""
@@ -149,6 +156,10 @@ class ShardedStep:
     def _abstract(self, tree: PyTree) -> PyTree:
         return jax.tree.map(shape_of, tree, self._shardings(tree))
 
+    def _batch_shapes(self, row: PyTree, size: int) -> PyTree:
+        by_row = NamedSharding(self.mesh, P(AXIS))
+        return jax.tree.map(lambda x: shape_of(x, by_row, leading=(size,)), row)
+
     def _place(self, tree: PyTree) -> PyTree:
         return place(tree, self._shardings(tree))
 
@@ -162,12 +173,14 @@ def trace_step(
     loss_fn: LossFn,
     devices: Sequence[Any],
     adaptation: Adaptation = Adaptation(),
+    evaluation: bool = False,
 ) -> jax.stages.Traced:
-    """Traces the step that `train` would compile for these devices, which need not be here.
+    """Traces the step that `train` would compile for these devices, which need not be here, or else its `evaluation`.
 
     Of the weights and the row, which has no batch axis, only shapes and dtypes are used. `pmap` is traced as `data`.
     """
     learner = Learner(apply_fn, params, loss_fn, config, None, adaptation)
     mesh = make_mesh(devices)
     num_steps = config.max_steps or 10_000  # the length changes only constants
-    return ShardedStep(learner, mesh, config.rows_per_device * mesh.size, num_steps).trace(row)
+    step = ShardedStep(learner, mesh, config.rows_per_device * mesh.size, num_steps)
+    return step.trace_evaluation(row) if evaluation else step.trace(row)

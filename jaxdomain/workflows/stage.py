@@ -108,8 +108,13 @@ class Stage(abc.ABC):
         saved = self.to_saved(self._checked(params))
         training.hosts.on_first_host(lambda: saved.save(path))
 
-    def trace(self, devices: Sequence[Any], config: TrainConfig | None = None) -> jax.stages.Traced:
-        """The step that `run` would compile for these devices, perhaps under other settings. No weights are made."""
+    def trace(
+        self, devices: Sequence[Any], config: TrainConfig | None = None, *, evaluation: bool = False
+    ) -> jax.stages.Traced:
+        """The step that `run` would compile for these devices, perhaps under other settings. No weights are made.
+
+        With `evaluation`, it is the program that gives the loss on held-out rows.
+        """
         shapes = jax.eval_shape(self.make_weights)
         return training.trace_step(
             self.module.apply,
@@ -119,6 +124,7 @@ class Stage(abc.ABC):
             loss_fn=self.loss_fn,
             devices=devices,
             adaptation=training.Adaptation(shapes.frozen, self.learning_rates, self.penalty_fn),
+            evaluation=evaluation,
         )
 
     def _train(

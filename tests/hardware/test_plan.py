@@ -15,7 +15,8 @@ from jaxdomain.errors import InputError
 from jaxdomain.hardware import costs
 from jaxdomain.hardware.chips import TPUS
 from jaxdomain.hardware.lowering import accelerator_stages
-from jaxdomain.hardware.sizing import Speed, plan_scoring, plan_stage, plan_step
+from jaxdomain.hardware.plan import plans_for
+from jaxdomain.hardware.sizing import Speed, plan_stage, plan_step
 from jaxdomain.hardware.topology import Topology, describe
 from jaxdomain.training import Arrays
 from jaxdomain.training.datasets import RowDataset
@@ -122,21 +123,30 @@ def test_a_topology_that_cannot_be_is_refused(name, message):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(importlib.util.find_spec("jax_cuda13_plugin") is None, reason="`make plan` installs the plugin")
-@pytest.mark.parametrize(("topology", "usable"), [("h100:8", 59.3), ("a100:16", 29.5)])
-def test_a_run_compiles_for_gpus(tmp_path, topology, usable):
-    path = write_run(tmp_path, finetune={"mode": "frozen"})
+@pytest.mark.skipif(importlib.util.find_spec("jax_cuda13_plugin") is None, reason="`make test-gpu` installs the plugin")
+@pytest.mark.parametrize(
+    ("topology", "usable", "mode", "joint"),
+    [("h100:8", 59.3, "full", ["finetune", "finetune, evaluation"]), ("a100:16", 29.5, "frozen", [])],
+    ids=["h100", "a100"],
+)
+def test_a_run_compiles_for_gpus(tmp_path, topology, usable, mode, joint):
+    path = write_run(tmp_path, finetune={"mode": mode})
     command = [sys.executable, "-m", "jaxdomain", "plan", path, "--topology", topology, "--no-search"]
     process = subprocess.run(command, capture_output=True, text=True)
-    assert f"of {usable} GiB: it fits" in process.stdout and "MFU at most" in process.stdout, process.stderr
+    fitting = [line.split(":")[0] for line in process.stdout.splitlines() if f"of {usable} GiB: it fits" in line]
+    assert fitting == ["pretrain", "pretrain, evaluation", "embedding", "head", *joint, "scoring"], process.stderr
+    assert "MFU at most" in process.stdout
 
 
 @pytest.mark.slow
-def test_scoring_is_planned_with_the_batch_that_it_takes(tmp_path):
-    _, joint = accelerator_stages(RunTables.read(jd.RunConfig.read(write_run(tmp_path))))
-    plan = plan_scoring(joint.tuning, cpus_as_v5e())
-    assert str(plan).startswith("scoring: 256 rows in fp32 need") and plan.fits
-    assert not plan._replace(usable=plan.needed / 2).fits
+def test_a_frozen_run_is_planned_with_the_batches_that_it_takes(tmp_path):
+    inputs = RunTables.read(jd.RunConfig.read(write_run(tmp_path, finetune={"mode": "frozen"})))
+    step, evaluation, embedding, head, scoring = plans_for(inputs, cpus_as_v5e(1), search=False)
+    assert step.given.held < evaluation.needed < step.given.needed
+    assert str(embedding).startswith("embedding: 256 rows in bfloat16 need")
+    assert str(head).startswith("head: 4 examples need")
+    assert str(scoring).startswith("scoring: 256 rows in float32 need") and scoring.fits
+    assert not scoring.beside(scoring.usable, "beside a full chip").fits
 
 
 @pytest.mark.slow
@@ -146,7 +156,7 @@ def test_sharded_weights_travel_and_rows_do_not(tmp_path, monkeypatch):
     model = dict(layout="flat", attention="xla", context=8192, dropout=0)
     path = write_run(tmp_path, model=model, pretrain=keys, finetune=keys | {"mode": "frozen"})
     monkeypatch.setattr("jaxdomain.training.devices._SMALL", 0)
-    (stage,) = accelerator_stages(RunTables.read(jd.RunConfig.read(path)))
+    stage = accelerator_stages(RunTables.read(jd.RunConfig.read(path))).pretraining
 
     def sent(rows):
         traced = stage.trace(jax.devices(), stage.config.replace(per_device_batch_size=rows))

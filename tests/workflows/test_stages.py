@@ -45,7 +45,7 @@ def test_both_stages_are_lowered_for_tpus_in_their_precision(tmp_path, mode):
             pretrain={"objectives": {"contrastive": 1}},
         )
     )
-    stages = list(accelerator_stages(RunTables.read(config)))
+    stages = accelerator_stages(RunTables.read(config)).of_transformer
     assert [stage.name for stage in stages] == ["pretrain", "finetune"]
     for stage in stages:
         with jax.numpy_rank_promotion("allow"):  # JAX's own kernels rely on it
