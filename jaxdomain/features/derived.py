@@ -211,7 +211,7 @@ def _of_cutoffs(events: Timelines, cutoffs: np.ndarray) -> Summaries:
     yield Summary("days since last event", (cutoffs - events.last(events.times)) / DAY, topic=Topic.RECENCY)
     yield Summary("events", events.count)
     is_known = ~np.isnan(cutoffs)
-    times = np.int64(events.choose(is_known, cutoffs, 0))
+    times = np.asarray(events.choose(is_known, cutoffs, 0), np.int64)
     for part in ("month", "weekday", "day of year", "day of month"):
         values = events.choose(is_known, calendar_part(times, part))
         yield Summary(f"{part} of cutoff", values, topic=Topic.CALENDAR)

@@ -56,7 +56,7 @@ class Coded:
     def map_codes(self, function: Callable[[Any], Any], codes: np.ndarray, missing: Any) -> np.ndarray:
         """The function of the values that these codes stand for, and of no others. One code may be a scalar."""
         if not codes.ndim:
-            return np.array(function(self.distinct[codes]) if codes >= 0 else missing)[()]
+            return np.array(function(self.distinct[int(codes)]) if codes >= 0 else missing)[()]
         used, places = np.unique(np.append(codes, -1), return_inverse=True)
         return np.array([missing, *(function(self.distinct[code]) for code in used[1:].tolist())])[places[:-1]]
 
