@@ -272,7 +272,7 @@ class Anchoring(Record):
         weights = [1 / max(loss, _LEAST_BASE_LOSS) / math.sqrt(num_parts) for loss in self.base_losses]
         total = sum(map(operator.mul, weights, self.base_losses)) + self.has_large_parts
         scale = _TOTAL_BASE_LOSS / max(total, 1)
-        return LossWeights(tuple(scale * weight for weight in weights), ranking=scale / math.log1p(NUM_OTHERS))
+        return LossWeights(tuple(scale * weight for weight in weights), ranking=scale / math.log1p(self.num_others))
 
     @property
     def repeated_slots(self) -> list[int]:

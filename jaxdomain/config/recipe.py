@@ -20,7 +20,7 @@ class Length(Record):
     min_epochs: int = 0
     """The cap on steps is raised so that one device makes at least this many epochs."""
     evaluations: int | None = None
-    """How often the stage is evaluated along the way, if it may stop early."""
+    """How often the stage is evaluated along the way."""
     patience: int | None = None
     """It stops after this many evaluations without a new best."""
 
@@ -53,8 +53,9 @@ class StageRecipe(Record):
         return config.with_defaults(early_stopping_patience=self.length.patience)
 
 
-def _until_valid_stops(max_steps: int) -> Length:
-    return Length(max_steps=max_steps, min_steps=200, min_epochs=1, evaluations=6, patience=3)
+def _joint_length(max_steps: int) -> Length:
+    """Joint steps never stop early: while the rate is high, their noise hides what they have learned."""
+    return Length(max_steps=max_steps, min_steps=200, min_epochs=1, evaluations=2)
 
 
 # 16 rows a device, in micro-batches that are meant for 16 GiB without recomputing a layer.
@@ -73,9 +74,10 @@ _PRETRAIN: dict[Preset, StageRecipe] = {
             learning_rate=1.2e-2,
             lr_scheduler_type="linear",
             eval_steps=200,
-            num_epochs=10,
+            weight_decay=0.1,
+            num_epochs=7,
         ),
-        length=Length(max_steps=1000, evaluations=4, patience=2),
+        length=Length(max_steps=1000, min_steps=150, evaluations=4, patience=2),
     ),
     "small": StageRecipe(
         values=dict(gradient_accumulation_steps=1, learning_rate=1e-3),
@@ -86,15 +88,18 @@ _PRETRAIN: dict[Preset, StageRecipe] = {
 # The rates are high enough for the Transformer to learn what pre-training did not. If that does harm, step 0 is kept.
 _FINETUNE: dict[Preset, StageRecipe] = {
     "tiny": StageRecipe(
-        values=dict(learning_rate=1e-3, head_learning_rate=3e-4, eval_steps=50),
-        length=_until_valid_stops(max_steps=1000),
+        values=dict(
+            learning_rate=1e-3, head_learning_rate=5e-4, lr_scheduler_type="linear", num_epochs=2, eval_steps=50
+        ),
+        length=_joint_length(max_steps=1000),
     ),
     "small": StageRecipe(
         values=dict(learning_rate=5e-4, head_learning_rate=2.5e-4, eval_steps=50),
-        length=_until_valid_stops(max_steps=10_000),
+        length=_joint_length(max_steps=10_000),
     ),
     **_LARGE,
 }
+_HEAD = dict(optimizer="muon", lr_scheduler_type="linear")
 _ANCHORING = dict(num_lags=3, base_losses="auto")
 _DISCOVERY_ANCHORING = dict(input_scale=8.0, num_others=512, hidden_time=0.5, num_lags=0, base_losses=())
 
@@ -138,13 +143,15 @@ class Recipe(Record):
     """Examples in a step of fine-tuning: over all devices for the head alone, and on each in the joint steps."""
     joint_rows: tuple[int, int] = (4, 32)
     """The fewest and the most rows that hold those examples in a joint step."""
-    head_epochs: int = 8
+    head_values: dict[str, Any] = _HEAD
+    """Values for the keys of the head's steps alone."""
+    head_epochs: int = 5
     """Passes over the examples while the head is trained alone."""
     head_steps: tuple[int, int] = (100, 20_000)
     """The fewest and the most steps that those passes may come to."""
     head_evaluations: int = 4
     """How often the head is evaluated while it is trained alone."""
-    head_decay: tuple[float, float] = (200, 0.3)
+    head_decay: tuple[float, float] = (150, 0.3)
     """Weight decay summed over the head's steps, so that a long run is pulled no more in all; and the most in one."""
     many_examples: int = 30_000
     """Beyond this many, the head needs fewer epochs (by their root) and less of its features hidden (in proportion)."""

@@ -65,6 +65,7 @@ class Sizing:
         if self.share < 1 and "head_first_learning_rate" not in config.model_fields_set:
             rate /= 3  # the full rate would undo what a continued head knows
         usual: dict[str, Any] = {
+            **recipe.head_values,
             "per_device_batch_size": max(recipe.batch_size // num_devices, 1),
             "eval_steps": max(steps // recipe.head_evaluations, 1),
             "weight_decay": recipe.decay_of_head(num_examples),

@@ -79,8 +79,8 @@ class NextEventObjective(Objective):
         by_event = field_losses(self.anchoring, expected.log_probabilities, events.input_ids, events.places)
         sums = jnp.where(counted, by_event, 0).sum(axis=1)
         counts = counted.sum(axis=1)
-        weights = np.float32(self.anchoring.loss_weights.small_parts)
-        losses = jnp.sum(sums / counts.clip(1) * weights[None], axis=-1)
+        weights = np.array([self.anchoring.loss_weights.small_parts], np.float32)
+        losses = jnp.sum(sums / counts.clip(1) * weights, axis=-1)
 
         # `answer` needs to know how common each value is. That is learned on the side: it adds a gradient but no loss.
         base_losses = self.common_losses(events.input_ids) * counted

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Mapping
 
 import jax
+import numpy as np
 import optax
 from jaxtyping import PyTree
 
@@ -69,12 +70,18 @@ def _muon(schedule: optax.Schedule, weight_decay: float) -> optax.GradientTransf
     """
 
     def kind(path: jax.tree_util.KeyPath, leaf: jax.Array) -> str:
-        is_kernel = jax.tree_util.keystr(path[-1:], simple=True) == "kernel" and leaf.ndim >= 2
-        return "matrix" if is_kernel and min(leaf.shape[-2:]) >= _LEAST_MATRIX else "other"
+        is_kernel = jax.tree_util.keystr(path[-1:], simple=True) == "kernel"
+        is_wide = sum(size >= _LEAST_MATRIX for size in leaf.shape) >= 2
+        return "matrix" if is_kernel and is_wide else "other"
 
-    last_two_axes = functools.partial(jax.tree.map, lambda _: optax.contrib.MuonDimensionNumbers(-2, -1))
+    def matrix_axes(kernel: jax.Array) -> optax.contrib.MuonDimensionNumbers:
+        """The two longest. Any other stacks the matrices of several layers, or of an ensemble's members."""
+        longest = np.argsort(kernel.shape, kind="stable")[-2:]
+        return optax.contrib.MuonDimensionNumbers(*sorted(longest.tolist()))
+
+    axes = functools.partial(jax.tree.map, matrix_axes)
     muon = optax.contrib.muon(
-        schedule, beta=0.9, weight_decay=weight_decay, consistent_rms=0.2, muon_weight_dimension_numbers=last_two_axes
+        schedule, beta=0.9, weight_decay=weight_decay, consistent_rms=0.2, muon_weight_dimension_numbers=axes
     )
     adamw = optax.adamw(schedule, b2=0.98, weight_decay=weight_decay, mask=_decays)
     return optax.partition({"matrix": muon, "other": adamw}, functools.partial(jax.tree.map_with_path, kind))

@@ -3,12 +3,15 @@
 import datetime
 import functools
 
+import jax
 import numpy as np
 import polars as pl
 import pytest
 
 import jaxdomain as jd
+from jaxdomain.batch import FIRST_VALUE, UNSEEN, Events, Part
 from jaxdomain.config.durations import DAY
+from jaxdomain.models.events import repeats
 from jaxdomain.rows.windows import Windowing
 from jaxdomain.saved import SavedConfig, SavedModel
 from jaxdomain.scoring.jax_backend import JaxBackend
@@ -53,6 +56,16 @@ def test_an_empty_history_tells_nothing_of_the_events_to_come(embed):
     unknown, early, _ = embed(EVENTS, ["nobody", USER, USER], [0, 0, 90])  # a job in which none sees any is refused
     later = EVENTS.with_columns(pl.col("date") + datetime.timedelta(9), pl.col("amount") * 3)
     np.testing.assert_allclose([early, embed(later, ["nobody", USER], [0, 90])[0]], [unknown] * 2, atol=1e-5)
+
+
+def test_a_repeat_is_of_a_known_value_in_the_same_history():
+    anchoring = jd.Anchoring(parts=[Part("@gap", 0, 10, 1), Part("kind", 10, 20, 1)], categories=[1], num_lags=2)
+    tea, jam, unseen = 10 + FIRST_VALUE, 11 + FIRST_VALUE, 10 + UNSEEN
+    ids = np.array([[[5, kind] for kind in (tea, tea, jam, tea, tea, unseen, unseen)]])
+    histories = np.array([[1, 1, 1, 1, 2, 2, 2]])
+    events = Events(ids, histories, positions=None, values=None, places=np.arange(7)[None], elapsed=None)
+    one_ago, two_ago = repeats(anchoring, jax.device_put(events))[0].T.tolist()
+    assert (one_ago, two_ago) == ([0, 1, 0, 0, 0, 0, 0], [0, 0, 0, 1, 0, 0, 0])
 
 
 def test_an_anchor_knows_its_cutoff(embed):

@@ -72,6 +72,24 @@ def test_rows_hold_every_event_once_and_nothing_past_the_holdout(visit):
     np.testing.assert_equal(jax.tree.leaves(batch), jax.tree.leaves(other))
 
 
+def test_a_field_starts_at_its_base_rates_and_is_weighed_by_their_loss():
+    events = make_events(100)
+    stage = pretraining(events, visit=0)
+    anchoring = stage.shape.anchoring
+    shares = events["kind"].value_counts(normalize=True)["proportion"].to_numpy()
+    place = [anchoring.parts[part].field for part in anchoring.small_parts].index("kind")
+    assert anchoring.base_losses[place] == pytest.approx(-shares @ np.log(shares), abs=0.02)
+
+    biases = np.split(stage.params["transformer"]["next_event"]["bias"], np.cumsum(anchoring.small_sizes))
+    np.testing.assert_allclose(np.sort(jax.nn.softmax(biases[place]))[-len(shares) :], np.sort(shares), atol=0.01)
+
+    weights = anchoring.loss_weights
+    of_ranking = weights.ranking * np.log1p(anchoring.num_others)
+    of_fields = np.multiply(weights.small_parts, anchoring.base_losses)
+    assert of_ranking + of_fields.sum() == pytest.approx(6)
+    assert of_fields[place] * np.sqrt(len(of_fields)) == pytest.approx(of_ranking)
+
+
 @functools.partial(jax.jit, static_argnums=0)
 def outcomes_in_row(anchoring, events, cutoffs):
     events, cutoffs = jax.tree.map(lambda x: x[None], (events, cutoffs))

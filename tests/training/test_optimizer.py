@@ -23,6 +23,20 @@ def test_norms_and_biases_do_not_decay_even_when_stacked():
     assert updates == {"layers": {"kernel": -0.05, "scale": 0, "bias": 0, "time_bias": 0, "gain": 0}}
 
 
+def test_muon_evens_out_each_matrix_of_a_stack_and_leaves_other_weights_to_adamw():
+    shapes = {"layers": (3, 32, 48), "members": (48, 8, 32), "narrow": (48, 4)}
+    rng = np.random.default_rng(0)
+    grads = {name: {"kernel": rng.normal(size=shape).astype(np.float32)} for name, shape in shapes.items()}
+    grads["embed"] = {"embedding": rng.normal(size=(48, 32)).astype(np.float32)}
+    tx = make_optimizer(FLAT.replace(optimizer="muon", max_grad_norm=None), 10)
+    updates, _ = jax.jit(lambda: tx.update(grads, tx.init(grads), grads))()
+
+    for stack in (updates["layers"]["kernel"], updates["members"]["kernel"].swapaxes(0, 1)):
+        assert np.linalg.cond(stack).max() < 2 < np.linalg.cond(grads["layers"]["kernel"]).min()
+    np.testing.assert_allclose(updates["narrow"]["kernel"], -0.1 * np.sign(grads["narrow"]["kernel"]), atol=1e-3)
+    np.testing.assert_allclose(updates["embed"]["embedding"], -0.1 * np.sign(grads["embed"]["embedding"]), atol=1e-3)
+
+
 def test_parts_have_their_own_rates():
     params = {"body": {"kernel": np.ones(2, np.float32)}, "head": np.ones(2, np.float32)}
     updates = first_update(make_optimizer(FLAT, 10, {"body": 0.01}), params, 1)
