@@ -89,5 +89,5 @@ class _ShapesOfHead(HeadStage):
         return Weights({"head": self.tuning.make_head()})
 
     def embed(self, windows: WindowRows, devices: Any = None) -> np.ndarray:
-        shape = np.sum(windows.examples >= 0), self.tuning.model.config.embedding_size
+        shape = int(np.sum(windows.examples >= 0)), self.tuning.model.config.embedding_size
         return np.broadcast_to(np.float32(0), shape)
