@@ -91,7 +91,7 @@ def scale(folder: pathlib.Path, size: int = 100_000) -> None:
     (folder / "config.yaml").write_text(f"""
         output: {folder / "run"}
         events: {{path: {folder / "events.parquet"}, user: user, time: time, fields: {{item: category}}}}
-        pretrain: {{max_steps: 1, eval_share: 0, objectives: {{forecast: 0}}}}
+        pretrain: {{max_steps: 1, objectives: {{forecast: 0}}}}
     """)
     command("pretrain", folder / "config.yaml")
     flags = "--events", folder / "events.parquet", "--field", "item", "--cutoff", "2024-10-27"

@@ -6,7 +6,7 @@ domain_tokenizer.json
 features.json           the feature transforms, for a fine-tuned model
 statistics.json         what the input looked like in training, and how well the model did on valid
 seen.json, seen.safetensors     the record of what it has learned from, by hashed ids
-catalogue.safetensors   for a pre-trained model, how common each category's values are, and their attributes
+catalogue.safetensors   for a pre-trained model, how common each category's values are, and what goes with them
 joined-N.parquet        the keys and the used columns of each joined table; of a personal one, only the columns' names
 weights.safetensors
 """

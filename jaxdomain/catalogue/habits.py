@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import NamedTuple, Self
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from jaxdomain.histories import concatenated_ranges
 
@@ -33,6 +33,11 @@ class Past(NamedTuple):
     """How many events have followed its last occurrence."""
     traces: Float[np.ndarray, "P 2*scales"]
     """At each of the `SCALES`, what is left of the first occurrence; and then what is left of all later ones."""
+
+    def holds(self, histories: Int[np.ndarray, "..."], values: Int[np.ndarray, "..."]) -> Bool[np.ndarray, "..."]:
+        """Whether each of these histories has had the value beside it."""
+        width = max(values.max(initial=0), self.values.max(initial=0)) + 1
+        return np.isin(histories * width + values, self.histories * width + self.values)
 
 
 class Column(NamedTuple):

@@ -24,8 +24,10 @@ _POWER_ITERATIONS = 3
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Relations:
-    """Neither part lists what a single user did: a pair needs `min_users` users, and a taste is an embedding."""
+    """No part lists what a single user did: a pair needs `min_users` users, and a taste is an embedding."""
 
+    num_users: Int[np.ndarray, " V"]
+    """How many users have had each value."""
     followers: sparse.csr_array
     """float [V, V]: how much the value of each column tends to come soon after that of each row."""
     tastes: Float[np.ndarray, "V K"]
@@ -40,28 +42,29 @@ class Relations:
         say = np.minimum(np.bincount(users)[users], _REACH) ** -0.5  # a long history says less of each pair
 
         shape = num_values, num_values
-        num_users = following = company = sparse.csr_array(shape, dtype=np.float32)
+        sharers = following = company = sparse.csr_array(shape, dtype=np.float32)
         for lag in range(1, _REACH + 1):
             earlier = np.flatnonzero(users[lag:] == users[:-lag])
             pairs = values[earlier], values[earlier + lag]
             counts = sparse.csr_array((np.ones(len(earlier), np.float32), pairs), shape)
-            num_users = num_users + counts
+            sharers = sharers + counts
             following = following + counts * _FOLLOWING_FADE ** (lag - 1)
             company = company + sparse.csr_array((say[earlier] * _COMPANY_FADE**lag, pairs), shape, np.float32)
 
-        shared = following.multiply(num_users + num_users.T >= min_users)
-        followers = _normalised(shared, np.bincount(values, minlength=num_values) + 0.5)
-        return cls(_strongest(followers), _tastes(company + company.T))
+        num_users = np.bincount(values, minlength=num_values)
+        followers = _normalised(following.multiply(sharers + sharers.T >= min_users), num_users + 0.5)
+        return cls(num_users, _strongest(followers), _tastes(company + company.T))
 
     def to_arrays(self) -> dict[str, np.ndarray]:
         followers = self.followers.tocoo()
         pairs = np.stack(followers.coords).astype(np.int32)
-        return {"pairs": pairs, "strengths": followers.data, "tastes": self.tastes}
+        return {"users": self.num_users, "pairs": pairs, "strengths": followers.data, "tastes": self.tastes}
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Self:
-        tastes = arrays["tastes"]
-        return cls(sparse.csr_array((arrays["strengths"], tuple(arrays["pairs"])), (len(tastes), len(tastes))), tastes)
+        shape = len(arrays["users"]), len(arrays["users"])
+        followers = sparse.csr_array((arrays["strengths"], tuple(arrays["pairs"])), shape)
+        return cls(arrays["users"], followers, arrays["tastes"])
 
 
 def _normalised(pairs: sparse.csr_array, totals: Float[np.ndarray, " V"]) -> sparse.csr_array:

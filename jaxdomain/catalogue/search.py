@@ -37,6 +37,11 @@ class Found(NamedTuple):
         """False where a value that was left out fills a place for want of others."""
         return self.logits > EXCLUDED / 2
 
+    @property
+    def log_shares(self) -> Float[np.ndarray, "B K"]:
+        """The logarithm of each real value's share of the total, and 0 for the others."""
+        return np.where(self.is_real, self.logits - self.log_total[:, None], 0)
+
     def best(self, top: int) -> "Found":
         """So many of each query's values, in order."""
         order = np.lexsort((self.values, -self.logits))[:, :top]

@@ -13,6 +13,7 @@ import safetensors.numpy
 from jaxtyping import Float, Int
 
 from jaxdomain.batch import PAD
+from jaxdomain.catalogue.blend import Blend
 from jaxdomain.catalogue.habits import Column, fit_habits
 from jaxdomain.catalogue.relations import Relations
 from jaxdomain.config.anchoring import Anchoring
@@ -44,18 +45,20 @@ class Stock:
     """For each, an event with the value and with its attributes. The other slots are padding."""
     habits: Float[np.ndarray, " 2*scales"] | None = None
     relations: Relations | None = None
-    """Only the field of `Anchoring.item_part` has them."""
-    blend: Float[np.ndarray, " clues"] | None = None
-    """The weight of each of the `Clues`, once they have been fitted to a trained model."""
+    """At most one field of a model has them."""
+    blend: Blend | None = None
+    """It is fitted to the trained model, for a field that has relations."""
 
     def to_arrays(self) -> dict[str, np.ndarray]:
         arrays = {name: x for name, x in vars(self).items() if isinstance(x, np.ndarray)}
-        return arrays | (self.relations.to_arrays() if self.relations else {})
+        arrays |= self.relations.to_arrays() if self.relations else {}
+        return arrays | (self.blend._asdict() if self.blend else {})
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Self:
-        relations = Relations.from_arrays(arrays) if "tastes" in arrays else None
-        return cls(arrays["counts"], arrays.get("events"), arrays.get("habits"), relations, arrays.get("blend"))
+        relations = Relations.from_arrays(arrays) if "users" in arrays else None
+        blend = Blend(arrays["new"], arrays["repeats"]) if "new" in arrays else None
+        return cls(arrays["counts"], arrays.get("events"), arrays.get("habits"), relations, blend)
 
     @property
     def popularity(self) -> Float[np.ndarray, " V"]:
@@ -67,9 +70,16 @@ class Catalogue(dict[int, Stock]):
     """The `Stock` of each category field, by the number of its part."""
 
     @classmethod
-    def fit(cls, samples: Iterable[Sample], tokenizer: DomainTokenizer, anchoring: Anchoring, min_users: int) -> Self:
-        """Counts the samples, which are of different users. Habits and relations are fitted on the first."""
-        tallies = [_Tally(tokenizer, anchoring, part, min_users) for part in anchoring.categories]
+    def fit(
+        cls,
+        samples: Iterable[Sample],
+        tokenizer: DomainTokenizer,
+        anchoring: Anchoring,
+        min_users: int,
+        related: int | None = None,
+    ) -> Self:
+        """Counts samples of different users. Habits, and the relations of the part `related`, come from the first."""
+        tallies = [_Tally(tokenizer, anchoring, part, min_users, part == related) for part in anchoring.categories]
         for sample in samples:
             for tally in tallies:
                 tally.add(sample)
@@ -91,10 +101,13 @@ class Catalogue(dict[int, Stock]):
 class _Tally:
     """One field's counts so far."""
 
-    def __init__(self, tokenizer: DomainTokenizer, anchoring: Anchoring, part: int, min_users: int) -> None:
+    def __init__(
+        self, tokenizer: DomainTokenizer, anchoring: Anchoring, part: int, min_users: int, relates: bool
+    ) -> None:
         self.anchoring = anchoring
         self.part = part
         self.min_users = min_users
+        self.relates = relates
         self.is_large = part not in anchoring.small_parts
         self.ids = tokenizer.value_ids(anchoring.parts[part].field)
         self.value_of_id = np.full(tokenizer.vocab_size, -1)
@@ -114,7 +127,7 @@ class _Tally:
             return
         if self.habits is None:
             self.habits = fit_habits(Column.of(values, histories.times), histories.offsets, trained)
-        if self.relations is None and self.part == self.anchoring.item_part:
+        if self.relates and self.relations is None:
             users = np.repeat(np.arange(len(sample.trained)), sample.trained)
             self.relations = Relations.fit(users, values[trained], len(self.ids), self.min_users)
         self._add_companions(sample, values)

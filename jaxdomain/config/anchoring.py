@@ -167,6 +167,10 @@ class Anchoring(Record):
     """The part of a large catalogue whose items users seldom repeat, if the model was shaped for such a log."""
     input_scale: PositiveFloat = 1.0
     """The factor of an event's embeddings as an input. A larger one keeps more of them in the layers' output."""
+    content_norm: PositiveFloat | None = None
+    """The length that an event's content is scaled to before a query meets it, so that no item can outgrow others."""
+    reads_calendar: bool = True
+    """Whether the model is told the calendar parts of each event, and not only its gap."""
     num_others: PositiveInt = NUM_OTHERS
     """How many events are drawn for each row, for `next_event` to rank the true ones against."""
     hidden_time: NonNegativeFloat = 0.0
@@ -231,8 +235,8 @@ class Anchoring(Record):
 
     @property
     def time_parts(self) -> range:
-        """The parts of the gap and the calendar."""
-        return range(self.num_time_parts)
+        """The parts from which the model reads the time: the gap, and perhaps the calendar."""
+        return range(self.num_time_parts if self.reads_calendar else GAP_PART + 1)
 
     @property
     def field_parts(self) -> range:
@@ -278,6 +282,12 @@ class Anchoring(Record):
     def repeated_slots(self) -> list[int]:
         """The slots that are compared with those of the `num_lags` events before."""
         return self.slots(self.categories) if self.num_lags else []
+
+    @property
+    def largest_category(self) -> int | None:
+        """The part of the category field with the most values, if it is too large for a softmax."""
+        large = [part for part in self.categories if not _is_small(self.parts[part])]
+        return max(large, key=lambda part: self.parts[part].size, default=None)
 
     @property
     def measures(self) -> list[Measure]:

@@ -8,6 +8,8 @@ Attention = Literal["auto", "xla", "blocks", "splash", "cudnn"]
 
 ROPE_THETA = 10_000.0
 NORM_EPSILON = 1e-6
+CONTENT_EPSILON = 1e-8
+"""It is added to the squared length of an event's content, which is 0 for padding."""
 GATE_SPEED = 5.0
 """A gate of the head is the exponential of this times its weight, so that it learns faster than other weights."""
 EXPERTS = ("features", "joint", "linear")

@@ -101,7 +101,9 @@ _FINETUNE: dict[Preset, StageRecipe] = {
 }
 _HEAD = dict(optimizer="muon", lr_scheduler_type="linear")
 _ANCHORING = dict(num_lags=3, base_losses="auto")
-_DISCOVERY_ANCHORING = dict(input_scale=8.0, num_others=512, hidden_time=0.5, num_lags=0, base_losses=())
+_DISCOVERY_ANCHORING = dict(
+    input_scale=8.0, content_norm=1.5, reads_calendar=False, num_others=512, hidden_time=0.9, num_lags=0, base_losses=()
+)
 
 
 class Discovery(Record):
@@ -114,6 +116,8 @@ class Discovery(Record):
     dropouts: tuple[float, float] = (0.5, 0.2)
     events_per_item: tuple[float, float] = (30, 200)
     """The dropout is the first of those up to so many events for each item, and falls to the second by so many."""
+    held_out_users: int = 600
+    """No more are held out unless `eval_share` is set, since every user's events teach something of their items."""
     # The held-out loss turns up long before the ranking stops gaining, so the last weights are kept.
     stage: StageRecipe = StageRecipe(
         values=dict(
@@ -122,7 +126,7 @@ class Discovery(Record):
             learning_rate=4e-3,
             eval_steps=200,
             num_epochs=20,
-            weight_decay=0.1,
+            weight_decay=0.25,
             keep_best=False,
             objectives={"forecast": 0.25},
         ),

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxdomain.batch import Anchors, Events
 from jaxdomain.config.anchoring import GAP_PART, Anchoring
-from jaxdomain.config.presets import NORM_EPSILON
+from jaxdomain.config.presets import CONTENT_EPSILON, NORM_EPSILON
 from jaxdomain.models.events import Encoded, EventVector, Measures, Totals, gather, measure, repeats
 from jaxdomain.models.expectation import Expectation, NextEvent, field_losses
 from jaxdomain.models.readout import Readout
@@ -57,6 +57,7 @@ class AnchoredTransformer(Transformer):
             x, held = self.pool_visits(x, held, events)
 
         hidden = self.stack(x, events.segment_ids, events.positions, train).astype(jnp.float32)
+        content *= self.content_scale(content)
         return Encoded(events=events, content=content, vectors=vectors, hidden=hidden, **held._asdict())
 
     def pool_visits(self, x: Float[Array, "B N D"], held: Held, events: Events) -> tuple[Float[Array, "B T D"], Held]:
@@ -129,6 +130,13 @@ class AnchoredTransformer(Transformer):
         """The `Expectation.query` for the event that follows each anchor, whose time is not known."""
         hidden = gather(self.encode(events).hidden, gather(events.places, anchors.newest))
         return self.expect(hidden, when=jnp.zeros_like(hidden)).query
+
+    def content_scale(self, content: Float[Array, "B N D"]) -> Float[Array, "B N 1"] | float:
+        """The factor that brings each event's content to the `Anchoring.content_norm`, if there is one."""
+        if self.anchoring.content_norm is None:
+            return 1.0
+        squares = jnp.sum(content**2, axis=-1, keepdims=True)
+        return self.anchoring.content_norm * jax.lax.rsqrt(squares + CONTENT_EPSILON)
 
     def embed_parts(self, input_ids: Int[Array, "B N S"], parts: Sequence[int]) -> Float[Array, "B N D"]:
         """Adds up the embeddings of these parts of each event."""

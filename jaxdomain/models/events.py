@@ -37,7 +37,7 @@ class Encoded(NamedTuple):
 
     events: Events
     content: Float[Array, "B N D"]
-    """The sum of the embeddings of each event's fields."""
+    """The sum of the embeddings of each event's fields, as a query meets it."""
     vectors: Float[Array, "B N D"]
     """Each event's vector, made of its fields, values and time."""
     firsts: Int[Array, "B T"]

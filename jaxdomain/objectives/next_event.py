@@ -62,6 +62,7 @@ class NextEventObjective(Objective):
         losses, logged = self.small_part_losses(encoded, expected, has_past)
         if self.anchoring.has_large_parts:
             others = model.embed_parts(targets, self.anchoring.embedded_parts)
+            others *= model.content_scale(others)
             # Pushing down an item that the user has had would push down all that are like it.
             is_had = None if self.anchoring.item_part is None else already_had(self.anchoring, events, targets)
             ranking, ranking_logged = ranking_losses(encoded, expected.query, others, has_past, is_had)
@@ -121,8 +122,9 @@ class NextEventObjective(Objective):
         whole = by_part.sum(axis=-1)
 
         if anchoring.has_large_parts:
+            query = expected.query * model.content_scale(model.embed_parts(ids, anchoring.embedded_parts))
             for part in anchoring.embedded_parts:
-                term = -jnp.sum(expected.query * model.embed_parts(ids, [part]), axis=-1)
+                term = -jnp.sum(query * model.embed_parts(ids, [part]), axis=-1)
                 whole += term
                 if part not in anchoring.small_parts:
                     by_part = by_part.at[..., part].set(term)

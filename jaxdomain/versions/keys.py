@@ -41,7 +41,9 @@ ADDED: dict[str, dict[str, Any]] = {
     "TokenizerConfig": dict(values=False),
     "ModelConfig": dict(visit=None, readout="last", embedding_dropout=0.0),
     "DomainTransformerConfig": dict(embedding_dropout=0.0),
-    "Anchoring": dict(num_others=128, hidden_time=0.0, num_lags=0, base_losses=()),
+    "Anchoring": dict(
+        content_norm=None, reads_calendar=True, num_others=128, hidden_time=0.0, num_lags=0, base_losses=()
+    ),
     "PretrainConfig": dict(keep_best=False),
     "Recipe": dict(discovery=None, head_values={}, anchoring=dict(num_lags=0, base_losses=())),
     "TrainConfig": dict(step_bounds=None, optimizer="adamw"),

@@ -29,11 +29,9 @@ def shaped_for_discovery(shape: DomainTransformerConfig, corpus: Corpus, recipe:
 
 def _item_part(anchoring: Anchoring, corpus: Corpus, max_repeats: float) -> int | None:
     """The part of the largest category field, if it is too large for a softmax and users seldom repeat its values."""
-    histories = corpus.histories
-    large = [part for part in anchoring.categories if part not in anchoring.small_parts]
-    if not large:
+    histories, part = corpus.histories, anchoring.largest_category
+    if part is None:
         return None
-    part = max(large, key=lambda each: anchoring.parts[each].size)
     ids = histories.tokens[histories.ends - 1, anchoring.slot(part)]
     users = np.repeat(np.arange(histories.num_users), np.diff(histories.offsets))
     pairs = (users * corpus.tokenizer.vocab_size + ids)[ids >= anchoring.parts[part].start + FIRST_VALUE]

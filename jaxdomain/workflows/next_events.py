@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 import polars as pl
 
-from jaxdomain.catalogue.blend import fit_blend
+from jaxdomain.catalogue.blend import Blend, Cases, fit_weights
 from jaxdomain.catalogue.habits import Column, in_blocks
 from jaxdomain.catalogue.stock import Catalogue
 from jaxdomain.data import PackedDataset
@@ -22,40 +22,48 @@ from jaxdomain.tables import EventLog
 from jaxdomain.training.hosts import on_first_host
 
 _MAX_CUTOFFS = 4000
-_MAX_BLEND_CUTOFFS = 10_000
+_MAX_BLEND_CUTOFFS = 8000
 _MAX_FIELDS = 3
 _PAIR = ["example", "value"]
 
 
 def with_blend(saved: SavedModel, held_out: PackedDataset) -> SavedModel:
     """The model with a blend that is fitted on these users' events, if it has relations to blend."""
-    part = saved.config.transformer.kind.item_part
-    if part is None or saved.catalogue is None or not held_out.num_events:
+    catalogue = saved.catalogue or Catalogue()
+    part = next((part for part, stock in catalogue.items() if stock.relations is not None), None)
+    if part is None or not held_out.num_events:
         return saved
     log, holdout = held_out.corpus.log, held_out.corpus.holdout
     log = log.with_shards(map(holdout.apply, log.shards())).only(held_out.users)
-    blend = on_first_host(lambda: _fit_blend(saved, log, saved.tokenizer.parts[part].field))
-    if not blend:
+    fitted = on_first_host(lambda: _fit_blend(saved, log, saved.tokenizer.parts[part].field))
+    if not fitted:
         return saved
-    stock = dataclasses.replace(saved.catalogue[part], blend=np.array(blend))
-    return dataclasses.replace(saved, catalogue=Catalogue(saved.catalogue | {part: stock}))
+    stock = dataclasses.replace(catalogue[part], blend=Blend(*map(np.array, fitted)))
+    return dataclasses.replace(saved, catalogue=Catalogue(catalogue | {part: stock}))
 
 
-def _fit_blend(saved: SavedModel, log: EventLog, field: str) -> list[float]:
-    """The weights, or none if no user has a second visit."""
-    examples = _starts_of_visits(log, saved.config.transformer.kind.visit_length or 1, _MAX_BLEND_CUTOFFS)
+def _fit_blend(saved: SavedModel, log: EventLog, field: str) -> list[list[float]]:
+    """The parts of a `Blend`, or none if no user has had a value and come back."""
+    visit = saved.config.transformer.kind.visit_length or 1
+    examples = _starts_of_visits(log, visit, _MAX_BLEND_CUTOFFS)
     if examples is None:
         return []
     (shard,) = log.shards()
     _, column = numbered_values(saved, shard, field)
-    _, next_events = shard.locate(examples.users, examples.cutoffs)
-    truths = column.values[next_events]
+    _, starts = shard.locate(examples.users, examples.cutoffs)
+    _, stops = shard.locate(examples.users, examples.cutoffs + visit)
+    # Every user gets one list, so the most active must not decide for all.
+    weights = np.bincount(examples.users)[examples.users] ** -0.5
+    weights /= weights.mean()
 
     predictor = Predictor(saved, JaxBackend.of(saved))
     ranker = ranker_of(predictor, field)
-    blocks = with_histories(predictor, log, examples, field, ranker.layer.block_size)
-    clues, places = zip(*(ranker.cases(queries, past, truths[own]) for own, queries, past in blocks), strict=True)
-    return fit_blend(np.concatenate(clues), np.concatenate(places)).tolist()
+    cases = [
+        ranker.cases(queries, past, future=column.past(starts[own], stops[own]), weights=weights[own])
+        for own, queries, past in with_histories(predictor, log, examples, field, ranker.layer.block_size)
+        if len(past.values)
+    ]
+    return [fit_weights(Cases.join(of_a_kind)).tolist() for of_a_kind in zip(*cases, strict=True)]
 
 
 def rank_next_events(predictor: Predictor, log: EventLog) -> dict[str, pl.DataFrame]:

@@ -86,6 +86,8 @@ class Pretraining(Stage):
         self.shape = model.config
         self.flops_per_row = self.shape.flops_per_position * self.shape.context
         if sizing.discovery and self.shape.kind.item_part is not None:
+            share = sizing.discovery.held_out_users / len(first.users)
+            config = config.with_defaults(eval_share=min(config.eval_share, share))
             sizing = sizing.for_discovery()
         with_values = sizing.pretraining(config, num_rows=1)  # the rows decide only the length
         self._lesson = lesson_for(model, first.corpus.tokenizer, with_values, objectives)
@@ -191,7 +193,9 @@ class Pretraining(Stage):
             return None
         first = self.datasets.first
         samples = self.datasets.map(lambda each: _sample(each, each.users), first=_sample(first, self._trained_users))
-        return Catalogue.fit(samples, first.corpus.tokenizer, self.shape.default_kind, self.min_users)
+        anchoring = self.shape.default_kind
+        related = anchoring.largest_category if self.data.holdout.examples is None else None  # with labels, few rank
+        return Catalogue.fit(samples, first.corpus.tokenizer, anchoring, self.min_users, related)
 
 
 def _sample(dataset: PackedDataset, trained_users: np.ndarray) -> Sample:

@@ -5,7 +5,8 @@ import dataclasses
 import numpy as np
 import pytest
 
-from jaxdomain.catalogue.blend import POOL, Clues, fit_blend
+from jaxdomain.catalogue.blend import POOL, Blend, Cases, fit_weights
+from jaxdomain.catalogue.clues import Clues
 from jaxdomain.catalogue.habits import SCALES, Column
 from jaxdomain.catalogue.ranker import Ranker
 from jaxdomain.catalogue.relations import Relations
@@ -33,13 +34,15 @@ def stock_of(histories):
 
 @pytest.fixture(scope="module")
 def ranker():
-    """Its model knows nothing, and in its log each value is followed by the next."""
+    """Its model knows nothing, and in its log each value is followed by the next. Users return to their oldest."""
     rng = np.random.default_rng(0)
     stock = stock_of([(start + np.arange(5)) % VALUES for start in range(VALUES)])
     layer = OutputLayer(0.1 * rng.normal(size=(VALUES, 4)), np.zeros(VALUES))
     plain = Ranker(stock, layer, search_on_host(layer))
     lasts = np.arange(100)
-    blend = fit_blend(*plain.cases(rng.normal(size=(100, 4)), past_of(lasts[:, None]), lasts + 1))
+    past = past_of(np.column_stack([lasts + 130, lasts + 70, lasts + 70, lasts]))
+    future = past_of(np.column_stack([lasts + 130, lasts + 1]))
+    blend = Blend(*map(fit_weights, plain.cases(rng.normal(size=(100, 4)), past, future, np.ones(100))))
     stored = Catalogue({0: dataclasses.replace(stock, blend=blend)}).to_bytes()
     return dataclasses.replace(plain, stock=Catalogue.from_bytes(stored)[0])
 
@@ -61,8 +64,8 @@ def test_values_of_the_same_users_have_like_tastes():
 
 def test_clues_tell_what_follows_what_leads_and_what_shares_an_attribute():
     found = Found(np.array([[50, 30, 13, 99]]), np.zeros((1, 4)), np.zeros(1))
-    (clues,) = Clues(stock_of([[30, 12, 50]] * 3)).of(past_of([[50, 12]]), found)
-    follows, leads, _, attributes = clues[:, 2:6].T  # those of the newest value alone
+    (clues,) = Clues(stock_of([[30, 12, 50]] * 3)).of_new(past_of([[50, 12]]), found)
+    follows, leads, _, attributes = clues[:, 3:7].T  # those of the newest value alone
     assert (follows > 0).tolist() == [True, False, False, False]
     assert (leads > 0).tolist() == [False, True, False, False]
     assert attributes == pytest.approx([0, 0, 1, 0])
@@ -71,16 +74,26 @@ def test_clues_tell_what_follows_what_leads_and_what_shares_an_attribute():
 def test_the_fit_finds_planted_weights():
     rng = np.random.default_rng(0)
     clues, weights = rng.normal(size=(4000, 10, 3)), np.array([0.5, -1, 0])
-    truths = np.argmax(clues @ weights + rng.gumbel(size=(4000, 10)), axis=1)
-    np.testing.assert_allclose(fit_blend(clues, truths), weights, atol=0.06)
-    assert fit_blend(clues[:0], truths[:0]).tolist() == [1, 0, 0]
+    is_real = np.tile(np.arange(10) < 8, (4000, 1))
+    truths = np.argmax((clues @ weights + rng.gumbel(size=(4000, 10)))[:, :8], axis=1)
+    cases = Cases(clues, is_real, truths=np.arange(10) == truths[:, None])
+    np.testing.assert_allclose(fit_weights(cases), weights, atol=0.06)
+    assert fit_weights(Cases(*(each[:0] for each in cases))).tolist() == [1, 0, 0]
 
 
 def test_the_blend_finds_the_next_value_wherever_the_model_lets_it_into_the_pool(ranker):
     lasts = np.arange(120, 220)
     queries, past = np.random.default_rng(1).normal(size=(100, 4)), past_of(lasts[:, None])
-    _, in_pool = ranker.cases(queries, past, lasts + 1)
-    assert np.sum(ranker.rank(queries, past, 1, only_new=True).values == lasts + 1) == len(in_pool) > 70
+    in_pool, _ = ranker.cases(queries, past, future=past_of(lasts[:, None] + 1), weights=np.ones(100))
+    assert np.sum(ranker.rank(queries, past, 1, only_new=True).values == lasts + 1) == len(in_pool.clues) > 70
+
+
+def test_the_blend_finds_which_value_comes_again(ranker):
+    queries, past = np.zeros((1, 4)), past_of([[5, 200, 200, 90]])
+    unblended = dataclasses.replace(ranker, stock=dataclasses.replace(ranker.stock, blend=None))
+    for each, expected in ((unblended, 200), (ranker, 5)):
+        values = each.rank(queries, past, 999, only_new=False).values
+        assert values[np.isin(values, past.values)][0] == expected
 
 
 def test_blended_chances_add_up_to_one_and_the_best_are_the_first_of_all(ranker):

@@ -26,7 +26,7 @@ def stage_for(folder, items, length=10, per_day=1, **sections):
 
 def test_a_large_catalogue_without_repeats_is_regularised(tmp_path):
     stage = stage_for(tmp_path, ITEMS)
-    assert (stage.shape.input_dropout, stage.config.weight_decay, stage.config.keep_best) == (0.5, 0.1, False)
+    assert (stage.shape.input_dropout, stage.config.weight_decay, stage.config.keep_best) == (0.5, 0.25, False)
     assert len(stage.rows[0].targets["next_event"]) == 512
 
 
@@ -45,7 +45,7 @@ def test_keys_that_were_set_stay(tmp_path, dropout):
 @pytest.mark.parametrize("items", [np.repeat(ITEMS, 2), ITEMS % 500], ids=["repeats", "few items"])
 def test_other_logs_are_trained_as_usual(tmp_path, items):
     stage = stage_for(tmp_path, items)
-    assert (stage.shape.anchoring.item_part, stage.shape.dropout, stage.config.weight_decay) == (None, 0, 0.01)
+    assert (stage.shape.anchoring.item_part, stage.shape.dropout, stage.shape.anchoring.content_norm) == (None, 0, None)
     assert stage.config.keep_best and stage.config.early_stopping_patience is not None
 
 

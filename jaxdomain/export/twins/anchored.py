@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 from jaxdomain.batch import FIRST_VALUE, Anchors, Events
 from jaxdomain.config.anchoring import GAP_PART, Anchoring
-from jaxdomain.config.presets import LEFT_OUT, NORM_EPSILON, SELF_NORMALISING
+from jaxdomain.config.presets import CONTENT_EPSILON, LEFT_OUT, NORM_EPSILON, SELF_NORMALISING
 from jaxdomain.errors import InputError
 from jaxdomain.export.twins.events import Encoded, EventVector, Measures, Measuring, PartsEmbedding, Totals
 from jaxdomain.export.twins.expectation import Judged, NextEvent
@@ -84,7 +84,7 @@ class AnchoredEncoder(Encoder):
             x, held = self.pool_visits(x, held, events)
 
         hidden = run_layers(stock, x, events.positions)
-        return Encoded(events, content, vectors, hidden, *held)
+        return Encoded(events, content * self.content_scale(content), vectors, hidden, *held)
 
     def pool_visits(self, x: Float[Tensor, "B N D"], held: Held, events: Events) -> tuple[Float[Tensor, "B T D"], Held]:
         """Averages the vectors of each visit's events, and adds up what they hold."""
@@ -137,6 +137,12 @@ class AnchoredEncoder(Encoder):
         before = gather(encoded.hidden, (places - 1).clamp(min=0))
         return self.next_event(before, gather(encoded.when, places), stock.get_input_embeddings().weight, input_ids)
 
+    def content_scale(self, content: Float[Tensor, "... D"]) -> Float[Tensor, "... 1"] | float:
+        """The factor that brings each event's content to the `Anchoring.content_norm`, if there is one."""
+        if self.anchoring.content_norm is None:
+            return 1.0
+        return self.anchoring.content_norm * (content.square().sum(dim=-1, keepdim=True) + CONTENT_EPSILON).rsqrt()
+
     def query_at(self, encoded: Encoded, anchors: Anchors) -> Float[Tensor, "B E D"]:
         """The query for the event that follows each anchor, whose time is not known."""
         hidden = gather(encoded.hidden, gather(encoded.events.places, anchors.newest))
@@ -170,7 +176,7 @@ class AnchoredEncoder(Encoder):
             assert others is not None
             has_past = _has_past(events)
             others_content = self.content(stock.get_input_embeddings().weight, others)
-            scores = query @ others_content.mT
+            scores = query @ (others_content * self.content_scale(others_content)).mT
             if self.anchoring.item_part is not None:
                 scores = scores.masked_fill(_already_had(self.anchoring, events, others), LEFT_OUT)
             others_scores = scores.logsumexp(dim=-1)

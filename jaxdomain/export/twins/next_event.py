@@ -39,8 +39,10 @@ class NextEventObjective(nn.Module):
         nothing = by_part[GAP_PART] = torch.zeros_like(by_part[GAP_PART])
         whole = sum(by_part.values(), nothing)
 
+        table = stock.get_input_embeddings().weight
+        query = query * model.content_scale(model.content(table, ids))
         for part, embed in self.ranked.items():
-            term = -(query * embed(stock.get_input_embeddings().weight, ids)).sum(dim=-1)
+            term = -(query * embed(table, ids)).sum(dim=-1)
             whole = whole + term
             by_part.setdefault(int(part), term)
         columns = [by_part.get(part, nothing) for part in range(self.num_parts)]
