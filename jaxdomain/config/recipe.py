@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import pydantic
 
+from jaxdomain.config.anchoring import Anchoring
 from jaxdomain.config.presets import SHAPES, Preset
 from jaxdomain.config.training import TrainConfig
 from jaxdomain.record import Record
@@ -75,7 +76,7 @@ _PRETRAIN: dict[Preset, StageRecipe] = {
             lr_scheduler_type="linear",
             eval_steps=200,
             weight_decay=0.1,
-            num_epochs=7,
+            num_epochs=6,
         ),
         length=Length(max_steps=1000, min_steps=150, evaluations=4, patience=2),
     ),
@@ -100,7 +101,7 @@ _FINETUNE: dict[Preset, StageRecipe] = {
     **_LARGE,
 }
 _HEAD = dict(optimizer="muon", lr_scheduler_type="linear")
-_ANCHORING = dict(num_lags=3, base_losses="auto")
+_ANCHORING = Anchoring().model_dump(include={"num_lags", "base_losses"})
 _DISCOVERY_ANCHORING = dict(
     input_scale=8.0, content_norm=1.5, reads_calendar=False, num_others=512, hidden_time=0.9, num_lags=0, base_losses=()
 )

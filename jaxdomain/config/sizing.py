@@ -9,6 +9,8 @@ from jaxdomain.config.presets import Preset
 from jaxdomain.config.recipe import DEFAULT_RECIPE, Config, Discovery, Recipe
 from jaxdomain.config.stages import SIDE_EFFECTS, FinetuneConfig, PretrainConfig
 
+_GENTLER = 3  # the full rate would undo what the weights of a continued run know
+
 
 @dataclasses.dataclass(frozen=True)
 class Sizing:
@@ -39,6 +41,8 @@ class Sizing:
         if self.preset is None:
             return config
         sized = config.sized(self.preset, num_rows, recipe=self.recipe, row_cost=row_cost)
+        if self.share < 1 and sized.optimizer == "muon" and "learning_rate" not in config.model_fields_set:
+            sized = sized.replace(learning_rate=sized.learning_rate / _GENTLER)
         return self._shortened(sized, config, num_rows)
 
     def finetuning(
@@ -63,9 +67,10 @@ class Sizing:
             steps = math.ceil(self.share * recipe.steps_of_head(num_examples))
         rate = config.head_first_learning_rate
         if self.share < 1 and "head_first_learning_rate" not in config.model_fields_set:
-            rate /= 3  # the full rate would undo what a continued head knows
+            rate /= _GENTLER
         usual: dict[str, Any] = {
-            **recipe.head_values,
+            **(recipe.head_values if self.preset else {}),
+            **config.model_dump(include={"optimizer"}, exclude_unset=True),
             "per_device_batch_size": max(recipe.batch_size // num_devices, 1),
             "eval_steps": max(steps // recipe.head_evaluations, 1),
             "weight_decay": recipe.decay_of_head(num_examples),

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import optax
 from flax.training.train_state import TrainState
 from jaxtyping import PyTree
@@ -60,6 +61,15 @@ class Learner:
         """Returns the pure function from `start` to the first state of a run of this length."""
         tx = self.own_optimizer or make_optimizer(self.config, num_steps, self.adaptation.learning_rates)
         if self.goes_on:
+            _check_fits(tx, self.start)
             return lambda state: state.replace(apply_fn=self.apply_fn, tx=tx)
         kind = ScaledTrainState if self.config.precision == "fp16" else TrainState
         return lambda params: kind.create(apply_fn=self.apply_fn, params=params, tx=tx)
+
+
+def _check_fits(tx: optax.GradientTransformation, state: TrainState) -> None:
+    if jax.tree.structure(jax.eval_shape(tx.init, state.params)) != jax.tree.structure(state.opt_state):
+        raise InputError(
+            "The state is of another optimizer than this run's. Set `optimizer` as it was, "
+            "or start from the state's `params`."
+        )

@@ -14,9 +14,9 @@ def steps_of(config, num_rows, num_devices=1):
 
 @pytest.mark.parametrize(
     ("num_rows", "row_cost", "num_devices", "steps"),
-    [(160, 1, 1, 150), (1280, 1, 1, 560), (7000, 2.5, 1, 400), (5120, 1, 8, 280), (64_000, 1, 8, 1000)],
+    [(160, 1, 1, 150), (1280, 1, 1, 480), (7000, 2.5, 1, 400), (5120, 1, 8, 240), (64_000, 1, 8, 1000)],
 )
-def test_pretraining_takes_seven_epochs_within_its_bounds_on_any_devices(num_rows, row_cost, num_devices, steps):
+def test_pretraining_takes_six_epochs_within_its_bounds_on_any_devices(num_rows, row_cost, num_devices, steps):
     config = TINY.pretraining(jd.PretrainConfig(), num_rows, row_cost)
     assert steps_of(config, num_rows, num_devices) == steps
 
@@ -56,6 +56,12 @@ def test_the_heads_first_steps_take_only_the_seed_and_the_side_effects_of_the_jo
     assert (head.seed, head.save_steps) == (3, 9)
     assert (head.max_steps, head.per_device_batch_size, head.learning_rate) == (500, 32, 1e-2)
     assert (head.lr_scheduler_type, head.resume_from_checkpoint) == ("linear", None)
+
+
+def test_an_optimizer_that_was_set_holds_for_the_heads_steps_too():
+    assert TINY.head_alone(jd.FinetuneConfig(), 1000, 1).optimizer == "muon"
+    assert TINY.head_alone(jd.FinetuneConfig(optimizer="adamw"), 1000, 1).optimizer == "adamw"
+    assert Sizing().head_alone(jd.FinetuneConfig(mode="frozen"), 1000, 1).optimizer == "adamw"
 
 
 def test_bounds_on_steps_must_be_in_order():
