@@ -79,7 +79,8 @@ def test_held_out_users_add_no_relations(tmp_path):
 def test_pytorch_goes_on_with_the_same_recipe(untrained, cli, tmp_path):
     torch = pytest.importorskip("torch")
     pytest.importorskip("transformers")
-    cli("export", untrained.folder / "model", "--output", tmp_path / "export")
+    pytest.importorskip("onnxscript")
+    cli("export", untrained.folder / "model", "--output", tmp_path / "export", "--onnx")  # which compares all answers
     scorer = jd.load(tmp_path / "export")
     rows = scorer.pretraining_dataset(untrained.log)
     batch = torch.utils.data.default_collate([rows[0], rows[1]])

@@ -141,7 +141,9 @@ class AnchoredEncoder(Encoder):
         """The factor that brings each event's content to the `Anchoring.content_norm`, if there is one."""
         if self.anchoring.content_norm is None:
             return 1.0
-        return self.anchoring.content_norm * (content.square().sum(dim=-1, keepdim=True) + CONTENT_EPSILON).rsqrt()
+        # A floor, and not a sum as in JAX: ONNX's optimizer takes so small a term for 0, and padding becomes NaN.
+        squares = content.square().sum(dim=-1, keepdim=True).clamp(min=CONTENT_EPSILON)
+        return self.anchoring.content_norm * squares.rsqrt()
 
     def query_at(self, encoded: Encoded, anchors: Anchors) -> Float[Tensor, "B E D"]:
         """The query for the event that follows each anchor, whose time is not known."""
