@@ -15,6 +15,7 @@ from jaxdomain.catalogue.search import EXCLUDED, Found
 
 POOL = 200
 """How many of the likeliest new values get a second look, and how many of the likeliest repeats."""
+_CASES_PER_WEIGHT = 10
 _PRIOR = 1.0
 """How strongly the weights are held to those that leave the logits as they are."""
 
@@ -54,11 +55,13 @@ def blended(pool: Found, clues: Float[np.ndarray, "B K C"], weights: Float[np.nd
 
 
 def fit_weights(cases: Cases) -> Float[np.ndarray, " C"]:
-    """The weights under which the true candidates are likeliest."""
+    """The weights under which the true candidates are likeliest. With too few cases, those that change nothing."""
     from scipy.optimize import minimize  # slow to import, and of no use in scoring
 
     clues = cases.clues.astype(np.float64)
     unchanged = np.eye(clues.shape[-1])[0]
+    if len(clues) < _CASES_PER_WEIGHT * len(unchanged):
+        return unchanged
     of_truths, num_truths = np.tensordot(cases.truths, clues, axes=2), cases.truths.sum(axis=1, keepdims=True)
 
     def loss_and_gradient(weights: np.ndarray) -> tuple[float, np.ndarray]:

@@ -12,7 +12,7 @@ import polars as pl
 from jaxtyping import Float, Int
 from scipy import sparse
 
-_MAX_EVENTS = 2_000_000
+_MAX_EVENTS = 1_000_000
 _REACH = 20
 """Two events of a user are related if they lie at most so many apart."""
 _FOLLOWING_FADE = 0.5
@@ -24,35 +24,30 @@ _POWER_ITERATIONS = 3
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Relations:
-    """No part lists what a single user did: a pair needs `min_users` users, and a taste is an embedding."""
+    """Followers and tastes are made only of pairs that `min_users` users share, so neither tells of one user."""
 
     num_users: Int[np.ndarray, " V"]
     """How many users have had each value."""
     followers: sparse.csr_array
     """float [V, V]: how much the value of each column tends to come soon after that of each row."""
     tastes: Float[np.ndarray, "V K"]
-    """Unit vectors, which are alike for values that the same users have."""
+    """Unit vectors, which are alike for values that the same users have. A value in no pair has zeros."""
 
     @classmethod
     def fit(cls, users: Int[np.ndarray, " N"], values: Int[np.ndarray, " N"], num_values: int, min_users: int) -> Self:
         """From events that lie user by user in order of time. A negative value stands for none."""
         events = pl.DataFrame({"user": users, "value": values}).filter(pl.col("value") >= 0).head(_MAX_EVENTS)
         events = events.unique(maintain_order=True, keep="first")  # so that a user counts once for a pair
-        users, values = events["user"].to_numpy(), events["value"].to_numpy()
+        users, values = events["user"].to_numpy(), events["value"].cast(pl.Int32).to_numpy()
         say = np.minimum(np.bincount(users)[users], _REACH) ** -0.5  # a long history says less of each pair
 
-        shape = num_values, num_values
-        sharers = following = company = sparse.csr_array(shape, dtype=np.float32)
-        for lag in range(1, _REACH + 1):
-            earlier = np.flatnonzero(users[lag:] == users[:-lag])
-            pairs = values[earlier], values[earlier + lag]
-            counts = sparse.csr_array((np.ones(len(earlier), np.float32), pairs), shape)
-            sharers = sharers + counts
-            following = following + counts * _FOLLOWING_FADE ** (lag - 1)
-            company = company + sparse.csr_array((say[earlier] * _COMPANY_FADE**lag, pairs), shape, np.float32)
+        earlier, lags = _shared_pairs(users, values, min_users)
+        pairs, shape = (values[earlier], values[earlier + lags]), (num_values, num_values)
+        following = sparse.csr_array((_FOLLOWING_FADE ** (lags - 1), pairs), shape, np.float32)
+        company = sparse.csr_array((say[earlier] * _COMPANY_FADE**lags, pairs), shape, np.float32)
 
         num_users = np.bincount(values, minlength=num_values)
-        followers = _normalised(following.multiply(sharers + sharers.T >= min_users), num_users + 0.5)
+        followers = _normalised(following, num_users + 0.5)
         return cls(num_users, _strongest(followers), _tastes(company + company.T))
 
     def to_arrays(self) -> dict[str, np.ndarray]:
@@ -65,6 +60,25 @@ class Relations:
         shape = len(arrays["users"]), len(arrays["users"])
         followers = sparse.csr_array((arrays["strengths"], tuple(arrays["pairs"])), shape)
         return cls(arrays["users"], followers, arrays["tastes"])
+
+
+def _shared_pairs(
+    users: Int[np.ndarray, " N"], values: Int[np.ndarray, " N"], min_users: int
+) -> tuple[Int[np.ndarray, " P"], Int[np.ndarray, " P"]]:
+    """Each two related events whose values enough users have in either order: the earlier one, and the lag."""
+
+    def at_lag(lag: int) -> tuple[np.ndarray, np.ndarray]:
+        earlier = np.flatnonzero(users[lag:] == users[:-lag])
+        low, high = np.sort([values[earlier], values[earlier + lag]], axis=0).astype(np.int64)
+        return earlier.astype(np.int32), low << 32 | high
+
+    lags = np.arange(1, _REACH + 1, dtype=np.int8)
+    keys = np.concatenate([at_lag(lag)[1] for lag in lags.tolist()])
+    keys.sort()
+    later_keys = keys[min_users - 1 :]
+    shared = pl.Series(later_keys[later_keys == keys[: len(later_keys)]]).unique().implode()
+    kept = [earlier[pl.Series(own).is_in(shared).to_numpy()] for earlier, own in map(at_lag, lags.tolist())]
+    return np.concatenate(kept), np.repeat(lags, [len(each) for each in kept])
 
 
 def _normalised(pairs: sparse.csr_array, totals: Float[np.ndarray, " V"]) -> sparse.csr_array:
@@ -85,7 +99,8 @@ def _strongest(pairs: sparse.csr_array) -> sparse.csr_array:
 def _tastes(company: sparse.csr_array) -> Float[np.ndarray, "V K"]:
     """Each value's row in the leading subspace of the graph, which is found as by Halko et al. (2011)."""
     num_values = company.shape[0]
-    graph = _normalised(company, company.sum(axis=1) + 1) + 0.1 * sparse.eye_array(num_values, dtype=np.float32)
+    totals = company.sum(axis=1)
+    graph = _normalised(company, totals + 1) + sparse.diags_array(np.float32(0.1) * (totals > 0))
     basis = np.random.default_rng(0).standard_normal((num_values, _TASTE_SIZE), np.float32)
     for _ in range(_POWER_ITERATIONS):
         basis = np.linalg.qr(graph @ (graph @ basis)).Q

@@ -24,11 +24,12 @@ from jaxdomain.training.hosts import on_first_host
 _MAX_CUTOFFS = 4000
 _MAX_BLEND_CUTOFFS = 8000
 _MAX_FIELDS = 3
+_FITTING_HALF, _JUDGING_HALF = slice(0, None, 2), slice(1, None, 2)  # of the held-out users
 _PAIR = ["example", "value"]
 
 
 def with_blend(saved: SavedModel, held_out: PackedDataset) -> SavedModel:
-    """The model with a blend that is fitted on these users' events, if it has relations to blend."""
+    """The model with a blend that is fitted on half of these users, if it has relations to blend."""
     catalogue = saved.catalogue or Catalogue()
     part = next((part for part, stock in catalogue.items() if stock.relations is not None), None)
     if part is None or not held_out.num_events:
@@ -45,7 +46,7 @@ def with_blend(saved: SavedModel, held_out: PackedDataset) -> SavedModel:
 def _fit_blend(saved: SavedModel, log: EventLog, field: str) -> list[list[float]]:
     """The parts of a `Blend`, or none if no user has had a value and come back."""
     visit = saved.config.transformer.kind.visit_length or 1
-    examples = _starts_of_visits(log, visit, _MAX_BLEND_CUTOFFS)
+    examples = _starts_of_visits(log, _FITTING_HALF, visit, _MAX_BLEND_CUTOFFS)
     if examples is None:
         return []
     (shard,) = log.shards()
@@ -72,18 +73,20 @@ def rank_next_events(predictor: Predictor, log: EventLog) -> dict[str, pl.DataFr
     sizes = {field: len(saved.tokenizer.value_ids(field)) for field in rankable_fields(saved)}
     fields = sorted((field for field in sizes if sizes[field] > TOP), key=sizes.__getitem__, reverse=True)
     visit = saved.config.transformer.kind.visit_length or 1
-    examples = _starts_of_visits(log, visit, _MAX_CUTOFFS)
+    has_blend = any(stock.blend for stock in (saved.catalogue or {}).values())
+    examples = _starts_of_visits(log, _JUDGING_HALF if has_blend else slice(None), visit, _MAX_CUTOFFS)
     if examples is None:
         return {}
     tables = {field: _ranks(predictor, log, examples, visit, field) for field in fields[:_MAX_FIELDS]}
     return {field: table for field, table in tables.items() if len(table)}
 
 
-def _starts_of_visits(log: EventLog, visit: int, most: int) -> Examples | None:
-    """Cutoffs at the start of some visits that are not their user's first. Ranking makes no use of a cutoff's time."""
+def _starts_of_visits(log: EventLog, users: slice, visit: int, most: int) -> Examples | None:
+    """Cutoffs at the start of some of these users' visits but the first. Ranking makes no use of a cutoff's time."""
     (shard,) = log.shards()
     visits = pl.DataFrame({"user": shard.owners, "cutoff": shard.times // visit * visit}).unique(maintain_order=True)
-    later = visits.filter(~pl.col("user").is_first_distinct())
+    is_wanted = pl.col("user").is_in(range(len(log.users))[users])
+    later = visits.filter(is_wanted & ~pl.col("user").is_first_distinct())
     if later.is_empty():
         return None
     later = later[np.random.default_rng(0).permutation(len(later))[:most]]

@@ -39,10 +39,10 @@ def ranker():
     stock = stock_of([(start + np.arange(5)) % VALUES for start in range(VALUES)])
     layer = OutputLayer(0.1 * rng.normal(size=(VALUES, 4)), np.zeros(VALUES))
     plain = Ranker(stock, layer, search_on_host(layer))
-    lasts = np.arange(100)
+    lasts = np.tile(np.arange(100), 4)
     past = past_of(np.column_stack([lasts + 130, lasts + 70, lasts + 70, lasts]))
     future = past_of(np.column_stack([lasts + 130, lasts + 1]))
-    blend = Blend(*map(fit_weights, plain.cases(rng.normal(size=(100, 4)), past, future, np.ones(100))))
+    blend = Blend(*map(fit_weights, plain.cases(rng.normal(size=(400, 4)), past, future, np.ones(400))))
     stored = Catalogue({0: dataclasses.replace(stock, blend=blend)}).to_bytes()
     return dataclasses.replace(plain, stock=Catalogue.from_bytes(stored)[0])
 
@@ -53,9 +53,18 @@ def test_a_pair_is_kept_only_if_enough_users_share_it():
     assert np.argwhere(relations_of(histories, min_users=2).followers.toarray()).tolist() == [[1, 2], [3, 4]]
 
 
+def test_what_too_few_users_had_together_leaves_no_trace():
+    shared = [[1, 2, 3]] * 3
+    one, other = (relations_of([*shared, *private]) for private in ([[1, 7], [3, 8]] * 2, [[1, 8], [3, 7]] * 2))
+    for name, array in one.to_arrays().items():
+        np.testing.assert_array_equal(array, other.to_arrays()[name])
+    assert np.flatnonzero(one.tastes.any(axis=1)).tolist() == [1, 2, 3]
+    assert not relations_of([[1], [2, 3]]).tastes.any()
+
+
 def test_values_of_the_same_users_have_like_tastes():
     rng = np.random.default_rng(0)
-    histories = [10 * group + rng.permutation(10)[:5] for group in range(200) for _ in range(10)]
+    histories = [10 * group + rng.permutation(10)[:5] for group in range(200) for _ in range(30)]
     tastes = relations_of(histories, num_values=2000).tastes.astype(float)
     likeness, groups = tastes @ tastes.T, np.arange(2000) // 10
     is_same = groups[:, None] == groups[None]
@@ -78,7 +87,7 @@ def test_the_fit_finds_planted_weights():
     truths = np.argmax((clues @ weights + rng.gumbel(size=(4000, 10)))[:, :8], axis=1)
     cases = Cases(clues, is_real, truths=np.arange(10) == truths[:, None])
     np.testing.assert_allclose(fit_weights(cases), weights, atol=0.06)
-    assert fit_weights(Cases(*(each[:0] for each in cases))).tolist() == [1, 0, 0]
+    assert fit_weights(Cases(*(each[:20] for each in cases))).tolist() == [1, 0, 0]
 
 
 def test_the_blend_finds_the_next_value_wherever_the_model_lets_it_into_the_pool(ranker):

@@ -147,7 +147,9 @@ def test_the_report_judges_the_ranking(folder):
     ranking = json.loads((folder / "run/metrics.json").read_text())["ranking"]
     assert [each["field"] for each in ranking["fields"]] == ["item", "aisle"]
     groups = ranking["fields"][0]["groups"]
-    assert groups["all"]["events"] == groups["new"]["events"] + groups["repeats"]["events"] == 30 * (DAYS - 1)
+    assert (
+        groups["all"]["events"] == groups["new"]["events"] + groups["repeats"]["events"] == 15 * (DAYS - 1)
+    )  # half of 30 users
     assert groups["new"]["model"]["hit_rate"] > 2 * groups["new"]["popular"]["hit_rate"]
     assert groups["repeats"]["frequent"]["hit_rate"] > 0.9 > 0.2 > groups["repeats"]["popular"]["hit_rate"]
     assert f"NDCG at 10 is {groups['all']['model']['ndcg']:.4f} against" in ranking["verdict"]

@@ -53,8 +53,8 @@ def test_other_logs_are_trained_as_usual(tmp_path, items):
 def untrained(tmp_path_factory):
     """A model with its first weights, on a log in which each item is followed by the next."""
     folder = tmp_path_factory.mktemp("discovery")
-    sections = dict(model=SHAPE | {"context": 24}, pretrain={"objectives": {"forecast": 0}, "eval_share": 0.2})
-    stage = stage_for(folder, np.tile(np.arange(1100), 8), **sections)
+    sections = dict(model=SHAPE | {"context": 24}, pretrain={"objectives": {"forecast": 0}, "eval_share": 0.4})
+    stage = stage_for(folder, np.tile(np.arange(1100), 16), **sections)
     stage.save(stage.params, folder / "model")
     return types.SimpleNamespace(stage=stage, folder=folder, log=pl.read_parquet(folder / "log.parquet"))
 
