@@ -53,7 +53,6 @@ ADDED: dict[str, dict[str, Any]] = {
 
 DROPPED: dict[str, set[str]] = {
     "LabelsConfig": {"purge"},
-    "Discovery": {"input_scale", "dropout", "embedding_dropout", "num_others", "later_weights", "hidden_time"},
 }
 
 STORED = "stored"
