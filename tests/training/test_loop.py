@@ -72,7 +72,7 @@ def test_train_step_in_a_plain_loop_gives_the_loops_losses():
 def test_a_state_of_another_optimizer_is_refused():
     state = TrainState.create(apply_fn=toy.apply, params=toy.make_params(), tx=make_optimizer(CONFIG, 4))
     with pytest.raises(InputError, match="Set `optimizer` as it was"):
-        train(toy.apply, state, Arrays(toy.make_arrays(32)), CONFIG.replace(optimizer="muon"), loss_fn=toy.dropout_loss)
+        fit(CONFIG.replace(optimizer="muon"), params=state)
 
 
 def test_records_weigh_steps_by_their_rows():
