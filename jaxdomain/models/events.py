@@ -77,7 +77,9 @@ def measure(anchoring: Anchoring, events: Events) -> Measures:
 def repeats(anchoring: Anchoring, events: Events) -> Bool[Array, "B N R"]:
     """Whether each category is that of 1, 2, ... events earlier in its history. Attention is slow to learn this."""
     ids = events.input_ids[..., np.array(anchoring.repeated_slots)]
-    is_known = ids >= constant([anchoring.parts[part].start + FIRST_VALUE for part in anchoring.categories])
+    parts = [anchoring.parts[part] for part in anchoring.categories]
+    is_value = ids >= constant([part.start + FIRST_VALUE for part in parts])
+    is_known = is_value & (ids < constant([part.stop for part in parts]))  # a refresh's new values start as unseen ones
     histories = gather(events.segment_ids, events.places)[..., None]
 
     def earlier(x: Int[Array, "B N C"], lag: int) -> Int[Array, "B N C"]:
