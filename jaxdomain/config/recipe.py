@@ -100,7 +100,6 @@ _FINETUNE: dict[Preset, StageRecipe] = {
     ),
     **_LARGE,
 }
-_HEAD = dict(optimizer="muon", lr_scheduler_type="linear")
 _ANCHORING = Anchoring().model_dump(include={"num_lags", "base_losses"})
 _DISCOVERY_ANCHORING = dict(
     input_scale=8.0, content_norm=1.5, reads_calendar=False, num_others=512, hidden_time=0.9, num_lags=0, base_losses=()
@@ -148,15 +147,13 @@ class Recipe(Record):
     """Examples in a step of fine-tuning: over all devices for the head alone, and on each in the joint steps."""
     joint_rows: tuple[int, int] = (4, 32)
     """The fewest and the most rows that hold those examples in a joint step."""
-    head_values: dict[str, Any] = _HEAD
-    """Values for the keys of the head's steps alone."""
-    head_epochs: int = 5
+    head_epochs: int = 8
     """Passes over the examples while the head is trained alone."""
     head_steps: tuple[int, int] = (100, 20_000)
     """The fewest and the most steps that those passes may come to."""
     head_evaluations: int = 4
     """How often the head is evaluated while it is trained alone."""
-    head_decay: tuple[float, float] = (150, 0.3)
+    head_decay: tuple[float, float] = (200, 0.3)
     """Weight decay summed over the head's steps, so that a long run is pulled no more in all; and the most in one."""
     many_examples: int = 30_000
     """Beyond this many, the head needs fewer epochs (by their root) and less of its features hidden (in proportion)."""

@@ -69,8 +69,6 @@ class Sizing:
         if self.share < 1 and "head_first_learning_rate" not in config.model_fields_set:
             rate /= _GENTLER
         usual: dict[str, Any] = {
-            **(recipe.head_values if self.preset else {}),
-            **config.model_dump(include={"optimizer"}, exclude_unset=True),
             "per_device_batch_size": max(recipe.batch_size // num_devices, 1),
             "eval_steps": max(steps // recipe.head_evaluations, 1),
             "weight_decay": recipe.decay_of_head(num_examples),

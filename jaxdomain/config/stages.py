@@ -79,8 +79,8 @@ class FinetuneConfig(TrainConfig):
     head_learning_rate: PositiveFloat = 1.5e-4
     """The head's peak learning rate."""
     head_first_steps: NonNegativeInt | None = None
-    """Steps of the head alone, before the joint ones. By default up to five epochs, from 100 to 20,000 steps."""
-    head_first_learning_rate: PositiveFloat = 1e-2
+    """Steps of the head alone, before the joint ones. By default up to eight epochs, from 100 to 20,000 steps."""
+    head_first_learning_rate: PositiveFloat = 6e-3
     """The peak learning rate of those steps."""
     head: HeadConfig = HeadConfig()
     """The head's shape."""

@@ -51,17 +51,11 @@ def test_a_refresh_takes_its_share_of_the_steps_on_any_devices(preset, num_devic
 
 
 def test_the_heads_first_steps_take_only_the_seed_and_the_side_effects_of_the_joint_ones():
-    joint = jd.FinetuneConfig(seed=3, save_steps=9, max_steps=5, lr_scheduler_type="cosine", resume_from_checkpoint="x")
+    joint = jd.FinetuneConfig(seed=3, save_steps=9, max_steps=5, lr_scheduler_type="linear", resume_from_checkpoint="x")
     head = TINY.head_alone(joint, num_examples=12_800, num_devices=4)
     assert (head.seed, head.save_steps) == (3, 9)
-    assert (head.max_steps, head.per_device_batch_size, head.learning_rate) == (500, 32, 1e-2)
-    assert (head.lr_scheduler_type, head.resume_from_checkpoint) == ("linear", None)
-
-
-def test_an_optimizer_that_was_set_holds_for_the_heads_steps_too():
-    assert TINY.head_alone(jd.FinetuneConfig(), 1000, 1).optimizer == "muon"
-    assert TINY.head_alone(jd.FinetuneConfig(optimizer="adamw"), 1000, 1).optimizer == "adamw"
-    assert Sizing().head_alone(jd.FinetuneConfig(mode="frozen"), 1000, 1).optimizer == "adamw"
+    assert (head.max_steps, head.per_device_batch_size, head.learning_rate) == (800, 32, 6e-3)
+    assert (head.lr_scheduler_type, head.resume_from_checkpoint) == ("cosine", None)
 
 
 def test_bounds_on_steps_must_be_in_order():
