@@ -46,8 +46,8 @@ def test_a_length_that_was_set_is_neither_bounded_nor_ended_early():
 @pytest.mark.parametrize("num_devices", [1, 8])
 @pytest.mark.parametrize("preset", ["tiny", "24m-wide"])
 def test_a_refresh_takes_its_share_of_the_steps_on_any_devices(preset, num_devices):
-    usual, refresh = (Sizing(preset=preset, share=share).pretraining(jd.PretrainConfig(), 5120) for share in (1, 0.2))
-    assert 5 * steps_of(refresh, 5120, num_devices) == steps_of(usual, 5120, num_devices)
+    usual, refresh = (Sizing(preset=preset, share=share).pretraining(jd.PretrainConfig(), 5120) for share in (1, 0.5))
+    assert 2 * steps_of(refresh, 5120, num_devices) == steps_of(usual, 5120, num_devices)
 
 
 def test_the_heads_first_steps_take_only_the_seed_and_the_side_effects_of_the_joint_ones():

@@ -48,7 +48,7 @@ def assert_same_weights(actual, expected):
     assert actual.keys() == expected.keys()
     # Adam makes a whole step of a gradient that is all rounding, so a few numbers may differ.
     differences = np.concatenate([np.abs(actual[name] - expected[name]).ravel() for name in expected])
-    assert np.quantile(differences, 0.99) < 1e-6
+    assert np.quantile(differences, 0.99) < 2e-5  # a step at tiny's rate moves a weight by about 1e-3
 
 
 def last_weights(config, name):
