@@ -68,7 +68,8 @@ class Learner:
 
 
 def _check_fits(tx: optax.GradientTransformation, state: TrainState) -> None:
-    if jax.tree.structure(jax.eval_shape(tx.init, state.params)) != jax.tree.structure(state.opt_state):
+    needed: object = jax.tree.structure(jax.eval_shape(tx.init, state.params))
+    if needed != jax.tree.structure(state.opt_state):
         raise InputError(
             "The state is of another optimizer than this run's. Set `optimizer` as it was, "
             "or start from the state's `params`."
