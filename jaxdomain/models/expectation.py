@@ -36,13 +36,14 @@ class NextEvent(nn.Module):
     def __call__(
         self, hidden: Float[Array, "B T D"], when: Float[Array, "B T D"], table: Float[Array, "V D"]
     ) -> Expectation:
-        gap, *fields = (self.anchoring.parts[part] for part in self.anchoring.small_parts)
-        gap_logits = hidden @ table[gap.start : gap.stop].T
+        # One look-up serves all parts, since the gradient of each slice of the table would be a table of its own.
+        parts = [self.anchoring.parts[part] for part in self.anchoring.small_parts]
+        ids = np.concatenate([np.arange(part.start, part.stop) for part in parts])
+        gap_table, field_table = jnp.split(table[ids], [parts[0].size])
+        gap_logits = hidden @ gap_table.T
 
         query = hidden + nn.Dense(hidden.shape[-1], name="when")(when)
         query = Residual(self.dtype, name="query")(query)
-        no_rows = table[:0]  # a log may have no small field
-        field_table = jnp.concatenate([no_rows, *(table[part.start : part.stop] for part in fields)])
         field_logits = query @ field_table.T
 
         logits = jnp.concatenate([gap_logits, field_logits], axis=-1)
