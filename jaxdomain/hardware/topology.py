@@ -16,6 +16,8 @@ from jaxdomain.errors import InputError
 from jaxdomain.hardware.chips import GPUS, TPUS, Chip, Gpu, Tpu
 
 _GPUS_PER_HOST = 8
+# Tuning would run kernels on a card. Without it, XLA may pick tiles that a Triton product cannot take, and fail.
+_UNTUNED = {"xla_gpu_autotune_level": "0", "xla_gpu_enable_triton_gemm": False}
 
 
 class Topology(NamedTuple):
@@ -67,7 +69,7 @@ def _gpus(gpu: Gpu, count: int) -> Topology:
         raise InputError("`plan` needs XLA's CUDA plugin, though no GPU. Install jaxdomain with its `cuda` extra.")
     layout = f"1x{count // per_host}x{per_host}"  # slices, hosts, cards
     devices = _devices(gpu.kind, "cuda", target_config=_target_config(gpu), topology=layout)
-    return Topology(gpu, devices, {"xla_gpu_autotune_level": "0"})  # tuning would run kernels on a card
+    return Topology(gpu, devices, _UNTUNED)
 
 
 def _devices(name: str, platform: str, **description: str) -> list[Any]:
