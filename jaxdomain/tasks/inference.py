@@ -15,8 +15,6 @@ from jaxdomain.tasks.values import plain_labels
 logger = logging.getLogger(__name__)
 
 MAX_INFERRED_CLASSES = 20
-MIN_ZEROS = 0.25
-"""The share of the train labels that must be zero for quantities to be inferred as totals."""
 
 
 def fit_task(labels: pl.Series, is_train: np.ndarray, config: LabelsConfig, infers_totals: bool = True) -> Task:
@@ -67,7 +65,9 @@ def _choose_task(labels: pl.Series, train: pl.Series, config: LabelsConfig, infe
     is_added_up = config.rule is not None and config.rule.target in ("count", "sum")
     name = "regression" if is_added_up else infer_task(labels, config.label_column)
     are_quantities = name == "regression" or _are_small_counts(train)
-    return "total" if infers_totals and are_quantities and _are_totals(labels, train) else name
+    if not (infers_totals and are_quantities) or (labels < 0).any():
+        return name
+    return "total" if is_added_up or _has_long_tail(train) else name
 
 
 def _are_small_counts(train: pl.Series) -> bool:
@@ -79,11 +79,10 @@ def _are_small_counts(train: pl.Series) -> bool:
     return is_falling and (train == train.max()).sum() <= 3
 
 
-def _are_totals(labels: pl.Series, train: pl.Series) -> bool:
-    """Whether no quantity is negative, and those of train are often zero and vary by more than their mean."""
+def _has_long_tail(train: pl.Series) -> bool:
+    """Whether quantities vary by more than their mean."""
     values = train.cast(pl.Float64).to_numpy()
-    has_long_tail = values.std() > values.mean()
-    return bool((labels >= 0).all() and np.mean(values == 0) >= MIN_ZEROS and has_long_tail)
+    return bool(values.std() > values.mean())
 
 
 def _check_train(train: pl.Series) -> None:

@@ -1,4 +1,4 @@
-"""A count or a spend: never negative, often zero and long-tailed. It is learned by the Poisson loss."""
+"""A count or a spend: never negative, and often zero or long-tailed. It is learned by the Poisson loss."""
 
 from __future__ import annotations
 

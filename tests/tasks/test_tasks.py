@@ -66,7 +66,7 @@ def test_whole_numbers_that_may_be_ids_need_the_task_named(kind):
 
 @pytest.mark.parametrize("kind", QUANTITIES)
 def test_counts_and_amounts_are_quantities(kind):
-    expected = "total" if kind == "counts with many zeros" else "regression"
+    expected = "total" if kind in ("counts with many zeros", "prices in cents") else "regression"
     assert fit(QUANTITIES[kind](np.random.default_rng(0))).task == expected
 
 

@@ -37,7 +37,7 @@ SPEND = customers()[1]
         (np.repeat([0, 1, 2, 3, 4], [300, 90, 40, 25, 20]), "multiclass"),
         (np.repeat([0, 1, 2, 3, 4, 5], [300, 10, 90, 15, 40, 1]), "multiclass"),
         (np.repeat([0, 1], [300, 2]), "binary"),
-        (SPEND + 1, "regression"),
+        (SPEND + 1, "total"),
         (np.append(SPEND, -5), "regression"),
         (np.r_[np.zeros(30), np.linspace(0.8, 1, 70)], "regression"),
     ],
@@ -45,6 +45,12 @@ SPEND = customers()[1]
 )
 def test_which_labels_are_totals(labels, task):
     assert fit(labels).task == task
+
+
+@pytest.mark.parametrize(("least", "task"), [(20, "total"), (-1, "regression")])
+def test_what_a_rule_adds_up_is_a_total_without_a_long_tail_too(least, task):
+    config = LabelsConfig(horizon="28d", rule={"target": "sum", "field": "amount", "every": "28d"})
+    assert fit_task(pl.Series(np.linspace(least, 30, 50)), np.ones(50, bool), config).task == task
 
 
 def test_the_train_labels_choose_but_none_may_be_negative():
