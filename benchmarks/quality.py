@@ -1,16 +1,18 @@
 """Accuracy from `init` and `run` with no edits, beside trees and a GRU: python benchmarks/quality.py DATA_DIR
 
 The metric is the AUC, or for a quantity the RMSE.
-A case is LOG or LOG:VARIANT,VARIANT. Finished runs under --output are reused. Cases that pre-train alike share that
+A case is LOG or LOG:VARIANT,VARIANT. Finished runs under --output are reused. Variants that pre-train alike share that
 stage, and each is charged its time. With `few`, a seed also draws other labels.
-Run it under `taskset -c 0` for the CPU minutes of one core.
+Each case starts with nothing compiled. Run it under `taskset -c 0` for the CPU minutes of one core.
 """
 
 import argparse
 import dataclasses
 import json
+import os
 import pathlib
 import shutil
+import tempfile
 
 import numpy as np
 import polars as pl
@@ -86,7 +88,7 @@ class Log:
             if "shared" in variants:
                 base = self.run([each for each in variants if each in ABLATIONS])
                 config = config.replace(finetune=config.finetune.replace(pretrained=str(base / "pretrained")))
-            else:
+            elif variants:
                 before = self._once("pretrain", config, shared)
                 shutil.copytree(shared, folder, dirs_exist_ok=True)
             after = command("finetune" if is_ablation(variants) else "run", save_config(config, folder))
@@ -97,6 +99,16 @@ class Log:
         if not (note := folder.with_suffix(".cost.json")).exists():
             note.write_text(json.dumps(command(stage, save_config(config, folder))))
         return Cost(*json.loads(note.read_text()))
+
+    def under_release(self, checkout: pathlib.Path) -> dict[str, float]:
+        """The default run of another checkout, on the same config."""
+        folder = (self.output / "release").resolve()
+        config = jd.RunConfig.read(self.output / "proposed-None.yaml")
+        if not (note := folder.with_suffix(".cost.json")).exists():
+            note.write_text(json.dumps(command("run", save_config(config, folder), source=checkout)))
+        metrics = json.loads((folder / "metrics.json").read_bytes())
+        minutes = Cost(*json.loads(note.read_text())).cpu_seconds / 60
+        return {"test": metrics["test"][metrics["metric"]], "CPU minutes": minutes}
 
     def gru(self, folder: pathlib.Path) -> np.ndarray:
         """The GRU's scores of the test examples, from the fields that the run in this folder reads."""
@@ -164,7 +176,8 @@ def measure(log: Log, variants: list[str], with_gru: bool) -> dict[str, object]:
     if with_gru:
         labels = test_rows(folder)["label"].to_numpy()
         result["GRU"] = task.measure(labels, log.gru(folder)[:, None], np.ones(len(labels)))[metric]
-    result["joint step kept"] = saved.statistics["metrics"]["step"]
+    kept = saved.statistics["metrics"]
+    result["joint step kept"], result["share of the way to it"] = kept["step"], kept.get("share", 1)
     if "total_error" in test:
         result["error of the total"] = test["total_error"]
     result["without the Transformer"] = {
@@ -179,11 +192,16 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", default=["table"], help=f"cases, or the sets {', '.join(PARTS)}")
     parser.add_argument("--output", type=pathlib.Path, default="runs/quality")
     parser.add_argument("--gru", action="store_true", help="train the GRU too, which needs PyTorch")
+    parser.add_argument("--release", type=pathlib.Path, help="a checkout whose default run follows each case")
     options = parser.parse_args()
     for case in (case for each in options.cases for case in PARTS.get(each, [each])):
         name, _, variants = case.partition(":")
-        log = Log(options.data / name, options.output / name)
-        result = measure(log, variants.split(",") if variants else [], options.gru)
+        log = Log(options.data.resolve() / name, options.output / name)
+        with tempfile.TemporaryDirectory() as cache:
+            os.environ["XDG_CACHE_HOME"] = cache
+            result = measure(log, variants.split(",") if variants else [], options.gru)
+            if options.release:
+                result["the release"] = log.under_release(options.release)
         rounded = json.loads(json.dumps(result), parse_float=lambda text: round(float(text), 4))
         print(json.dumps({"case": case} | rounded), flush=True)
 

@@ -43,6 +43,7 @@ from jaxdomain.tokenizer import TOKENIZER_FILE, DomainTokenizer
 
 KIND = "saved model"
 WEIGHTS_FILE = "weights.safetensors"
+_WHERE_FROM = ("step", "share")  # weights are those of a step, or lie a share of the way to it
 TESTED = "tested"
 """The statistic of the model's test. A run learns it after the model is sealed, and so adds it to the manifest."""
 
@@ -120,7 +121,7 @@ class SavedModel:
     def trained(self, params: Params, history: Sequence[Mapping[str, Any]], step: int | None = None) -> Self:
         """With these weights, and the evaluation of the step that they are from, by default the last."""
         record = next(record for record in reversed(history) if step in (None, record["step"]))
-        metrics = {name: value for name, value in record.items() if name == "step" or name.startswith("eval_")}
+        metrics = {name: value for name, value in record.items() if name in _WHERE_FROM or name.startswith("eval_")}
         # A checkpoint may lie between evaluations, and then has the votes and the level of the last one.
         earlier = [each for each in history if each["step"] <= record["step"]]
         votes = {name: each[f"vote/{name}"] for each in earlier for name in EXPERTS if f"vote/{name}" in each}

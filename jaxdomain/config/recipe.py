@@ -56,7 +56,7 @@ class StageRecipe(Record):
 
 def _joint_length(max_steps: int) -> Length:
     """Joint steps never stop early: while the rate is high, their noise hides what they have learned."""
-    return Length(max_steps=max_steps, min_steps=200, min_epochs=1, evaluations=2)
+    return Length(max_steps=max_steps, min_steps=200, min_epochs=1, evaluations=1)
 
 
 # 16 rows a device, in micro-batches that are meant for 16 GiB without recomputing a layer.

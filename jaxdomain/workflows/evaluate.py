@@ -115,7 +115,10 @@ def _describe(
     }
     if examples.notes:
         facts["Data"]["Notes"] = " ".join(examples.notes)
-    facts["Model"]["Fine-tuning step kept"] = saved.statistics["metrics"]["step"]
+    kept = saved.statistics["metrics"]
+    facts["Model"]["Fine-tuning step kept"] = kept["step"]
+    if "share" in kept:
+        facts["Model"]["Share of the way to that step"] = f"{kept['share']:.0%}"
     if saved.config.votes:
         facts["Model"]["Votes of the head's members"] = saved.config.votes
     return RunDescription(

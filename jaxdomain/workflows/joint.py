@@ -4,15 +4,19 @@ import dataclasses
 from typing import Any
 
 import jax
+import optax
 
+from jaxdomain import training
 from jaxdomain.config.presets import flops_per_position
 from jaxdomain.models import JointFusionModel
 from jaxdomain.models.lora import drop_inputs, init_adapters, merge_adapters
-from jaxdomain.saved import Params
+from jaxdomain.saved import Params, SavedModel
 from jaxdomain.scoring.jax_backend import JaxBackend
+from jaxdomain.training.devices import to_host
 from jaxdomain.workflows.finetuning import LAST_STAGE, Finetuning, FinetuningStage
 from jaxdomain.workflows.stage import Weights
 
+_SHARES = (0.25, 0.5)  # of the way from the first weights to the last
 _merge_adapters = jax.jit(merge_adapters)
 
 
@@ -42,7 +46,7 @@ class JointStage(FinetuningStage):
     @property
     def facts(self) -> dict[str, Any]:
         context = self.tuning.model.config.context
-        return {"block_size": context, "examples": f"{self.tuning.num_train:,}", "mode": self.config.mode}
+        return {"context": context, "examples": f"{self.tuning.num_train:,}", "mode": self.config.mode}
 
     def make_weights(self) -> Weights:
         transformer = self.tuning.make_transformer()
@@ -61,6 +65,22 @@ class JointStage(FinetuningStage):
         validation = self.tuning.validation
         backend = JaxBackend(self.tuning.model, self.all_weights(params))
         return validation.metrics(backend, backend.embed(validation.windows))
+
+    def model_of(self, run: training.Run) -> SavedModel:
+        """The model at the best step or, if that is better on valid, at a share of the way to the last step.
+
+        The head knows the train labels already, so these steps fit their noise as well as what is left of their signal.
+        Going only part of the way keeps more of the signal than of the noise (Wortsman et al., 2022).
+        """
+        models = [super().model_of(run)]
+        if self.trained_head is None or run.best_step is None:
+            return models[0]
+        last = to_host(run.state.params)
+        for share in _SHARES:
+            params = optax.incremental_update(last, self.params, share)
+            record = {"step": run.history[-1]["step"], "share": share, **self.evaluate(params)}
+            models.append(self.tuning.untrained.trained(jax.device_get(self.all_weights(params)), [record]))
+        return min(models, key=lambda model: model.statistics["metrics"][self.tuning.validation.metric])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -24,12 +24,12 @@ def test_pretraining_takes_six_epochs_within_its_bounds_on_any_devices(num_rows,
 @pytest.mark.parametrize(
     ("num_rows", "num_devices", "steps", "eval_steps"),
     [
-        (25, 1, 200, 100),
-        (2500, 1, 314, 157),
+        (25, 1, 200, 200),
+        (2500, 1, 314, 314),
         (12_500, 1, 1000, 500),
         (625_000, 1, 39_063, 500),
-        (2500, 8, 200, 100),
-        (19_200, 8, 300, 150),
+        (2500, 8, 200, 200),
+        (19_200, 8, 300, 300),
     ],
 )
 def test_the_length_of_fine_tuning_follows_from_the_data(num_rows, num_devices, steps, eval_steps):

@@ -11,7 +11,7 @@ import pytest
 
 import jaxdomain as jd
 from jaxdomain.saved import SavedModel, flatten
-from jaxdomain.training import read_checkpoint
+from jaxdomain.training import Run, read_checkpoint
 from tests.synthetic import CUTOFFS, make_events, make_labels, write_run
 
 pytestmark = pytest.mark.slow
@@ -84,6 +84,27 @@ def test_the_loss_falls_and_the_saved_model_scores_and_exports(stages, name, tmp
         assert sum(scorer.saved.config.votes.values()) == pytest.approx(1, abs=0.01)
     pytest.importorskip("transformers")
     assert max(jd.export_to_torch(tmp_path / "mine", tmp_path / "torch").differences.values()) < 1e-4
+
+
+@pytest.mark.parametrize(("ideal", "share"), [(-1, 0), (0.2, 0.25), (0.6, 0.5), (2, 1)])
+def test_the_joint_steps_keep_the_share_of_their_change_that_is_best_on_valid(stages, monkeypatch, ideal, share):
+    stage = stages["finetune"]
+
+    def moved(distance):
+        return jax.tree.map(lambda weight: weight + np.float32(distance), stage.params)
+
+    def evaluate(params):
+        distance = np.mean(params["head"]["gate"] - stage.params["head"]["gate"])
+        return {"eval_loss": float(distance - ideal) ** 2}
+
+    monkeypatch.setattr(stage, "evaluate", evaluate)
+    history = [{"step": step, **evaluate(moved(step))} for step in (0, 1)]
+    best_step = int(ideal > 0.5)
+    state = jd.create_state(stage.model, moved(1), optax.identity())
+    saved = stage.model_of(Run(state, history, moved(best_step), best_step))
+    assert_same_weights(saved.params, moved(share))
+    metrics = saved.statistics["metrics"]
+    assert metrics["step"] * metrics.get("share", 1) == share
 
 
 def test_a_run_starts_from_what_pretraining_saved(stages, tmp_path):
