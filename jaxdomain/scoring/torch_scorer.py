@@ -86,6 +86,7 @@ class TorchScorer(Scorer):
         Args:
             events: The log, with the columns of training.
             examples: A table with the user column and `cutoff`, and any features. By default, every user of the log.
+                With `split`, the default is the examples of the model's label rule, if it has one.
             features: More features, keyed by the user column and cutoff.
             split: Take only this split's examples, with their labels and weights. Of valid and test, those that the
                 model has learned from are left out.
@@ -186,7 +187,9 @@ class TorchScorer(Scorer):
     def _labels_config(self, log: EventLog, source: Any, given: LabelsConfig) -> LabelsConfig:
         """How training read its labels, but for the keys that are set in `given`."""
         changes = given.model_dump(exclude_unset=True)
-        config = self.saved.config.labels.replace(**{"rule": None} | changes)
+        if source is not None or changes.keys() & {"path", "column"}:  # labels that are given replace the model's rule
+            changes = {"rule": None} | changes
+        config = self.saved.config.labels.replace(**changes)
         names = {role: name for role, name in self.saved.columns.items() if role not in changes}
         if changes.keys() & _KEYS_OF_SPLITTING:
             names.pop("split", None)
