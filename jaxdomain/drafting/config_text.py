@@ -118,14 +118,17 @@ def model_section(log: EventLog) -> Iterator[str]:
     preset = choose_preset(log.num_events, jax.default_backend())
     longest = int(log.counts.max())
     fitting_context = max(1 << longest.bit_length(), 16)
-    context = min(ModelConfig(preset=preset).to_transformer(1).context, fitting_context)
+    preset_context = ModelConfig(preset=preset).to_transformer(1).context
+    context = min(preset_context, fitting_context)
     machine = f"{jax.device_count()} x {jax.devices()[0].device_kind}"
-    why_context = f"events or visits that the Transformer sees; the longest history has {longest:,} events"
-    lines = [_line("preset", preset, f"for this many events on {machine}"), _line("context", context, why_context)]
+    lines = [_line("preset", preset, f"for this many events on {machine}")]
+    if context < preset_context:  # the preset's own would stay if the user chose a larger preset
+        why = f"events or visits that the Transformer sees; the longest history has {longest:,} events"
+        lines.append(_line("context", context, why))
     yield "model:"
     yield from _indented(lines)
     if context > 512:
-        yield "# `jaxdomain plan` says whether this fits a TPU, and with how many rows at a time."
+        yield "# `jaxdomain plan` says whether this fits an accelerator, and with how many rows at a time."
     yield "# Each stage sizes its batch and steps from the data. `jaxdomain run --help` lists every key."
 
 
