@@ -67,7 +67,10 @@ class FinetuneConfig(TrainConfig):
     """Fine-tuning. The head is first trained on the frozen Transformer, and then both are trained together."""
 
     mode: Literal["full", "lora", "frozen"] = "full"
-    """What is trained beside the head: the whole Transformer, low-rank adapters on it, or nothing."""
+    """What is trained beside the head: the whole Transformer, low-rank adapters on it, or nothing.
+
+    With `questions`, all but the first are `frozen` unless you set this.
+    """
     pretrained: str | None = None
     """A pre-trained model to start from. The run then uses its tokenizer and shape, and does not pre-train."""
     num_epochs: PositiveInt = 3

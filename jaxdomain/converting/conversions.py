@@ -142,9 +142,7 @@ def _export_model(source: epath.Path, output: storage.PathLike, onnx: bool) -> D
         else:
             logger.info("The export holds the keys and the used columns of %s.", dimension.title)
     if not is_stock_whole(tensors):
-        logger.info(
-            "Stock transformers loads only this model's layers, whose own logits predict nothing. See the model card."
-        )
+        logger.info("Open the export with `jd.load`. transformers' AutoModel alone gets only the Transformer's layers.")
     return differences
 
 

@@ -1,5 +1,6 @@
 """`jaxdomain plan`: compiles a run's real steps for accelerators that are not here, and reports their costs."""
 
+import logging
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
     from jaxdomain.hardware.passes import PassPlan
     from jaxdomain.hardware.sizing import StagePlan
 
+logger = logging.getLogger(__name__)
+
 
 def plan(config: RunConfig, topology: str, search: bool = True) -> list["StagePlan | PassPlan"]:
     """Reads the run's inputs for the sizes of its vocabulary and rows, and compiles each of its programs.
@@ -24,6 +27,7 @@ def plan(config: RunConfig, topology: str, search: bool = True) -> list["StagePl
     with describe(topology) as chips:
         folder = storage.as_path(config.output)  # a bucket may be out of this machine's reach
         inputs = RunTables.read(config, None if storage.is_remote(folder) else Settings.read(folder, config.sections))
+        logger.info("Compiling the run's programs for %s, which takes minutes.", topology)
         try:
             return list(plans_for(inputs, chips, search))
         except RuntimeError as error:

@@ -154,4 +154,4 @@ def _speed(record: dict[str, Any], dtype: Any) -> str:
     if "mfu" in record:
         return f"{line}, MFU {record['mfu']:.1%}"
     peak = matmul_peak(dtype) * (1 if jax.default_backend() == "cpu" else jax.device_count())  # CPU devices share cores
-    return f"{line}, MFU {flops / peak:.1%} (of a large product's speed, as this device's peak is not listed)"
+    return f"{line}, MFU {flops / peak:.1%} (against a large matrix product, as this device's peak is not listed)"

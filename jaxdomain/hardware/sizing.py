@@ -21,6 +21,7 @@ from jaxdomain.workflows.stage import Stage
 
 _GIB = 2**30
 _TIMED_ROWS = 32
+_MOST_CORES = 256  # of a large host
 
 
 class StepPlan(NamedTuple):
@@ -67,11 +68,18 @@ class Speed(NamedTuple):
         return math.ceil(min(self.peak, self.chips) / self.core)
 
     def __str__(self) -> str:
-        limit = "the host" if self.cores_needed > self.workers else "the chips"
-        return (
-            f"MFU at most {self.ceiling:.1%} (an estimate), set by {limit}. A core here makes {self.core:,.0f} rows a "
-            f"second; a host's chips need {self.cores_needed:,} such cores, and {self.workers} would make rows."
-        )
+        is_starved = self.cores_needed > self.workers
+        lines = [
+            f"MFU at most {100 * self.ceiling:.3g}% (an estimate), set by {'the host' if is_starved else 'the chips'}.",
+            f"A core like this machine's makes {self.core:,.0f} rows a second.",
+            f"Cores that a host needs to keep its chips busy: {self.cores_needed:,}.",
+            f"Workers that the run starts there, each on a core: {self.workers}.",
+        ]
+        if self.cores_needed > _MOST_CORES:
+            lines.append("No host has so many. Choose a larger preset, or fewer chips.")
+        elif is_starved:
+            lines.append("Raise dataloader_num_workers, if the host has the cores.")
+        return "\n".join(lines)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,13 +125,15 @@ class StagePlan:
             yield from self._advice(self.largest)
 
     def _costs(self, step: StepPlan) -> Iterator[str]:
-        yield f"Each chip sends {step.sent / 1e9:.2f} GB in a step."
-        yield str(self.speed(step))
+        yield f"Each chip sends {step.sent / 1e9:.3g} GB in a step."
+        yield from str(self.speed(step)).splitlines()
 
     def _advice(self, largest: StepPlan) -> Iterator[str]:
         config = largest.config
         flag = f"--{self.stage}."
-        if self.fits and largest is self.given:
+        if self.fits and self.given.config.gradient_accumulation_steps == 1:
+            yield "The whole batch is one micro-batch already."
+        elif self.fits and largest is self.given:
             yield "No larger micro-batch fits and gives the same batch."
         elif largest.fits:
             yield f"The largest micro-batch that fits and gives the same batch needs {largest.needed:.2f} GiB:"
@@ -193,7 +203,7 @@ def compile_for(traced: jax.stages.Traced, topology: Topology) -> tuple[jax.stag
 def verdict(needed: float | None, usable: float, fits: bool) -> str:
     """Says whether a program's memory fits a chip, as the end of a sentence."""
     amount = "more than it has" if needed is None else f"{needed:.2f} GiB"
-    return f"need {amount} on each chip, of {usable:.3g} GiB: {'it fits' if fits else 'it does not fit'}."
+    return f"need {amount} on each chip, of {usable:.3g} GiB usable: {'it fits' if fits else 'it does not fit'}."
 
 
 def _rows_per_core(rows: Rows) -> float:

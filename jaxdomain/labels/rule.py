@@ -144,11 +144,11 @@ def _clear_of_gaps(
     for gap in find_gaps(log, tolerated):
         overlaps = (cutoffs < gap.end) & (cutoffs + horizon > gap.start)
         problem = f"{log.name} has next to no events {gap}, which would look as if everyone had stopped"
-        remedy = f"If that is no gap in the data, set labels.rule.max_silence: {-((gap.start - gap.end) // DAY)}d."
+        remedy = f"If that is no gap in the data, give the rule max_silence: {-((gap.start - gap.end) // DAY)}d."
         if overlaps.all():
             raise InputError(f"{problem}, and every cutoff's horizon overlaps that. Choose other cutoffs. {remedy}")
         if overlaps.any():
-            notes.append(f"Left out the cutoffs {listing(map(show, cutoffs[overlaps]), 5)}: {problem}. {remedy}")
+            notes.append(f"Left out the examples of {listing(map(show, cutoffs[overlaps]), 5)}: {problem}. {remedy}")
         cutoffs = cutoffs[~overlaps]
     return cutoffs, notes
 

@@ -92,7 +92,10 @@ class Forecasts(_FromObjective):
     def read(self, predictor: Predictor, request: Request) -> tuple[EventLog, Examples]:
         log, examples = request.read(predictor, {})
         if examples.cutoffs[0] == NO_CUTOFF:
-            raise InputError("A forecast starts at a cutoff. Give --cutoff, or examples with the column 'cutoff'.")
+            raise InputError(
+                "A forecast starts at a cutoff. "
+                "Give --cutoff (in Python, cutoff=), or examples with the column 'cutoff'."
+            )
         return log, examples
 
     def make(self, predictor: Predictor, partition: EventLog, examples: Examples) -> Results:

@@ -92,7 +92,7 @@ class Scores(Product):
         if examples.cutoffs[0] == NO_CUTOFF and needs_cutoffs(saved):
             raise InputError(
                 "The model was trained with cutoffs, and there are none here, so every user would look active a moment "
-                f"ago. Give --cutoff, or examples with the column '{saved.config.labels.cutoff}'."
+                f"ago. Give --cutoff (in Python, cutoff=), or examples with the column '{saved.config.labels.cutoff}'."
             )
         return log, examples
 

@@ -209,17 +209,18 @@ class Driver:
         name = self._job.name
         if split.batch_size == progress.num_rows < self._config.rows_per_device * split.num_devices:
             logger.info("%s: the batch shrinks to %d rows, which is all that there are.", name, split.batch_size)
+        steps = "step" if progress.num_steps == 1 else "steps"
         parts = [
             f"{sum(x.size for x in jax.tree.leaves(self._step.state_shapes.params)):,} parameters",
             f"{progress.num_rows:,} rows",
             *(f"{fact.replace('_', ' ')} {value}" for fact, value in self._job.facts.items()),
             f"effective batch {split.batch_size} ({split.per_device} per device x {split.num_microbatches} "
             f"accumulated x {split.num_devices} {self._step.mesh.devices[0].device_kind})",
-            f"{progress.num_steps:,} steps ({progress.num_steps / progress.steps_per_epoch:,.1f} epochs)",
+            f"{progress.num_steps:,} {steps} ({progress.num_steps / progress.steps_per_epoch:,.1f} epochs)",
         ]
         if workers.count:
             parts.append(f"{workers.count} {'processes' if workers.are_processes else 'threads'} making batches")
-        logger.info("%s: %s.", name, ", ".join(parts))
+        logger.info("%s: %s. Compiling the step.", name, ", ".join(parts))
 
 
 def _is_true(answer: Any) -> bool:

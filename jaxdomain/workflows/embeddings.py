@@ -43,8 +43,9 @@ class SharingHeadStage(HeadStage):
         seen = windows.windows.starts, windows.windows.stops, windows.cutoffs
         path = self.folder / storage.digest([self._encoder, [checksum(pl.Series(each)) for each in seen]])
         if storage.kind_of(path):
-            logger.info("%s: takes embeddings that the run has made before.", self.name)
-            return np.load(io.BytesIO(Folder.open(path, _KIND).read(_FILE)))
+            embeddings = np.load(io.BytesIO(Folder.open(path, _KIND).read(_FILE)))
+            logger.info("%s: takes embeddings of %d examples that were made before.", self.name, len(embeddings))
+            return embeddings
         embeddings = super().embed(windows)
         with storage.write_folder(path, _KIND) as draft:
             np.save(draft / _FILE, embeddings)

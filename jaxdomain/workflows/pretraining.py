@@ -153,7 +153,7 @@ class Pretraining(Stage):
         job = training.Job(
             fingerprint=fingerprints.of_pretraining(self),
             attachments=self.untrained.files(),
-            facts={"block_size": self.shape.context, "fill": fill, "layout": self.untrained.layout},
+            facts={"context": self.shape.context, "rows_filled_to": fill, "layout": self.untrained.layout},
         )
         evaluation = training.Evaluation(self._rows_of(self.held_out), keep_best=keep_best)
         run = self._train(job, evaluation, state, callback)

@@ -102,15 +102,17 @@ def test_the_chips_are_held_back_by_their_products_or_by_their_traffic():
 @pytest.mark.parametrize(
     ("core", "workers", "words"),
     [
-        (50, 1, "5.0% (an estimate), set by the host"),
-        (50, 4, "20.0%"),
-        (900, 1, "80.0% (an estimate), set by the chips"),
+        (50, 1, "5% (an estimate), set by the host"),
+        (50, 4, "20%"),
+        (0.5, 1, "0.05%"),
+        (900, 1, "80% (an estimate), set by the chips"),
     ],
 )
 def test_no_ceiling_leaves_the_host_out(core, workers, words):
     speed = Speed(peak=1000, chips=800, core=core, workers=workers)
     assert f"MFU at most {words}" in str(speed)
-    assert speed.cores_needed == {50: 16, 900: 1}[core]
+    assert speed.cores_needed == {0.5: 1600, 50: 16, 900: 1}[core]
+    assert ("Choose a larger preset" in str(speed)) == (core == 0.5)
 
 
 @pytest.mark.parametrize(
@@ -133,9 +135,9 @@ def test_a_run_compiles_for_gpus(tmp_path, topology, usable, mode, joint):
     path = write_run(tmp_path, finetune={"mode": mode})
     command = [sys.executable, "-m", "jaxdomain", "plan", path, "--topology", topology, "--no-search"]
     process = subprocess.run(command, capture_output=True, text=True)
-    fitting = [line.split(":")[0] for line in process.stdout.splitlines() if f"of {usable} GiB: it fits" in line]
+    fitting = [line.split(":")[0] for line in process.stdout.splitlines() if f"of {usable} GiB usable: it fits" in line]
     assert fitting == ["pretrain", "pretrain, evaluation", "embedding", "head", *joint, "scoring"], process.stderr
-    assert "MFU at most" in process.stdout
+    assert "MFU at most" in process.stdout and process.stdout.endswith("The whole run fits.\n")
 
 
 @pytest.mark.slow

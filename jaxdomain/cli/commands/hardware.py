@@ -17,7 +17,9 @@ def plan(config: Config, /, topology: str, keys: RunFlags, search: bool = True) 
     """
     from jaxdomain.hardware.plan import plan
 
-    print(*plan(RunConfig.read(config, keys), topology, search), sep="\n")
+    programs = plan(RunConfig.read(config, keys), topology, search)
+    print(*programs, sep="\n")
+    print("The whole run fits." if all(each.fits for each in programs) else "The run does not fit as it is.")
 
 
 def selftest(
@@ -35,3 +37,4 @@ def selftest(
     enable_compilation_cache(process.cache_folder())
     for line in selftest(preset, precision):
         print(line, flush=True)
+    print("All checks passed.")
