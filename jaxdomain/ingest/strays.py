@@ -83,6 +83,12 @@ def impossible_days(counted: Sequence[pl.DataFrame]) -> list[int]:
     return pl.concat([future, ancient, zeros])["day"].to_list()
 
 
+def is_impossibly_early(day: int, first_sound_day: int) -> bool:
+    """The same rule for one early day, where the days of its whole log are not at hand."""
+    lead = first_sound_day - day
+    return lead > _LIFETIME or (lead > _FAR_FOR_MANY and np.datetime64(day, "D") in _DAYS_ZERO)
+
+
 def _sound_and_stray(counted: Sequence[pl.DataFrame]) -> tuple[pl.DataFrame, pl.DataFrame]:
     days = pl.concat(counted).group_by("day").agg(pl.sum("count"), pl.first("file", "row")).sort("day")
     sound = days[sound_days(days["day"].to_numpy(), days["count"].to_numpy())]

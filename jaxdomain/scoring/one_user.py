@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from jaxdomain.config.durations import SECOND
+from jaxdomain.config.durations import DAY, SECOND
 from jaxdomain.config.tables import ROW_ORDER, Parsing
 from jaxdomain.drift.faults.fault import NEARLY_ALL
 from jaxdomain.drift.faults.fields import usual_presence
@@ -17,7 +17,8 @@ from jaxdomain.errors import InputError
 from jaxdomain.ingest.frames import in_memory
 from jaxdomain.ingest.names import listing
 from jaxdomain.ingest.reader import Table
-from jaxdomain.ingest.times import Clock
+from jaxdomain.ingest.strays import is_impossibly_early
+from jaxdomain.ingest.times import Clock, show
 from jaxdomain.ingest.values import from_objects
 from jaxdomain.labels import NO_CUTOFF, Examples, FeatureKind, subject_of
 from jaxdomain.saved import SavedModel
@@ -66,6 +67,7 @@ class OneUserReader:
             shard, clock = self._read_tables(sort_into_tables(events, [table.name for table in self._tables]))
         else:
             only_user(self._tables, {None: events})
+        self._refuse_placeholder(shard.times)
         return EventLog(
             schema=schema,
             parsing=parsing,
@@ -77,6 +79,16 @@ class OneUserReader:
             clock=clock,
             partitions=[Partition.of(shard)],
         )
+
+    def _refuse_placeholder(self, times: np.ndarray) -> None:
+        """A time of 0 would pass for the start of a very long history. Static rows have it too, if they are alone."""
+        if self._log_start is None or not len(times) or times[0] == times[-1]:
+            return
+        if is_impossibly_early(times.item(0) // DAY, self._log_start // DAY):
+            raise InputError(
+                f"An event's time is {show(times.item(0))}, which seems to stand for an unknown one: the log of "
+                f"training starts at {show(self._log_start)}. Correct that event, or leave it out."
+            )
 
     def _read_tables(self, events: Mapping[str | None, Sequence[Event]]) -> tuple[Shard, Clock]:
         user = only_user(self._tables, events)
@@ -149,6 +161,11 @@ class OneUserReader:
         (chunk,) = table.chunks(list(kinds))
         readers = {"numeric": table.numbers, "categorical": table.texts}
         return pl.DataFrame({name: readers[kind](chunk, name) for name, kind in kinds.items()})
+
+    @functools.cached_property
+    def _log_start(self) -> int | None:
+        profile = profile_of(self.saved)
+        return None if profile is None else profile.log_start
 
     @functools.cached_property
     def _feature_parsing(self) -> Parsing:

@@ -172,3 +172,10 @@ def test_a_bad_request_is_an_input_error(scorer, events, message):
 def test_reasons_must_be_a_count(scorer, reasons):
     with pytest.raises(jd.InputError, match="Ask for 0 to"):
         scorer.score_one([SALE], NOW, FEATURES, reasons=reasons)
+
+
+@pytest.mark.parametrize("day", ["1970-01-01", "1899-12-30", "1753-01-01"])
+def test_a_placeholder_for_a_time_is_refused_but_an_old_event_is_not(scorer, day):
+    with pytest.raises(jd.InputError, match=f"time is {day}.*unknown"):
+        scorer.score_one([SALE, SALE | {"time": f"{day} 00:00"}], NOW, FEATURES)
+    assert "score" in scorer.score_one([SALE, SALE | {"time": "1985-03-04 00:00"}], NOW, FEATURES)
