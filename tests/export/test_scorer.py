@@ -168,7 +168,7 @@ def test_a_split_that_is_not_there_is_refused_and_so_is_a_config_without_one(exp
         scorer.dataset(events, labels["binary"], config=jd.LabelsConfig(cutoff="as_of"))
 
 
-def test_without_a_label_table_the_models_own_rule_makes_the_labels(untrained, events, labels, tmp_path):
+def test_without_a_label_table_the_models_own_rule_makes_the_labels(torch, untrained, events, labels, tmp_path):
     saved, _ = untrained("binary")
     rule = jd.LabelsConfig(horizon="14d", rule={"target": "no_event", "every": "14d", "max_silence": "14d"})
     saved = dataclasses.replace(saved, config=saved.config.replace(labels=rule))
