@@ -122,7 +122,7 @@ def model_section(log: EventLog) -> Iterator[str]:
     context = min(preset_context, fitting_context)
     machine = f"{jax.device_count()} x {jax.devices()[0].device_kind}"
     lines = [_line("preset", preset, f"for this many events on {machine}")]
-    if context < preset_context:  # the preset's own would stay if the user chose a larger preset
+    if context < preset_context:  # written out, the preset's own would cap a larger preset
         why = f"events or visits that the Transformer sees; the longest history has {longest:,} events"
         lines.append(_line("context", context, why))
     yield "model:"

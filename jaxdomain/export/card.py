@@ -87,7 +87,8 @@ def model_card(
         sections["Task"] = _block(config.target.model_dump(exclude_defaults=True) | features)
         sections["Head"] = _block(config.head.model_dump())
     if metrics := saved.statistics.get("metrics"):
-        sections["Metrics"] = "At this step of training, on the data kept for validation.\n\n" + _block(metrics)
+        where = "A `share` of the way to this step" if "share" in metrics else "At this step"
+        sections["Metrics"] = f"{where} of training, on the data kept for validation.\n\n" + _block(metrics)
     sections["Agreement with JAX"] = (
         "The largest differences on sample inputs; for values beyond ±1, relative ones.\n\n" + _block(differences)
         if differences

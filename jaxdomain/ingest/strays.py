@@ -84,7 +84,7 @@ def impossible_days(counted: Sequence[pl.DataFrame]) -> list[int]:
 
 
 def is_impossibly_early(day: int, first_sound_day: int) -> bool:
-    """The same rule for one early day, where the days of its whole log are not at hand."""
+    """Judges one early day without the rest of its log, so a true birth on a day zero counts as impossible too."""
     lead = first_sound_day - day
     return lead > _LIFETIME or (lead > _FAR_FOR_MANY and np.datetime64(day, "D") in _DAYS_ZERO)
 

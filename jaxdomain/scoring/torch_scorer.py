@@ -86,7 +86,6 @@ class TorchScorer(Scorer):
         Args:
             events: The log, with the columns of training.
             examples: A table with the user column and `cutoff`, and any features. By default, every user of the log.
-                With `split`, the default is the examples of the model's label rule, if it has one.
             features: More features, keyed by the user column and cutoff.
             split: Take only this split's examples, with their labels and weights. Of valid and test, those that the
                 model has learned from are left out.
@@ -187,13 +186,16 @@ class TorchScorer(Scorer):
     def _labels_config(self, log: EventLog, source: Any, given: LabelsConfig) -> LabelsConfig:
         """How training read its labels, but for the keys that are set in `given`."""
         changes = given.model_dump(exclude_unset=True)
-        if source is not None or changes.keys() & {"path", "column"}:  # labels that are given replace the model's rule
-            changes = {"rule": None} | changes
-        config = self.saved.config.labels.replace(**changes)
+        config = self.saved.config.labels.replace(**{"rule": None} | changes)
         names = {role: name for role, name in self.saved.columns.items() if role not in changes}
         if changes.keys() & _KEYS_OF_SPLITTING:
             names.pop("split", None)
         source = config.path if source is None else source
+        if source is None and self.saved.config.labels.rule and not changes.keys() & {"rule", "column"}:
+            raise InputError(
+                "This model's labels came from a rule. To make and split them as its run did, give that run's "
+                "settings, as in `config=jd.RunConfig.read('config.yaml').labels`."
+            )
         if source is None:
             tables = [each.table for each in log.sources]
         elif is_table(source):

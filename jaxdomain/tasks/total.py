@@ -42,13 +42,20 @@ class Total(Regression):
     stopping_metric = "loss"  # a few heavy users decide the RMSE
 
     def fit(self, labels: pl.Series, train: pl.Series) -> Self:
+        self._refuse_negative(labels)
+        return self.replace(std=float(self.truths(train).mean()))
+
+    def encode(self, labels: pl.Series) -> np.ndarray:
+        self._refuse_negative(labels)  # a later log may have a refund, whose loss would not be a number
+        return super().encode(labels)
+
+    def _refuse_negative(self, labels: pl.Series) -> None:
         values = self.truths(labels)
         if (values < 0).any():
             raise InputError(
                 f"A total is never negative, but {np.sum(values < 0):,} of the labels are, down to {values.min():g}. "
                 "Correct them, or set labels.task to regression."
             )
-        return self.replace(std=float(self.truths(train).mean()))
 
     def loss(self, logits: Float[Array, "*B 1"], labels: Shaped[Array, "*B"]) -> Float[Array, "*B"]:
         """Half the deviance, which is zero for an output that equals its label."""

@@ -91,7 +91,8 @@ def _needs_of_head(saved: SavedModel) -> dict[str, object]:
     featurizer, config = saved.featurizer, saved.config
     assert featurizer is not None and config.target is not None and config.head is not None
     return {
-        "classes": (config.target.task, config.target.classes),
+        "kinds of labels": config.target.task,
+        "classes": config.target.classes,
         "features": (featurizer.numeric_names, featurizer.categorical_names),
         "sizes": config.head.model_dump(exclude={"dropout", "feature_dropout"}),
     }

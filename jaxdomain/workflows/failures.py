@@ -42,7 +42,7 @@ class Failures:
         if not self.reasons:
             return
         count = len(self.reasons)
-        others = "" if count == total else " The others are not affected: index.html links to their reports."
+        others = "" if count == total else " The others are not affected, and index.html says how far each has come."
         lines = [f"{count} of {total} questions failed.{others}"]
         lines += [f"{name}: {reason}" for name, reason in self.reasons.items()]
         raise self.kind("\n".join(lines))

@@ -1,6 +1,7 @@
 """The second stage of a fine-tuning: the Transformer, or adapters on it, and the head learn together."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
@@ -78,9 +79,10 @@ class JointStage(FinetuningStage):
         last = to_host(run.state.params)
         for share in _SHARES:
             params = optax.incremental_update(last, self.params, share)
-            record = {"step": run.history[-1]["step"], "share": share, **self.evaluate(params)}
+            metrics = {name: value for name, value in self.evaluate(params).items() if math.isfinite(value)}
+            record = {"step": run.history[-1]["step"], "share": share, **metrics}
             models.append(self.tuning.untrained.trained(jax.device_get(self.all_weights(params)), [record]))
-        return min(models, key=lambda model: model.statistics["metrics"][self.tuning.validation.metric])
+        return min(models, key=lambda model: model.statistics["metrics"].get(self.tuning.validation.metric, math.inf))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -103,9 +103,12 @@ def finetune_domain_model(
 ) -> ModelRun:
     """Fine-tunes on the dataset's train examples, and keeps the step that is best on its valid ones.
 
-    The run's `params` and `scorer` are the whole model's at that step, with any adapters merged. Valid and test
-    examples whose future the tokenizer or the pre-trained model has seen are left out. If too few remain, the call is
-    refused.
+    The run's `params` and `scorer` are the whole model's, with any adapters merged. They are those of `best_step` or,
+    if that is better on valid, lie a share of the way to the last step. `scorer.saved.statistics["metrics"]` says
+    which.
+
+    Valid and test examples whose future the tokenizer or the pre-trained model has seen are left out. If too few
+    remain, the call is refused.
 
     With `config.output_dir` it writes checkpoints, log.jsonl and the saved model `model/` there, and resumes when it
     is called again.

@@ -168,17 +168,17 @@ def test_a_split_that_is_not_there_is_refused_and_so_is_a_config_without_one(exp
         scorer.dataset(events, labels["binary"], config=jd.LabelsConfig(cutoff="as_of"))
 
 
-def test_without_a_label_table_the_models_own_rule_makes_the_labels(torch, untrained, events, labels, tmp_path):
+def test_labels_by_a_rule_need_the_runs_settings(torch, untrained, events, labels, tmp_path):
     saved, _ = untrained("binary")
     rule = jd.LabelsConfig(horizon="14d", rule={"target": "no_event", "every": "14d", "max_silence": "14d"})
-    saved = dataclasses.replace(saved, config=saved.config.replace(labels=rule))
-    write_export(tmp_path, saved, to_torch(saved.params))
+    write_export(tmp_path, dataclasses.replace(saved, config=saved.config.replace(labels=rule)), to_torch(saved.params))
     scorer = jd.load(tmp_path)
     features = labels["binary"].select("card", "age", "region").unique("card")
-    by_rule = scorer.dataset(events, features=features, split="train")
+    with pytest.raises(jd.InputError, match=r"came from a rule.*config="):
+        scorer.dataset(events, features=features, split="train")
+    by_rule = scorer.dataset(events, features=features, split="train", config=rule)
     expected = read_examples(None, jd.read_events(events, scorer.tokenizer.schema), rule)
     assert [int(row["labels"]) for row in by_rule] == expected.labels.filter(expected.splits == "train").to_list()
-    assert len(scorer.dataset(events, labels["binary"], split="train")) == 24
 
 
 def test_the_columns_of_labels_and_weights_are_named_as_in_training(exports, events, labels):

@@ -58,6 +58,8 @@ def test_the_train_labels_choose_but_none_may_be_negative():
     assert fit(np.append(SPEND, -5), train=len(SPEND)).task == "regression"
     with pytest.raises(InputError, match=r"1 of the labels are, down to -5.*regression"):
         fit(np.append(SPEND, -5), "total")
+    with pytest.raises(InputError, match="never negative"):
+        fit(SPEND).encode(pl.Series([3.0, -5.0]))
 
 
 def test_a_task_that_is_set_and_a_run_of_an_earlier_release_keep_the_squared_error(tmp_path):
