@@ -124,9 +124,9 @@ def test_init_writes_a_config_that_reads_the_log_with_no_editing(cli, tmp_path):
     assert f"{len(events):,} events of 300 users" in cli("prepare", tmp_path / "config.yaml").err
 
 
-def test_counts_made_by_a_rule_are_a_regression(tmp_path):
+def test_counts_made_by_a_rule_are_a_total(tmp_path):
     labels = {"path": None, "rule": {"target": "count", "cutoffs": ["2024-02-01"]}, "horizon": "7d"}
-    assert RunTables.read(jd.RunConfig.read(write_run(tmp_path, labels=labels))).labelled.target.task == "regression"
+    assert RunTables.read(jd.RunConfig.read(write_run(tmp_path, labels=labels))).labelled.target.task == "total"
 
 
 def test_the_demos_label_depends_on_the_order_of_events_and_on_the_feature(tmp_path):
