@@ -95,20 +95,18 @@ class Log:
             note.write_text(json.dumps([before[0] + after[0], before[1] + after[1], max(before[2], after[2])]))
         return folder
 
-    def _once(self, stage: str, config: jd.RunConfig, folder: pathlib.Path) -> Cost:
+    def _once(self, stage: str, config: jd.RunConfig, folder: pathlib.Path, source: pathlib.Path | None = None) -> Cost:
         if not (note := folder.with_suffix(".cost.json")).exists():
-            note.write_text(json.dumps(command(stage, save_config(config, folder))))
+            note.write_text(json.dumps(command(stage, save_config(config, folder), source=source)))
         return Cost(*json.loads(note.read_text()))
 
     def under_release(self, checkout: pathlib.Path) -> dict[str, float]:
         """The default run of another checkout, on the same config."""
         folder = (self.output / "release").resolve()
         config = jd.RunConfig.read(self.output / "proposed-None.yaml")
-        if not (note := folder.with_suffix(".cost.json")).exists():
-            note.write_text(json.dumps(command("run", save_config(config, folder), source=checkout)))
+        cost = self._once("run", config, folder, source=checkout)
         metrics = json.loads((folder / "metrics.json").read_bytes())
-        minutes = Cost(*json.loads(note.read_text())).cpu_seconds / 60
-        return {"test": metrics["test"][metrics["metric"]], "CPU minutes": minutes}
+        return {"test": metrics["test"][metrics["metric"]], "CPU minutes": cost.cpu_seconds / 60}
 
     def gru(self, folder: pathlib.Path) -> np.ndarray:
         """The GRU's scores of the test examples, from the fields that the run in this folder reads."""
