@@ -260,6 +260,12 @@ class Anchoring(Record):
         return [self.parts[part].size for part in self.small_parts]
 
     @property
+    def small_ids(self) -> list[int]:
+        """The ids of the `small_parts`, one part after another."""
+        parts = [self.parts[part] for part in self.small_parts]
+        return [token for part in parts for token in range(part.start, part.stop)]
+
+    @property
     def has_large_parts(self) -> bool:
         """Whether some field is too large for a softmax, or is text."""
         return not all(_is_small(self.parts[part]) for part in self.field_parts)

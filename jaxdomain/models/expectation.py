@@ -37,9 +37,8 @@ class NextEvent(nn.Module):
         self, hidden: Float[Array, "B T D"], when: Float[Array, "B T D"], table: Float[Array, "V D"]
     ) -> Expectation:
         # One look-up serves all parts, since the gradient of each slice of the table would be a table of its own.
-        parts = [self.anchoring.parts[part] for part in self.anchoring.small_parts]
-        ids = np.concatenate([np.arange(part.start, part.stop) for part in parts])
-        gap_table, field_table = jnp.split(table[ids], [parts[0].size])
+        ids = np.array(self.anchoring.small_ids)
+        gap_table, field_table = jnp.split(table[ids], self.anchoring.small_sizes[:1])
         gap_logits = hidden @ gap_table.T
 
         query = hidden + nn.Dense(hidden.shape[-1], name="when")(when)

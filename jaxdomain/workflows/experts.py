@@ -1,5 +1,6 @@
 """What a head fits without gradient steps: its linear member first, and the members' votes and their level last."""
 
+import math
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -11,8 +12,9 @@ from jaxdomain.data import FinetuneDataset
 from jaxdomain.tasks import Task
 
 _RIDGE = 3.0
+_NUM_DIRECTIONS = 128
 _FEW_LABELS = 500
-_LEVEL_DEVIATION = 0.1  # by which share a trained head's total may be off
+_LEVEL_DEVIATION = 0.05  # by which share a trained head's total may be off
 
 
 class Supervision(NamedTuple):
@@ -35,26 +37,38 @@ class Supervision(NamedTuple):
         num_examples = len(self.users)
         return max(len(np.unique(self.users)), min(num_examples, 200), num_examples / 50)
 
+    @property
+    def evidence(self) -> float:
+        """Their weight against a prior. A user's examples count for more than one, and less than their number."""
+        return math.sqrt(len(self.users) * self.effective_size)
 
-def fit_start(embeddings: np.ndarray, numeric: np.ndarray, train: Supervision) -> dict[str, np.ndarray]:
+
+def fit_start(
+    embeddings: np.ndarray, numeric: np.ndarray, directions: np.ndarray, train: Supervision
+) -> dict[str, np.ndarray]:
     """The head's weights that standardise the embedding, and those of a linear model on it and the features.
 
     An input's prior grows with its correlation with the label, and all together have unit variance. So 200 labels pick
-    the few directions that pre-training and the summaries have prepared, instead of fitting the noise in hundreds.
+    the few inputs that pre-training and the summaries have prepared, instead of fitting the noise in hundreds. The
+    embedding's `directions`, [R, K], that go most with the label are a second such group of inputs.
     """
     center = embeddings.mean(axis=0)
     spread = np.sqrt(embeddings.var(axis=0) + 1e-3)
     standardised = ((embeddings - center) / spread).clip(-MAX_DEVIATION, MAX_DEVIATION)
     inputs = np.hstack([standardised, np.nan_to_num(numeric)])
-
     means = inputs.mean(axis=0)
-    deviations = inputs.std(axis=0) + 0.05
-    x = (inputs - means) / deviations
-    relevance = _relevance(x, train)
-    kernel, bias = train.task.fit_linear(x * relevance, train.labels, _as_evidence(train), _RIDGE)
+    inputs -= means
 
-    # The member reads `inputs`, so it takes over what was done to them since.
-    kernel = kernel * (relevance / deviations)[:, None]
+    scales = _scales(inputs, train)
+    directions = np.pad(directions * spread[:, None], ((0, numeric.shape[1]), (0, 0)))
+    directions *= _scales(inputs @ directions, train, most=_NUM_DIRECTIONS)
+    directions = directions[:, directions.any(axis=0)]
+    x = np.hstack([inputs * scales, inputs @ directions])
+    kernel, bias = train.task.fit_linear(x, train.labels, _as_evidence(train), _RIDGE)
+
+    # The member reads the inputs as they came, so it takes over what was done to them since.
+    of_inputs, of_directions = np.split(kernel, [len(scales)])
+    kernel = scales[:, None] * of_inputs + directions @ of_directions
     bias = bias - means @ kernel
     start = {"center": center, "spread": spread, "linear": np.vstack([kernel, bias]).ravel()}
     return {name: value.astype(np.float32) for name, value in start.items()}
@@ -67,8 +81,7 @@ def fit_votes(outputs: np.ndarray, valid: Supervision, train_size: float) -> dic
     size of the train examples, is small.
     """
     prior = np.array([_FEW_LABELS / train_size if name == "linear" else 0 for name in EXPERTS]).clip(max=3)
-    # A user's examples count for more than one, and for less than their number.
-    evidence = np.sqrt(len(valid.labels) * valid.effective_size)
+    evidence = valid.evidence
 
     def cost(logits: np.ndarray) -> float:
         mixed = outputs.swapaxes(1, 2) @ scipy.special.softmax(logits)
@@ -90,18 +103,25 @@ def fit_level(outputs: np.ndarray, valid: Supervision) -> float:
     return round(float(1 + trust * gaps_of_users.sum()), 3)
 
 
-def _relevance(x: np.ndarray, train: Supervision) -> np.ndarray:
-    """The size of each input's covariance with the label, as a vector of length 1."""
+def _scales(x: np.ndarray, train: Supervision, most: int | None = None) -> np.ndarray:
+    """The factors that make each column's deviation its relevance, or 0 beyond the `most` relevant columns.
+
+    Relevance is the size of the correlation with the label, as a vector of length 1.
+    """
+    deviations = x.std(axis=0) + 0.05
     targets = train.task.perfect_scores(train.labels)
     products = x.T @ (targets * train.weights[:, None]).astype(x.dtype)
     by_chance = np.outer(train.weights @ x, np.average(targets, axis=0, weights=train.weights))
-    sizes = np.linalg.norm(products - by_chance, axis=1)
-    return (sizes / max(np.linalg.norm(sizes), 1e-30)).astype(x.dtype)
+    sizes = np.linalg.norm(products - by_chance, axis=1) / deviations
+    if most is not None:
+        sizes[np.argsort(-sizes, kind="stable")[most:]] = 0
+    relevance = sizes / max(np.linalg.norm(sizes), 1e-30)
+    return (relevance / deviations).astype(x.dtype)
 
 
 def _as_evidence(train: Supervision) -> np.ndarray:
-    """The weights, scaled so that the examples count as their effective size does against the penalty."""
+    """The weights, scaled so that the examples count as their `evidence` does against the penalty."""
     # Where the commonest class was thinned and weighted, the others still count as they would have.
     is_uncommon = train.task.is_uncommon(train.labels)
     unthinned = train.weights[is_uncommon] if is_uncommon.any() else train.weights
-    return train.weights * (train.effective_size / len(train.weights) / unthinned.mean())
+    return train.weights * (train.evidence / len(train.weights) / unthinned.mean())

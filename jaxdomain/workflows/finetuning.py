@@ -105,7 +105,7 @@ class Finetuning:
         model = JointFusionModel(spec.transformer(tokenizer.vocab_size, tokenizer.field_slots), config.head)
         if base is not None and spec.earlier is not None and config.mode == "full":
             transformer = spec.earlier.with_tuning(base.params["transformer"], tokenizer)
-            base = dataclasses.replace(base, params={"transformer": transformer})
+            base = dataclasses.replace(base, params=base.params | {"transformer": transformer})
         return cls(model, datasets, config, spec.sizing, base=base, earlier=spec.earlier)
 
     @functools.cached_property

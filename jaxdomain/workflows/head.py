@@ -14,6 +14,7 @@ from jaxdomain.config.stages import FinetuneConfig
 from jaxdomain.data import FinetuneDataset
 from jaxdomain.models.fusion import head_of
 from jaxdomain.models.heads import Head
+from jaxdomain.objectives.directions import predicted_directions
 from jaxdomain.rows.windows import WindowRows
 from jaxdomain.saved import Params
 from jaxdomain.scoring.jax_backend import JaxBackend
@@ -47,11 +48,19 @@ class HeadStage(FinetuningStage):
         embeddings = self._train_embeddings[np.searchsorted(train, sample)]
 
         def fit() -> dict[str, list[float]]:
-            start = fit_start(embeddings, dataset.features.numeric[sample], Supervision.of(dataset, sample))
+            numeric, directions = dataset.features.numeric[sample], self.directions(embeddings.mean(axis=0))
+            start = fit_start(embeddings, numeric, directions, Supervision.of(dataset, sample))
             return {name: values.tolist() for name, values in start.items()}
 
         fitted = training.hosts.on_first_host(fit)
         return Weights({"head": head | {name: np.float32(values) for name, values in fitted.items()}})
+
+    def directions(self, typical: np.ndarray) -> np.ndarray:
+        """float [R, K]: those in which pre-training's predictions change, around the `typical` embedding."""
+        base = self.tuning.base
+        if base is None or not typical.any():  # nothing was pre-trained, or this head is blind to it
+            return np.zeros((len(typical), 0), np.float32)
+        return predicted_directions(self.tuning.model.config.default_kind, base.params, typical)
 
     def all_weights(self, params: Params) -> Params:
         return {"transformer": self.transformer, "head": params["head"]}

@@ -25,10 +25,26 @@ def test_200_labels_find_one_direction_among_hundreds(task, num_outputs):
         "regression": signal,
     }
     embeddings, numeric = 5 + 20 * x[:, 5:], x[:, :5]
-    start = fit_start(embeddings[:200], numeric[:200], supervision(task, labels[task][:200]))
+    start = fit_start(embeddings[:200], numeric[:200], np.zeros((295, 0)), supervision(task, labels[task][:200]))
     inputs = np.hstack([(embeddings - start["center"]) / start["spread"], numeric, np.ones((2200, 1))])
     outputs = (inputs @ start["linear"].reshape(-1, num_outputs))[200:]
     assert np.corrcoef(outputs[:, -1], signal[200:])[0, 1] > 0.85
+
+
+def test_few_labels_pick_a_prediction_that_is_spread_too_thin_for_them_to_find():
+    rng = np.random.default_rng(0)
+    units = rng.uniform(0.5, 20, 400)
+    embeddings = (rng.normal(size=(2100, 400)) * units).astype(np.float32)
+    directions = rng.normal(size=(400, 300)) / units[:, None] / 20
+    signal = embeddings @ directions[:, 17]
+
+    def correlation(directions):
+        start = fit_start(embeddings[:100], np.zeros((100, 2)), directions, supervision("binary", signal[:100] > 0))
+        outputs = (embeddings - start["center"]) / start["spread"] @ start["linear"][:400]
+        return np.corrcoef(outputs[100:], signal[100:])[0, 1]
+
+    assert correlation(directions[:, :0]) < 0.4
+    assert correlation(directions) > 0.6
 
 
 def test_the_votes_go_to_whoever_is_right_and_with_no_evidence_to_the_linear_member():
@@ -55,7 +71,7 @@ def test_a_class_that_the_sample_lacks_is_unlikely_and_one_user_is_many_examples
     x = np.random.default_rng(0).normal(size=(5000, 3)).astype(np.float32)
 
     def logits(labels, task, num_outputs):
-        start = fit_start(x, x[:, :0], supervision(task, labels, users=np.zeros(5000)))
+        start = fit_start(x, x[:, :0], np.zeros((3, 0)), supervision(task, labels, users=np.zeros(5000)))
         return np.hstack([x, np.ones((5000, 1))]) @ start["linear"].reshape(-1, num_outputs)
 
     assert scipy.special.softmax(logits(np.arange(5000) % 3, "multiclass", 4), axis=1)[:, 3].max() < 0.001
