@@ -30,6 +30,7 @@ FEW = {"train": 200, "valid": 100}
 VARIANTS = {
     "few": {},
     "shared": {},  # with `few`: the Transformer is that of the same ablation with all labels
+    "frozen": {"finetune": {"mode": "frozen"}},  # no joint steps, on the default run's Transformer
     "no-summaries": {"finetune": {"summaries": False}},
     "no-pretraining": {"pretrain": {"max_steps": 1, "learning_rate": 1e-12}},
     "no-next-event": {"pretrain": {"objectives": {"next_event": 0}}},
@@ -85,7 +86,7 @@ class Log:
         shared = self.output / f"pretrained-{storage.digest([proposed.name, keys.get('pretrain')])}"
         if not (note := folder.with_suffix(".cost.json")).exists():
             before = Cost(0, 0, 0)
-            if "shared" in variants:
+            if {"shared", "frozen"} & set(variants):
                 base = self.run([each for each in variants if each in ABLATIONS])
                 config = config.replace(finetune=config.finetune.replace(pretrained=str(base / "pretrained")))
             elif variants:

@@ -206,7 +206,7 @@ class ModelConfig(Record):
     dropout: Rate = 0.0
     """On what each layer adds to the residual stream."""
     embedding_dropout: Rate | None = None
-    """On the embeddings of each event, by default `dropout`. A plain language model has none."""
+    """On the embeddings of each event, by default `dropout`. Fine-tuning may have its own. A plain model has none."""
     attention: Attention = "auto"
     """The kernel. `auto` is `blocks` on a CPU, `splash` on a TPU and `cudnn` on a GPU, with `xla` to fall back on."""
 

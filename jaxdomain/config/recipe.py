@@ -87,10 +87,16 @@ _PRETRAIN: dict[Preset, StageRecipe] = {
     **_LARGE,
 }
 # The rates are high enough for the Transformer to learn what pre-training did not. If that does harm, step 0 is kept.
+# Without the dropout, the embeddings of a large field learn the train labels by heart.
 _FINETUNE: dict[Preset, StageRecipe] = {
     "tiny": StageRecipe(
         values=dict(
-            learning_rate=1e-3, head_learning_rate=5e-4, lr_scheduler_type="linear", num_epochs=2, eval_steps=50
+            learning_rate=1e-3,
+            head_learning_rate=5e-4,
+            embedding_dropout=0.4,
+            lr_scheduler_type="linear",
+            num_epochs=2,
+            eval_steps=50,
         ),
         length=_joint_length(max_steps=1000),
     ),

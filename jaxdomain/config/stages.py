@@ -81,6 +81,8 @@ class FinetuneConfig(TrainConfig):
     """The Transformer's peak learning rate."""
     head_learning_rate: PositiveFloat = 1.5e-4
     """The head's peak learning rate."""
+    embedding_dropout: Rate | None = None
+    """In the joint steps, this takes the place of `model.embedding_dropout`. The preset `tiny` sets it."""
     head_first_steps: NonNegativeInt | None = None
     """Steps of the head alone, before the joint ones. By default up to eight epochs, from 100 to 20,000 steps."""
     head_first_learning_rate: PositiveFloat = 6e-3

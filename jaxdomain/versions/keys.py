@@ -45,6 +45,7 @@ ADDED: dict[str, dict[str, Any]] = {
         content_norm=None, reads_calendar=True, num_others=128, hidden_time=0.0, num_lags=0, base_losses=()
     ),
     "PretrainConfig": dict(keep_best=False),
+    "FinetuneConfig": dict(embedding_dropout=None),
     "Recipe": dict(discovery=None, anchoring=dict(num_lags=0, base_losses=())),
     "TrainConfig": dict(step_bounds=None, optimizer="adamw"),
     "ObjectivesConfig": dict(next_event=1.0, forecast=1.0, contrastive=0.0),

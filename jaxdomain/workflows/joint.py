@@ -36,11 +36,14 @@ class JointStage(FinetuningStage):
         self._head = head
         self._uses_lora = self.config.mode == "lora"
         self.trained_head = None if tuning.head_config is None else head
-        self.module = _Adapted(tuning.model, self.config.lora_dropout) if self._uses_lora else tuning.model
+        model = tuning.model
+        if self.config.embedding_dropout is not None:
+            model = model.clone(config=model.config.replace(embedding_dropout=self.config.embedding_dropout))
+        self.module = _Adapted(model, self.config.lora_dropout) if self._uses_lora else model
         self.rows = tuning.rows
         self.learning_rates = {"head": self.config.head_learning_rate}
 
-        shape = tuning.model.config
+        shape = model.config
         sizes = shape.num_layers, shape.hidden_size, shape.mlp_size, shape.context
         self.flops_per_row = shape.context * flops_per_position(*sizes, vocab_size=0, frozen=self._uses_lora)
 

@@ -107,6 +107,23 @@ def test_the_joint_steps_keep_the_share_of_their_change_that_is_best_on_valid(st
     assert metrics["step"] * metrics.get("share", 1) == share
 
 
+def test_the_joint_steps_have_their_own_dropout_on_embeddings_which_the_saved_model_lacks(config, stages):
+    stage = stages["finetune"]
+    assert stage.model.config.input_dropout == 0.4
+    assert stage.to_saved(stage.params).config.transformer.input_dropout == config.model.dropout == 0.1
+    for given, rate in [(0, 0), (None, 0.1)]:
+        changed = config.replace(finetune=config.finetune.replace(embedding_dropout=given))
+        assert jd.finetuning(changed).model.config.input_dropout == rate
+
+
+def test_the_linear_member_starts_from_what_was_pretrained_to_forecast(config):
+    frozen = config.replace(finetune=config.finetune.replace(mode="frozen"))
+    with_forecasts = jd.finetuning(frozen).params["head"]["linear"]
+    stage = jd.finetuning(frozen)
+    del stage.tuning.base.params["objectives_forecast"]
+    assert not np.allclose(stage.params["head"]["linear"], with_forecasts)
+
+
 def test_a_run_starts_from_what_pretraining_saved(stages, tmp_path):
     params = jax.tree.map(lambda weight: weight + 0.01, stages["pretrain"].params)
     stages["pretrain"].save(params, tmp_path / "mine")
