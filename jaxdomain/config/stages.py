@@ -82,7 +82,7 @@ class FinetuneConfig(TrainConfig):
     head_learning_rate: PositiveFloat = 1.5e-4
     """The head's peak learning rate."""
     embedding_dropout: Rate | None = None
-    """In the joint steps, this takes the place of `model.embedding_dropout`. The preset `tiny` sets it."""
+    """In the joint steps, this replaces the model's rate, unless it is null. In `full` mode, `tiny` sets 0.4."""
     head_first_steps: NonNegativeInt | None = None
     """Steps of the head alone, before the joint ones. By default up to eight epochs, from 100 to 20,000 steps."""
     head_first_learning_rate: PositiveFloat = 6e-3
@@ -115,4 +115,7 @@ class FinetuneConfig(TrainConfig):
             return self
         stage = recipe.finetune[preset]
         batch = {"per_device_batch_size": recipe.rows_in_joint_step(num_rows, num_examples)}
-        return stage.replace(values=batch | stage.values).apply(self, num_rows, row_cost, num_devices)
+        values = batch | stage.values
+        if self.mode == "lora":  # whose embeddings are frozen, and learn nothing by heart
+            values.pop("embedding_dropout", None)
+        return stage.replace(values=values).apply(self, num_rows, row_cost, num_devices)

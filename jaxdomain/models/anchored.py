@@ -87,7 +87,10 @@ class AnchoredTransformer(Transformer):
         return x, Held(firsts, when, totals, measures)
 
     def read(self, encoded: Encoded, anchors: Anchors) -> Float[Array, "B E R"]:
-        """The embedding at each anchor. Its vectors come first, and its `Anchoring.num_scalars` scalars last."""
+        """The embedding at each anchor. Its vectors come first, and its `Anchoring.num_scalars` scalars last.
+
+        `predicted_directions` relies on the order of the vectors.
+        """
         last = gather(encoded.events.places, anchors.newest)
         state = self.readout(encoded, anchors)
         newest_event = gather(encoded.vectors, anchors.newest)

@@ -46,7 +46,7 @@ class _Softmax(NamedTuple):
 def predicted_directions(
     anchoring: Anchoring, params: Mapping[str, Any], typical: Float[np.ndarray, " R"]
 ) -> Float[np.ndarray, "R K"]:
-    """The gradient of each prediction at the `typical` embedding. `params` are those of a pre-trained model."""
+    """The predictions' gradients at the `typical` embedding. `params` are those of a pre-trained model."""
     transformer = params["transformer"]
     size = transformer["embed"]["embedding"].shape[1]
     state, plain_state, hidden, rest = np.split(typical, [2 * size, 4 * size, 5 * size])  # as `read` lays them out
@@ -62,7 +62,7 @@ def predicted_directions(
 
 
 def _of_forecast(heads: Mapping[str, Any], state: np.ndarray) -> Iterator[Directions]:
-    """A model has only the heads that its objectives and its log's fields called for."""
+    """A model has only the heads that its log called for. `totals` is left out: it tells what `volume` does."""
     for name, head in heads.items():
         kernel = np.asarray(head["kernel"])
         logits = state @ kernel + np.asarray(head["bias"])
@@ -76,7 +76,7 @@ def _of_forecast(heads: Mapping[str, Any], state: np.ndarray) -> Iterator[Direct
 
 
 def _of_next_event(anchoring: Anchoring, transformer: Mapping[str, Any], hidden: np.ndarray) -> Iterator[Directions]:
-    """The next event's time is not known, so the hidden state stands in for the query, which only adds to it."""
+    """Exact for the gap. For the fields, the hidden state stands in for the query, which needs the event's time."""
     kernel = np.asarray(transformer["embed"]["embedding"])[np.array(anchoring.small_ids)].T
     logits = hidden @ kernel + np.asarray(transformer["next_event"]["bias"])
     yield from (each.of_values() for each in _softmaxes(kernel, logits, np.cumsum(anchoring.small_sizes)[:-1]))

@@ -49,8 +49,9 @@ def fit_start(
     """The head's weights that standardise the embedding, and those of a linear model on it and the features.
 
     An input's prior grows with its correlation with the label, and all together have unit variance. So 200 labels pick
-    the few inputs that pre-training and the summaries have prepared, instead of fitting the noise in hundreds. The
-    embedding's `directions`, [R, K], that go most with the label are a second such group of inputs.
+    the few inputs that pre-training and the summaries have prepared, instead of fitting the noise in hundreds. Each
+    column of `directions` turns an embedding into one of pre-training's predictions. Those that go most with the label
+    are a second such group of inputs.
     """
     center = embeddings.mean(axis=0)
     spread = np.sqrt(embeddings.var(axis=0) + 1e-3)
@@ -60,15 +61,15 @@ def fit_start(
     inputs -= means
 
     scales = _scales(inputs, train)
-    directions = np.pad(directions * spread[:, None], ((0, numeric.shape[1]), (0, 0)))
-    directions *= _scales(inputs @ directions, train, most=_NUM_DIRECTIONS)
-    directions = directions[:, directions.any(axis=0)]
-    x = np.hstack([inputs * scales, inputs @ directions])
+    on_inputs = np.pad(directions * spread[:, None], ((0, numeric.shape[1]), (0, 0)))
+    scaled = on_inputs * _scales(inputs @ on_inputs, train, most=_NUM_DIRECTIONS)
+    chosen = scaled[:, scaled.any(axis=0)]
+    x = np.hstack([inputs * scales, inputs @ chosen])
     kernel, bias = train.task.fit_linear(x, train.labels, _as_evidence(train), _RIDGE)
 
     # The member reads the inputs as they came, so it takes over what was done to them since.
-    of_inputs, of_directions = np.split(kernel, [len(scales)])
-    kernel = scales[:, None] * of_inputs + directions @ of_directions
+    of_inputs, of_chosen = np.split(kernel, [len(scales)])
+    kernel = scales[:, None] * of_inputs + chosen @ of_chosen
     bias = bias - means @ kernel
     start = {"center": center, "spread": spread, "linear": np.vstack([kernel, bias]).ravel()}
     return {name: value.astype(np.float32) for name, value in start.items()}

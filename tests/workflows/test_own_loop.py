@@ -111,9 +111,10 @@ def test_the_joint_steps_have_their_own_dropout_on_embeddings_which_the_saved_mo
     stage = stages["finetune"]
     assert stage.model.config.input_dropout == 0.4
     assert stage.to_saved(stage.params).config.transformer.input_dropout == config.model.dropout == 0.1
-    for given, rate in [(0, 0), (None, 0.1)]:
-        changed = config.replace(finetune=config.finetune.replace(embedding_dropout=given))
-        assert jd.finetuning(changed).model.config.input_dropout == rate
+    without = config.replace(finetune=config.finetune.replace(embedding_dropout=0))
+    assert jd.finetuning(without).model.config.input_dropout == 0
+    for keys in ({"mode": "lora"}, {"embedding_dropout": None}):
+        assert jd.FinetuneConfig(**keys).sized("tiny", 100, 100).embedding_dropout is None
 
 
 def test_the_linear_member_starts_from_what_was_pretrained_to_forecast(config):
