@@ -161,6 +161,10 @@ class Recipe(Record):
     """How often the head is evaluated while it is trained alone."""
     head_decay: tuple[float, float] = (200, 0.3)
     """Weight decay summed over the head's steps, so that a long run is pulled no more in all; and the most in one."""
+    num_directions: int = 128
+    """How many of pre-training's predictions the linear member takes."""
+    repeat_credit: float = 0.5
+    """In its fit, a user's examples count as their number to this power: 0 as one example, and 1 in full."""
     many_examples: int = 30_000
     """Beyond this many, the head needs fewer epochs (by their root) and less of its features hidden (in proportion)."""
     refresh_share: float = 0.2

@@ -46,7 +46,7 @@ ADDED: dict[str, dict[str, Any]] = {
     ),
     "PretrainConfig": dict(keep_best=False),
     "FinetuneConfig": dict(embedding_dropout=None),
-    "Recipe": dict(discovery=None, anchoring=dict(num_lags=0, base_losses=())),
+    "Recipe": dict(discovery=None, anchoring=dict(num_lags=0, base_losses=()), num_directions=0, repeat_credit=0.0),
     "TrainConfig": dict(step_bounds=None, optimizer="adamw"),
     "ObjectivesConfig": dict(next_event=1.0, forecast=1.0, contrastive=0.0),
 }

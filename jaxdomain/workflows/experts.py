@@ -1,6 +1,5 @@
 """What a head fits without gradient steps: its linear member first, and the members' votes and their level last."""
 
-import math
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -8,11 +7,11 @@ import scipy.optimize
 import scipy.special
 
 from jaxdomain.config.presets import EXPERTS, MAX_DEVIATION
+from jaxdomain.config.recipe import DEFAULT_RECIPE, Recipe
 from jaxdomain.data import FinetuneDataset
 from jaxdomain.tasks import Task
 
 _RIDGE = 3.0
-_NUM_DIRECTIONS = 128
 _FEW_LABELS = 500
 _LEVEL_DEVIATION = 0.05  # by which share a trained head's total may be off
 
@@ -37,14 +36,18 @@ class Supervision(NamedTuple):
         num_examples = len(self.users)
         return max(len(np.unique(self.users)), min(num_examples, 200), num_examples / 50)
 
-    @property
-    def evidence(self) -> float:
-        """Their weight against a prior. A user's examples count for more than one, and less than their number."""
-        return math.sqrt(len(self.users) * self.effective_size)
+    def evidence(self, repeat_credit: float = 0.5) -> float:
+        """Their weight against a prior: from the effective size, at a credit of 0, to their number, at 1."""
+        size = self.effective_size
+        return size * (len(self.users) / size) ** repeat_credit
 
 
 def fit_start(
-    embeddings: np.ndarray, numeric: np.ndarray, directions: np.ndarray, train: Supervision
+    embeddings: np.ndarray,
+    numeric: np.ndarray,
+    directions: np.ndarray,
+    train: Supervision,
+    recipe: Recipe = DEFAULT_RECIPE,
 ) -> dict[str, np.ndarray]:
     """The head's weights that standardise the embedding, and those of a linear model on it and the features.
 
@@ -62,10 +65,10 @@ def fit_start(
 
     scales = _scales(inputs, train)
     on_inputs = np.pad(directions * spread[:, None], ((0, numeric.shape[1]), (0, 0)))
-    scaled = on_inputs * _scales(inputs @ on_inputs, train, most=_NUM_DIRECTIONS)
+    scaled = on_inputs * _scales(inputs @ on_inputs, train, most=recipe.num_directions)
     chosen = scaled[:, scaled.any(axis=0)]
     x = np.hstack([inputs * scales, inputs @ chosen])
-    kernel, bias = train.task.fit_linear(x, train.labels, _as_evidence(train), _RIDGE)
+    kernel, bias = train.task.fit_linear(x, train.labels, _as_evidence(train, recipe.repeat_credit), _RIDGE)
 
     # The member reads the inputs as they came, so it takes over what was done to them since.
     of_inputs, of_chosen = np.split(kernel, [len(scales)])
@@ -82,7 +85,8 @@ def fit_votes(outputs: np.ndarray, valid: Supervision, train_size: float) -> dic
     size of the train examples, is small.
     """
     prior = np.array([_FEW_LABELS / train_size if name == "linear" else 0 for name in EXPERTS]).clip(max=3)
-    evidence = valid.evidence
+    # A user's examples count for more than one, and for less than their number.
+    evidence = valid.evidence()
 
     def cost(logits: np.ndarray) -> float:
         mixed = outputs.swapaxes(1, 2) @ scipy.special.softmax(logits)
@@ -120,9 +124,9 @@ def _scales(x: np.ndarray, train: Supervision, most: int | None = None) -> np.nd
     return (relevance / deviations).astype(x.dtype)
 
 
-def _as_evidence(train: Supervision) -> np.ndarray:
+def _as_evidence(train: Supervision, repeat_credit: float) -> np.ndarray:
     """The weights, scaled so that the examples count as their `evidence` does against the penalty."""
     # Where the commonest class was thinned and weighted, the others still count as they would have.
     is_uncommon = train.task.is_uncommon(train.labels)
     unthinned = train.weights[is_uncommon] if is_uncommon.any() else train.weights
-    return train.weights * (train.evidence / len(train.weights) / unthinned.mean())
+    return train.weights * (train.evidence(repeat_credit) / len(train.weights) / unthinned.mean())

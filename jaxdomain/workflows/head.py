@@ -49,7 +49,9 @@ class HeadStage(FinetuningStage):
 
         def fit() -> dict[str, list[float]]:
             numeric, directions = dataset.features.numeric[sample], self.directions(embeddings.mean(axis=0))
-            start = fit_start(embeddings, numeric, directions, Supervision.of(dataset, sample))
+            start = fit_start(
+                embeddings, numeric, directions, Supervision.of(dataset, sample), self.tuning.sizing.recipe
+            )
             return {name: values.tolist() for name, values in start.items()}
 
         fitted = training.hosts.on_first_host(fit)
